@@ -1,0 +1,69 @@
+"""Fast collectives for Python that give the same bits on every rank and never hang."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from distops.enums import (
+    ActivationType,
+    CollectiveOperation,
+    DataType,
+    ElementWiseOperation,
+    MatrixOperation,
+    ReduceExtremeOperation,
+    ReduceOperation,
+    UnaryOperation,
+)
+from distops.errors import (
+    BackendUnavailable,
+    CollectiveTimeout,
+    DistopsError,
+    MismatchError,
+    PeerLostError,
+    RankError,
+)
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "ActivationType",
+    "BackendUnavailable",
+    "CollectiveOperation",
+    "CollectiveTimeout",
+    "Communicator",
+    "DataType",
+    "DistopsError",
+    "ElementWiseOperation",
+    "MatrixOperation",
+    "MismatchError",
+    "Network",
+    "PeerLostError",
+    "RankError",
+    "ReduceExtremeOperation",
+    "ReduceOperation",
+    "UnaryOperation",
+    "init",
+    "spawn",
+]
+
+if TYPE_CHECKING:
+    from distops.comm.communicator import Communicator
+    from distops.comm.world import init
+    from distops.launcher.spawn import spawn
+    from distops.network import Network
+else:
+    # Loaded on first use, so that the launcher and the pytest plugin do not pay for NumPy.
+    _HOMES = {
+        "Communicator": "distops.comm.communicator",
+        "Network": "distops.network",
+        "init": "distops.comm.world",
+        "spawn": "distops.launcher.spawn",
+    }
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'distops' has no attribute {name!r}")
+        globals()[name] = value = getattr(import_module(_HOMES[name]), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

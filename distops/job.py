@@ -1,0 +1,57 @@
+"""The environment that launchers write and `init()` reads."""
+
+import os
+import socket
+from typing import NamedTuple
+
+from distops.errors import BackendUnavailable
+
+MAX_RANKS = 1024  # on one host; csrc/segment.h sizes its tables by this
+
+_FOREIGN_SIZES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS", "WORLD_SIZE")
+
+
+class Job(NamedTuple):
+    """One process's place in a job."""
+
+    nonce: str  # keeps the sockets of simultaneous jobs apart
+    rank: int
+    size: int
+
+    def environment(self) -> dict[str, str]:
+        """Return the variables that make `current()` give this job."""
+        return {
+            "DISTOPS_JOB": self.nonce,
+            "DISTOPS_RANK": str(self.rank),
+            "DISTOPS_SIZE": str(self.size),
+        }
+
+    def beacon(self, rank: int) -> str:
+        """Return the abstract datagram socket that the launcher keeps bound while `rank` runs.
+
+        It is how ranks that share no memory yet learn that a peer will never come.
+        """
+        return f"\0distops-{self.nonce}-rank-{rank}"
+
+    def has_exited(self, rank: int) -> bool:
+        """Tell whether the launcher has seen `rank` end."""
+        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as probe:
+            return probe.connect_ex(self.beacon(rank)) != 0
+
+
+def new_nonce() -> str:
+    return os.urandom(12).hex()
+
+
+def current() -> Job:
+    """Return this process's job, which is of size 1 when no launcher started it."""
+    env = os.environ
+    if "DISTOPS_JOB" in env:
+        return Job(env["DISTOPS_JOB"], int(env["DISTOPS_RANK"]), int(env["DISTOPS_SIZE"]))
+    for name in _FOREIGN_SIZES:
+        if env.get(name, "1") != "1":
+            raise BackendUnavailable(
+                f"init: {name}={env[name]} says that another launcher started this job, and "
+                f"distops cannot join it. Start it with `distops run -n {env[name]} ...`."
+            )
+    return Job(new_nonce(), 0, 1)
