@@ -1,0 +1,1 @@
+"""Testing distributed code with pytest."""

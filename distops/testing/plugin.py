@@ -1,0 +1,1 @@
+"""The pytest plugin: the `ranks` mark and the `comm` fixture."""
