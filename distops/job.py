@@ -2,6 +2,8 @@
 
 import os
 import socket
+from collections.abc import Iterable
+from contextlib import suppress
 from typing import NamedTuple
 
 from distops.errors import BackendUnavailable
@@ -37,6 +39,15 @@ class Job(NamedTuple):
         """Tell whether the launcher has seen `rank` end."""
         with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as probe:
             return probe.connect_ex(self.beacon(rank)) != 0
+
+    def report_lost(self, ranks: Iterable[int]) -> None:
+        """Tell the launcher that this rank saw `ranks` of the job go.
+
+        A rank that then fails may exit before they do, and must not be taken for the cause.
+        """
+        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as line, suppress(OSError):
+            peers = " ".join(map(str, ranks)).encode()
+            line.sendto(peers, socket.MSG_DONTWAIT, self.beacon(self.rank))
 
 
 def new_nonce() -> str:

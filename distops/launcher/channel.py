@@ -1,0 +1,86 @@
+"""Messages between the launcher and ranks that run our own code: a length, then the bytes."""
+
+import socket
+import sys
+from collections import deque
+
+DESCRIPTOR = 3  # where a rank finds its end
+
+_HEADER_BYTES = 8
+_READ_BYTES = 1 << 18
+
+
+def command_for(module: str) -> list[str]:
+    """Return the command that calls `main()` of `module`, with this process's import path."""
+    start = f"import sys; sys.path[:] = sys.argv[1:]; del sys.argv[1:]; import {module} as m"
+    return [sys.executable, "-c", f"{start}; m.main()", *map(str, sys.path)]
+
+
+def _header(message: bytes) -> bytes:
+    return len(message).to_bytes(_HEADER_BYTES)
+
+
+class RankEnd:
+    """A rank's end, which blocks."""
+
+    def __init__(self) -> None:
+        self._socket = socket.socket(fileno=DESCRIPTOR)
+        self._socket.set_inheritable(False)
+        self._socket.setblocking(True)
+        self._reader = self._socket.makefile("rb")
+
+    def send(self, message: bytes) -> None:
+        self._socket.sendall(_header(message))
+        if message:
+            self._socket.sendall(message)
+
+    def receive(self) -> bytes:
+        return self._reader.read(int.from_bytes(self._reader.read(_HEADER_BYTES)))
+
+    def close(self) -> None:
+        self._reader.close()
+        self._socket.close()
+
+
+class LauncherEnd:
+    """The launcher's end, which never blocks: a rank may freeze in mid-message."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        connection.setblocking(False)
+        self.socket = connection
+        self.ended = False
+        self.unsent: deque[memoryview] = deque()
+        self._received = bytearray()
+
+    def queue(self, message: bytes) -> None:
+        self.unsent += memoryview(_header(message)), memoryview(message)
+
+    def write(self) -> None:
+        """Send as much of the queue as the rank has room for."""
+        try:
+            while self.unsent:
+                sent = self.socket.send(self.unsent[0], socket.MSG_NOSIGNAL)
+                if rest := self.unsent.popleft()[sent:]:
+                    self.unsent.appendleft(rest)
+        except BlockingIOError:
+            pass
+        except ConnectionError:  # the keeper reports the rank's end
+            self.unsent.clear()
+
+    def read(self) -> list[bytearray]:
+        """Return the messages that have arrived whole."""
+        try:
+            while chunk := self.socket.recv(_READ_BYTES):
+                self._received += chunk
+            self.ended = True
+        except BlockingIOError:
+            pass
+        except ConnectionError:
+            self.ended = True
+        messages = []
+        while True:
+            end = _HEADER_BYTES + int.from_bytes(self._received[:_HEADER_BYTES])
+            if len(self._received) < end:
+                return messages
+            messages.append(self._received[_HEADER_BYTES:end])
+            del self._received[:end]

@@ -1,0 +1,188 @@
+"""The process that parents a job's ranks, and leaves nothing of them behind.
+
+It is a subreaper, so every descendant stays its own, even one that calls `setsid`. When the last
+rank or the launcher has gone, it kills and reaps until it has no child left.
+
+It runs as a script, `keeper.py LINK SIZE COMMAND...`, on the standard library alone so that it
+starts quickly. LINK is a packet socket that carries marshalled values:
+
+    from the launcher   (beacon, variables, cores, descriptors) for each rank in turn; later,
+                        lists of (seconds from now, signal) to send to the ranks
+    to the launcher     ("lost", rank, peers) and ("exited", rank, status)
+"""
+
+import ctypes
+import marshal
+import os
+import select
+import signal
+import socket
+import sys
+import time
+
+PACKET_BYTES = 1 << 16
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+_CANNOT_START = 127
+# A process that the launcher forked can hold the link open, so the parent is checked as well.
+_PARENT_CHECK_SECONDS = 0.5
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def _prctl(option: int, value: int) -> None:
+    if _libc.prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0))):
+        raise OSError(ctypes.get_errno(), f"prctl({option}) failed")
+
+
+def _start(
+    command: list[str], variables: dict[str, str], cores: list[int], descriptors: dict[int, int]
+) -> int:
+    """Start a rank in a process group of its own, and return its id."""
+    pid = os.fork()
+    if pid:
+        return pid
+    try:
+        for target, source in descriptors.items():
+            os.dup2(source, target)
+            os.set_inheritable(target, True)
+        os.setpgid(0, 0)
+        _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # in case the keeper itself is killed
+        if cores:
+            os.sched_setaffinity(0, cores)
+        os.execve(command[0], command, os.environ | variables)
+    except OSError as error:
+        print(f"distops: cannot start {command[0]}: {error}", file=sys.stderr, flush=True)
+    finally:
+        os._exit(_CANNOT_START)
+
+
+def _children() -> list[int]:
+    found = []
+    for pid in filter(str.isdigit, os.listdir("/proc")):
+        try:
+            with open(f"/proc/{pid}/stat", "rb") as stat:
+                parent = int(stat.read().rpartition(b")")[2].split()[1])
+        except (OSError, IndexError):  # it ended meanwhile
+            continue
+        if parent == os.getpid():
+            found.append(int(pid))
+    return found
+
+
+def _kill_descendants() -> None:
+    """Kill a generation at a time: the children of the dead become ours."""
+    try:
+        while True:
+            if os.waitpid(-1, os.WNOHANG)[0] == 0:
+                for pid in _children():
+                    os.kill(pid, signal.SIGKILL)
+                time.sleep(0.002)
+    except ChildProcessError:
+        pass
+
+
+class _Keeper:
+    def __init__(self, link: socket.socket) -> None:
+        self.link = link
+        self.launcher = os.getppid()
+        self.beacons: list[socket.socket] = []
+        self.running: dict[int, int] = {}  # process id to rank
+        self.signals: list[tuple[float, int]] = []  # when to send which, soonest first
+        self.poller = select.poll()
+
+    def start(self, command: list[str], size: int) -> None:
+        plans = [marshal.loads(self.link.recv(PACKET_BYTES)) for _ in range(size)]
+        # A missing beacon means a rank that has ended, so all are bound before any rank starts.
+        for address, _, _, descriptors in plans:
+            beacon = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
+            beacon.bind(address)
+            self.beacons.append(beacon)
+            self.poller.register(beacon, select.POLLIN)
+            for source in descriptors.values():
+                os.set_inheritable(source, False)
+        for rank, (_, variables, cores, descriptors) in enumerate(plans):
+            self.running[_start(command, variables, cores, descriptors)] = rank
+            for source in descriptors.values():
+                os.close(source)
+            if rank == 0:  # the only rank that gets standard input
+                os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+
+    def watch(self) -> None:
+        """Return when the ranks or the launcher have gone."""
+        woken, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+        self.poller.register(woken, select.POLLIN)
+        self.poller.register(self.link, select.POLLIN)
+        while self._reap() and os.getppid() == self.launcher:
+            for descriptor, _ in self.poller.poll(1000 * self._send_due_signals()):
+                if descriptor == woken:
+                    os.read(woken, PACKET_BYTES)
+                elif descriptor != self.link.fileno():
+                    self._forward_losses()
+                elif packet := self.link.recv(PACKET_BYTES):
+                    now = time.monotonic()
+                    self.signals += [(now + delay, sig) for delay, sig in marshal.loads(packet)]
+                    self.signals.sort()
+                else:
+                    return
+
+    def _reap(self) -> bool:
+        """Report the ranks that have ended, and tell whether any is left."""
+        while self.running:
+            pid, status = os.waitpid(-1, os.WNOHANG)
+            if pid == 0:
+                return True
+            if pid in self.running:
+                self._forward_losses()
+                rank = self.running.pop(pid)
+                self.poller.unregister(self.beacons[rank])
+                self.beacons[rank].close()
+                self.link.send(marshal.dumps(("exited", rank, os.waitstatus_to_exitcode(status))))
+        return False
+
+    def _forward_losses(self) -> None:
+        """Pass on what `Job.report_lost` sent."""
+        for rank in self.running.values():
+            try:
+                words = self.beacons[rank].recv(PACKET_BYTES).split()
+            except BlockingIOError:
+                continue
+            peers = [int(word) for word in words if word.isdigit()]
+            self.link.send(marshal.dumps(("lost", rank, peers)))
+
+    def _send_due_signals(self) -> float:
+        """Return the seconds until there is more to do."""
+        while self.signals:
+            wait = self.signals[0][0] - time.monotonic()
+            if wait > 0:
+                return min(wait, _PARENT_CHECK_SECONDS)
+            _, sig = self.signals.pop(0)
+            for pid in self.running:
+                # To the group, as a terminal would, unless the rank does not lead one.
+                os.kill(-pid if os.getpgid(pid) == pid else pid, sig)
+        return _PARENT_CHECK_SECONDS
+
+
+def main() -> None:
+    descriptor, size, *command = sys.argv[1:]
+    link = socket.socket(fileno=int(descriptor))
+    link.set_inheritable(False)
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    # The keeper outlives signals meant for the job. A handler, unlike SIG_IGN, ends at exec.
+    for sig in (signal.SIGCHLD, signal.SIGHUP, signal.SIGINT, signal.SIGPIPE, signal.SIGTERM):
+        signal.signal(sig, lambda *_: None)
+    keeper = _Keeper(link)
+    try:
+        keeper.start(command, int(size))
+        keeper.watch()
+    except (ConnectionError, EOFError):  # the launcher has gone
+        pass
+    finally:
+        _kill_descendants()
+    os._exit(0)  # the launcher is waiting, and there is nothing to finalise
+
+
+if __name__ == "__main__":
+    main()

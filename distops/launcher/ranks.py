@@ -1,0 +1,231 @@
+"""A job's processes, seen from the launcher: start them, hear from them, stop them."""
+
+import marshal
+import operator
+import os
+import resource
+import selectors
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from typing import NamedTuple, Self
+
+from distops import job
+from distops.errors import DistopsError
+from distops.launcher import channel, placement
+from distops.launcher.output import STDERR, STDOUT, LinePipe, Sink
+
+GRACE_SECONDS = 1.0
+
+_KEEPER = os.path.join(os.path.dirname(__file__), "keeper.py")
+_PACKET_BYTES = 1 << 16
+_DESCRIPTORS_PER_RANK = 6  # both ends of two pipes and a channel
+_LONGEST_WAIT_SECONDS = 3600.0  # epoll refuses very long ones
+
+
+class Exited(NamedTuple):
+    rank: int
+    status: int  # the exit code, or minus the signal
+
+    def describe(self) -> str:
+        if self.status >= 0:
+            return f"exited with code {self.status}"
+        names = {sig.value: sig.name for sig in signal.Signals}
+        return f"was killed by {names.get(-self.status, f'signal {-self.status}')}"
+
+
+class Lost(NamedTuple):
+    """`rank` saw `peers` go, so a failure of its own is only an echo."""
+
+    rank: int
+    peers: list[int]
+
+
+class Message(NamedTuple):
+    rank: int
+    body: bytearray
+
+
+Event = Exited | Lost | Message
+
+
+def check_size(size: int) -> int:
+    if isinstance(size, bool) or not hasattr(size, "__index__"):
+        raise TypeError(f"the number of ranks must be an integer, not {size!r}")
+    if not 1 <= size <= job.MAX_RANKS:
+        raise ValueError(f"the number of ranks must be from 1 to {job.MAX_RANKS}, not {size}")
+    return operator.index(size)
+
+
+def check_timeout(timeout: float) -> float:
+    if isinstance(timeout, bool) or not hasattr(timeout, "__float__"):
+        raise TypeError(f"timeout must be a number of seconds, not {timeout!r}")
+    if not timeout > 0:
+        raise ValueError(f"timeout must be more than 0 seconds, not {timeout}")
+    return float(timeout)
+
+
+def _allow_descriptors(count: int) -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    needed = count + len(os.listdir("/proc/self/fd")) + 16
+    if needed > hard:
+        raise DistopsError(
+            f"this job needs {needed} open files and the limit is {hard}. "
+            "Use fewer ranks, or raise `ulimit -Hn`."
+        )
+    if needed > soft:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (needed, hard))
+
+
+class Ranks:
+    """`size` processes that run `command`. Closing kills what is left of them."""
+
+    def __init__(
+        self,
+        command: Sequence[str],
+        size: int,
+        sink: Sink,
+        *,
+        channels: bool = False,
+        stdin: bool = False,
+        directory: os.PathLike[str] | None = None,
+    ) -> None:
+        self.size = size
+        self.running = set(range(size))
+        self._pipes: list[list[LinePipe]] = []
+        self._channels: list[channel.LauncherEnd] = []
+        _allow_descriptors(size * _DESCRIPTORS_PER_RANK)
+        with ExitStack() as ours, ExitStack() as theirs:
+            self._selector = ours.enter_context(selectors.DefaultSelector())
+            self._link, far_link = socket.socketpair(type=socket.SOCK_SEQPACKET)
+            ours.enter_context(self._link).setblocking(True)
+            theirs.enter_context(far_link).setblocking(True)
+            self._selector.register(self._link, selectors.EVENT_READ)
+            far_ends = [self._connect(rank, sink, channels, ours, theirs) for rank in range(size)]
+            self._keeper = subprocess.Popen(
+                [sys.executable, "-I", "-S", _KEEPER, str(far_link.fileno()), str(size), *command],
+                stdin=None if stdin else subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                cwd=directory,
+                # Unbuffered, so that output is live and a crash loses none.
+                env={"PYTHONUNBUFFERED": "1", **os.environ},
+                pass_fds=[far_link.fileno(), *(fd for ends in far_ends for fd in ends.values())],
+                # Not only a process group: a background group may not read the terminal.
+                start_new_session=True,
+            )
+            ours.callback(self._end_keeper)
+            theirs.close()
+            nonce = job.new_nonce()
+            shares = placement.shares(size, placement.usable_cores(), os.environ)
+            for rank, (share, ends) in enumerate(zip(shares, far_ends, strict=True)):
+                place = job.Job(nonce, rank, size)
+                variables = place.environment() | share.variables
+                self._link.send(marshal.dumps((place.beacon(rank), variables, share.cores, ends)))
+            self._resources = ours.pop_all()
+
+    def _connect(
+        self, rank: int, sink: Sink, with_channel: bool, ours: ExitStack, theirs: ExitStack
+    ) -> dict[int, int]:
+        """Open a rank's streams, and return its ends by the numbers that they take there."""
+        far_ends = {}
+        self._pipes.append([])
+        for stream in (STDOUT, STDERR):
+            descriptor, far_ends[stream] = os.pipe()
+            ours.callback(os.close, descriptor)
+            theirs.callback(os.close, far_ends[stream])
+            pipe = LinePipe(rank, stream, descriptor, sink)
+            self._pipes[rank].append(pipe)
+            self._selector.register(descriptor, selectors.EVENT_READ, pipe)
+        if with_channel:
+            near, far = socket.socketpair()
+            self._channels.append(channel.LauncherEnd(ours.enter_context(near)))
+            far_ends[channel.DESCRIPTOR] = theirs.enter_context(far).fileno()
+            self._selector.register(near, selectors.EVENT_READ, rank)
+        return far_ends
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._resources.close()
+
+    def _end_keeper(self) -> None:
+        self._link.shutdown(socket.SHUT_RDWR)
+        self._keeper.wait()
+
+    def send(self, message: bytes) -> None:
+        """Send `message` to every rank. What does not fit at once goes during `poll`."""
+        for end in self._channels:
+            if not end.ended:
+                end.queue(message)
+                end.write()
+                self._watch(end)
+
+    def stop(self, first: int | None = None) -> None:
+        """Send the signal `first`, then SIGTERM and SIGKILL, each after a time of grace."""
+        steps = [0 if first is None else int(first), int(signal.SIGTERM), int(signal.SIGKILL)]
+        if first == signal.SIGTERM:
+            del steps[0]
+        schedule = [(step * GRACE_SECONDS, sig) for step, sig in enumerate(steps) if sig]
+        with suppress(OSError):  # they have ended already
+            self._link.send(marshal.dumps(schedule), socket.MSG_NOSIGNAL)
+
+    def poll(self, seconds: float) -> list[Event]:
+        """Wait at most `seconds` for something to happen, and pass output to the sink.
+
+        A rank's `Exited` comes after all of its messages and output.
+        """
+        events: list[Event] = []
+        for key, _ in self._selector.select(min(seconds, _LONGEST_WAIT_SECONDS)):
+            if key.data is None:
+                events += self._hear_keeper()
+            elif isinstance(key.data, LinePipe):
+                key.data.read()
+                if key.data.ended:
+                    self._selector.unregister(key.fd)
+            else:
+                events += self._exchange(key.data)
+        return events
+
+    def flush_output(self, rank: int) -> None:
+        """Pass on all that `rank` has printed so far."""
+        for pipe in self._pipes[rank]:
+            pipe.flush()
+
+    def _exchange(self, rank: int) -> list[Event]:
+        if not self._channels or (end := self._channels[rank]).ended:
+            return []
+        end.write()
+        messages = end.read()
+        self._watch(end)
+        return [Message(rank, body) for body in messages]
+
+    def _watch(self, end: channel.LauncherEnd) -> None:
+        if end.ended:
+            self._selector.unregister(end.socket)
+        else:
+            wanted = selectors.EVENT_READ | (selectors.EVENT_WRITE if end.unsent else 0)
+            self._selector.modify(end.socket, wanted, self._selector.get_key(end.socket).data)
+
+    def _hear_keeper(self) -> list[Event]:
+        try:
+            packet = self._link.recv(_PACKET_BYTES)
+        except ConnectionResetError:  # it left a late `stop` unread; its reports are still queued
+            return []
+        if not packet:
+            self._selector.unregister(self._link)
+            # Ranks that are left were killed by the kernel along with their keeper.
+            return [event for rank in sorted(self.running) for event in self._end(rank, -9)]
+        kind, rank, detail = marshal.loads(packet)
+        return [Lost(rank, detail)] if kind == "lost" else self._end(rank, detail)
+
+    def _end(self, rank: int, status: int) -> list[Event]:
+        self.running.remove(rank)
+        self.flush_output(rank)
+        return [*self._exchange(rank), Exited(rank, status)]
