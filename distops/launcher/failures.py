@@ -28,6 +28,10 @@ class Supervisor:
         causes = [rank for rank in self._failed if rank not in self._lost]
         return next(iter(causes or self._failed), None)
 
+    def note_loss(self, rank: int, peers: list[int]) -> None:
+        """Count any failure of `rank` as an echo of the going of `peers`."""
+        self._lost.setdefault(rank, []).extend(peers)
+
     def fail(self, rank: int) -> None:
         """Count `rank` as failed, which a non-zero exit does by itself."""
         now = time.monotonic()
@@ -47,7 +51,7 @@ class Supervisor:
         while self._ranks.running:
             for event in self._ranks.poll(self._enforce()):
                 if isinstance(event, Lost):
-                    self._lost.setdefault(event.rank, []).extend(event.peers)
+                    self.note_loss(event.rank, event.peers)
                 elif isinstance(event, Exited) and event.status != 0:
                     self.fail(event.rank)
                 yield event

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 from distops.errors import RankError, in_call, name_ranks
-from distops.launcher import channel, output, shipping
+from distops.launcher import channel, output, shipping, spawned
 from distops.launcher.failures import Supervisor
 from distops.launcher.ranks import Exited, Message, Ranks, check_size, check_timeout
 
@@ -33,7 +33,7 @@ def spawn(
     except (TypeError, ValueError) as error:
         in_call(error, "spawn")
         raise
-    command = channel.command_for("distops.launcher.spawned")
+    command = channel.command_for(spawned.__name__)
     with Ranks(command, size, output.write_text, channels=True) as ranks:
         supervisor = Supervisor(ranks, limit)
         try:
@@ -70,11 +70,13 @@ def _gather(supervisor: Supervisor) -> tuple[dict[int, Any], dict[int, str]]:
     failures: dict[int, str] = {}
     for event in supervisor.events():
         if isinstance(event, Message):
-            returned, value = pickle.loads(event.body)
-            if returned:
-                results[event.rank] = value
+            answer = pickle.loads(event.body)
+            if isinstance(answer, spawned.Returned):
+                results[event.rank] = answer.value
             else:
-                failures[event.rank] = f"raised an exception:\n\n{value.rstrip()}"
+                failures[event.rank] = f"raised an exception:\n\n{answer.traceback.rstrip()}"
+                if answer.lost is not None:
+                    supervisor.note_loss(event.rank, answer.lost)
         elif isinstance(event, Exited):
             if event.rank not in results:
                 failures.setdefault(event.rank, f"{event.describe()} before it returned")

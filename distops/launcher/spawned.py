@@ -1,28 +1,37 @@
-"""What a rank of `spawn` runs. It answers with (True, the result) or (False, a traceback)."""
+"""What a rank of `spawn` runs, and the answers that it can give."""
 
 import os
 import pickle
 import sys
 import traceback
+from typing import Any, NamedTuple
 
 import cloudpickle
 
 import distops
-from distops import job
 from distops.launcher.channel import RankEnd
 
 
+class Returned(NamedTuple):
+    value: Any
+
+
+class Raised(NamedTuple):
+    traceback: str
+    lost: list[int] | None  # the peers whose going was the cause
+
+
 def main() -> None:
-    launcher, place, pid = RankEnd(), job.current(), os.getpid()
+    launcher, pid = RankEnd(), os.getpid()
     try:
         function, arguments = pickle.loads(launcher.receive())
-        launcher.send(cloudpickle.dumps((True, function(distops.init(), *arguments))))
+        result = function(distops.init(), *arguments)
+        launcher.send(cloudpickle.dumps(Returned(result)))
     except BaseException as error:
         if os.getpid() != pid:  # a child that the function forked
             raise
-        if isinstance(error, distops.PeerLostError):
-            place.report_lost(error.ranks)
-        launcher.send(pickle.dumps((False, traceback.format_exc())))
+        lost = error.ranks if isinstance(error, distops.PeerLostError) else None
+        launcher.send(pickle.dumps(Raised(traceback.format_exc(), lost)))
         sys.exit(1)
     finally:
         launcher.close()

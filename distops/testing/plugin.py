@@ -1,1 +1,60 @@
-"""The pytest plugin: the `ranks` mark and the `comm` fixture."""
+"""The pytest plugin: the `ranks` mark and the `comm` fixture.
+
+Pytest loads this in every suite, so the rest of the harness is imported only by a test that needs
+ranks. `dispatch` is this process's side of it, and `worker` is a rank's.
+"""
+
+from collections.abc import Generator
+from typing import TYPE_CHECKING
+
+import pytest
+
+import distops
+from distops.testing import marks
+
+if TYPE_CHECKING:
+    pass
+
+IS_RANK = pytest.StashKey[bool]()
+_DISPATCHER = pytest.StashKey["Dispatcher"]()
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", marks.HELP)
+
+
+@pytest.fixture
+def comm(request: pytest.FixtureRequest) -> "distops.Communicator":
+    """A fresh communicator. The test runs in every rank: two, or as many as `ranks` says."""
+    if IS_RANK not in request.config.stash:
+        pytest.fail(
+            "comm was requested after the test had begun outside any rank. "
+            "Name it as an argument, or add @pytest.mark.ranks(2).",
+            pytrace=False,
+        )
+    return distops.init()
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    marks.parametrize_by_size(metafunc)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_protocol(item: pytest.Item, nextitem: pytest.Item | None) -> bool | None:
+    stash = item.config.stash
+    if IS_RANK in stash or not marks.needs_ranks(item):
+        return None
+    if _DISPATCHER not in stash:
+        from distops.testing.dispatch import Dispatcher
+
+        stash[_DISPATCHER] = Dispatcher(item.session)
+    stash[_DISPATCHER].run(item, nextitem)
+    return True
+
+
+@pytest.hookimpl(wrapper=True, trylast=True)
+def pytest_sessionfinish(session: pytest.Session) -> Generator[None, None, None]:
+    if dispatcher := session.config.stash.get(_DISPATCHER, None):
+        dispatcher.close()
+    return (yield)

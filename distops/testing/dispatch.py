@@ -1,0 +1,99 @@
+"""Running a test on ranks in place of pytest's own process."""
+
+import itertools
+import re
+import warnings
+from collections import defaultdict
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import pytest
+
+from distops.testing import marks, verdict
+from distops.testing.messages import Address, Task
+from distops.testing.pool import Pool
+
+_NAME_LENGTH = 30  # of a test's name in its temporary directory, as in pytest
+
+
+def _address(item: pytest.Item) -> Address:
+    file = item.getparent(pytest.File)
+    return Address((file or item).path, item.nodeid)
+
+
+def _successors(items: list[pytest.Item]) -> dict[pytest.Item, pytest.Item]:
+    """Map each test to the next that runs on as many ranks."""
+    by_size = defaultdict(list)
+    for item in filter(marks.needs_ranks, items):
+        with suppress(TypeError, ValueError):  # reported when its turn comes
+            size = marks.settings(item).size
+            by_size[size].append(item)
+    return dict(pair for tests in by_size.values() for pair in itertools.pairwise(tests))
+
+
+class Dispatcher:
+    """Keeps a pool of ranks for each size, from the first test that needs it to the last."""
+
+    def __init__(self, session: pytest.Session) -> None:
+        self._config = session.config
+        self._successors = _successors(session.items)
+        self._pools: dict[int, Pool] = {}
+        factory: pytest.TempPathFactory = session.config._tmp_path_factory  # type: ignore[attr-defined]
+        self._temporary = factory.mktemp("ranks")
+        self._numbers = itertools.count()
+
+    def run(self, item: pytest.Item, nextitem: pytest.Item | None) -> None:
+        hook = item.ihook
+        hook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
+        try:
+            settings = marks.settings(item)
+        except (TypeError, ValueError) as error:
+            reports = [
+                verdict.new_report(item, "setup", f"{type(error).__name__}: {error}"),
+                verdict.new_report(item, "teardown"),
+            ]
+        else:
+            reports = self._run_on_ranks(item, settings)
+        # Earlier tests of this process left their wider fixtures standing for this one.
+        state = item.session._setupstate
+        call = pytest.CallInfo.from_call(
+            lambda: state.teardown_exact(nextitem), "teardown", reraise=KeyboardInterrupt
+        )
+        if call.excinfo and not reports[-1].failed:
+            reports[-1] = pytest.TestReport.from_item_and_call(item, call)
+        for report in reports:
+            hook.pytest_runtest_logreport(report=report)
+        hook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
+
+    def _run_on_ranks(self, item: pytest.Item, settings: marks.Settings) -> list[pytest.TestReport]:
+        size = settings.size
+        if size not in self._pools:
+            self._pools[size] = Pool(self._config, size, self._temporary)
+        successor = self._successors.get(item)
+        following = _address(successor) if successor else None
+        record = self._pools[size].run(
+            Task(_address(item), following, settings, self._name_tmp_path(item))
+        )
+        reports = verdict.reports(item, record, settings.timeout)
+        if following is None or not record.started or any(report.failed for report in reports):
+            self._pools.pop(size).close()
+        for text, category, filename, lineno in record.warnings:
+            message = warnings.WarningMessage(category(text), category, filename, lineno)
+            item.ihook.pytest_warning_recorded.call_historic(
+                kwargs={
+                    "warning_message": message,
+                    "nodeid": item.nodeid,
+                    "when": "runtest",
+                    "location": None,
+                }
+            )
+        return reports
+
+    def _name_tmp_path(self, item: pytest.Item) -> Path:
+        name = re.sub(r"\W", "_", item.name)[:_NAME_LENGTH]
+        return self._temporary / f"{name}-{next(self._numbers)}"
+
+    def close(self) -> None:
+        with ExitStack() as stack:
+            while self._pools:
+                stack.callback(self._pools.popitem()[1].close)

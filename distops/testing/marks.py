@@ -1,0 +1,80 @@
+"""Reading the `ranks` mark: which tests run on ranks, and on how many."""
+
+from typing import NamedTuple
+
+import pytest
+
+from distops.errors import in_call
+
+HELP = (
+    'ranks(*sizes, timeout=60, transport="auto"): run the test and its fixtures in every rank of '
+    "a distops job, once for each size"
+)
+
+_DEFAULT_SIZE = 2
+_DEFAULT_OPTIONS = {"timeout": 60.0, "transport": "auto"}
+_SIZE_PARAMETER = "_distops_size"
+
+
+class Settings(NamedTuple):
+    size: int
+    timeout: float
+    transport: str
+
+
+def needs_ranks(item: pytest.Item) -> bool:
+    return isinstance(item, pytest.Function) and (
+        item.get_closest_marker("ranks") is not None or _uses_our_comm(item)
+    )
+
+
+def _uses_our_comm(item: pytest.Function) -> bool:
+    """A suite's own `comm` hides ours, unless it is built on it."""
+    for fixture in reversed(item._fixtureinfo.name2fixturedefs.get("comm", ())):
+        if fixture.func.__module__ == "distops.testing.plugin":
+            return True
+        if "comm" not in fixture.argnames:
+            break
+    return False
+
+
+def _read(mark: pytest.Mark | None) -> list[Settings]:
+    """Return the settings of each run that `mark` asks for."""
+    from distops.launcher.ranks import check_size, check_timeout
+
+    sizes, options = (mark.args, mark.kwargs) if mark else ((), {})
+    for name in options.keys() - _DEFAULT_OPTIONS.keys():
+        raise TypeError(f"there is no option {name!r}. It takes sizes, timeout= and transport=.")
+    chosen = _DEFAULT_OPTIONS | dict(options)
+    timeout = check_timeout(chosen["timeout"])
+    return [
+        Settings(check_size(size), timeout, chosen["transport"])
+        for size in sizes or [_DEFAULT_SIZE]
+    ]
+
+
+def parametrize_by_size(metafunc: pytest.Metafunc) -> None:
+    mark = metafunc.definition.get_closest_marker("ranks")
+    if mark and len(mark.args) > 1:
+        metafunc.fixturenames.append(_SIZE_PARAMETER)
+        ids = [f"{size}ranks" for size in mark.args]
+        metafunc.parametrize(_SIZE_PARAMETER, range(len(mark.args)), ids=ids)
+
+
+def settings(item: pytest.Item) -> Settings:
+    """Return how to run `item`. A bad mark is a `ValueError` or a `TypeError`."""
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    try:
+        runs = _read(item.get_closest_marker("ranks"))
+        if _SIZE_PARAMETER in parameters:
+            index: int = parameters[_SIZE_PARAMETER]
+            return runs[index]
+        if len(runs) > 1:
+            raise ValueError(
+                "pytest cannot repeat this test for several sizes. Give one size, or put the "
+                "mark on a plain test function, its class or its module."
+            )
+    except (TypeError, ValueError) as error:
+        in_call(error, "pytest.mark.ranks")
+        raise
+    return runs[0]

@@ -1,0 +1,98 @@
+"""Ranks that run one test after another, and the record of what each did in a test."""
+
+import math
+import os
+import pickle
+import signal
+import tempfile
+import time
+from pathlib import Path
+
+import pytest
+
+from distops.launcher import channel, output
+from distops.launcher.ranks import GRACE_SECONDS, Exited, Message, Ranks
+from distops.testing import messages
+from distops.testing.verdict import Record
+
+_EXIT_SECONDS = 10.0  # for teardown and exit handlers, once the ranks are told to end
+_STACK_SECONDS = 0.2  # for ranks to print their stacks
+
+
+class Pool:
+    def __init__(self, config: pytest.Config, size: int, temporary: Path) -> None:
+        self._config = config
+        self._size = size
+        self._record = Record(size)
+        self._busy: set[int] = set()
+        self._ranks = Ranks(
+            channel.command_for("distops.testing.worker"),
+            size,
+            self._take_output,
+            channels=True,
+            directory=config.invocation_params.dir,
+        )
+        own = Path(tempfile.mkdtemp(prefix=f"{size}ranks-", dir=temporary))
+        arguments = list(map(os.fspath, config.invocation_params.args))
+        self._ranks.send(pickle.dumps(messages.Invocation(arguments, own)))
+
+    def _take_output(self, rank: int, stream: int, lines: bytes) -> None:
+        if self._record.unfinished and rank not in self._record.unfinished:
+            return  # the stack of an idle rank is noise
+        if self._config.getoption("capture", "no") == "no":
+            output.write_text(rank, stream, lines)
+        else:
+            self._record.output[rank, stream] += lines
+
+    def run(self, task: messages.Task) -> Record:
+        """Run a test to its end, its timeout, or shortly after its first failure."""
+        record = self._record = Record(self._size)
+        self._busy = set(range(self._size))
+        self._ranks.send(pickle.dumps(task))
+        # The ranks' own waits end at the timeout, and their errors name the absent rank.
+        allowance = task.settings.timeout + GRACE_SECONDS
+        deadline, give_up = time.monotonic() + messages.START_SECONDS, math.inf
+        while self._busy and (left := min(deadline, give_up) - time.monotonic()) > 0:
+            for event in self._ranks.poll(left):
+                if isinstance(event, Exited):
+                    record.exits.append(event)
+                    self._busy.discard(event.rank)
+                elif isinstance(event, Message):
+                    self._hear(event.rank, pickle.loads(event.body))
+            if record.started:
+                deadline = record.started + allowance
+            if give_up == math.inf and record.failed_ranks() - self._busy:
+                give_up = time.monotonic() + GRACE_SECONDS
+        for rank in range(self._size):
+            self._ranks.flush_output(rank)
+        if self._busy:
+            record.unfinished = sorted(self._busy)
+            self._ranks.stop(messages.STACK_SIGNAL)
+            self._wait(_STACK_SECONDS)
+        return record
+
+    def _hear(self, rank: int, message: object) -> None:
+        record = self._record
+        if isinstance(message, messages.Started):
+            record.started = record.started or time.monotonic()
+        elif isinstance(message, messages.Phase):
+            hook = self._config.hook
+            report = hook.pytest_report_from_serializable(config=self._config, data=message.report)
+            record.add(rank, report, message.is_echo)
+        elif isinstance(message, messages.Warned):
+            record.warnings[message] = None
+        else:
+            self._busy.remove(rank)
+
+    def _wait(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while self._ranks.running and (left := deadline - time.monotonic()) > 0:
+            self._ranks.poll(left)
+
+    def close(self) -> None:
+        """End the ranks, letting them tear down their fixtures if they can."""
+        with self._ranks:
+            self._ranks.send(pickle.dumps(None))
+            if self._busy:
+                self._ranks.stop(signal.SIGINT)
+            self._wait(_EXIT_SECONDS)

@@ -1,0 +1,150 @@
+"""Making one test's reports from what all of its ranks did."""
+
+import time
+from collections import defaultdict
+from typing import Literal, NamedTuple
+
+import pytest
+
+from distops.errors import name_ranks
+from distops.launcher.output import STDOUT
+from distops.launcher.ranks import Exited
+from distops.testing import messages
+
+When = Literal["setup", "call", "teardown"]
+_PHASES: tuple[When, ...] = ("setup", "call", "teardown")
+
+
+class _Entry(NamedTuple):
+    rank: int
+    report: pytest.TestReport
+    is_echo: bool
+
+
+class _Failure(NamedTuple):
+    when: When
+    summary: str
+    detail: str = ""
+
+
+class Record:
+    """What the ranks did in one test."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.started = 0.0  # when the first rank began, by the monotonic clock
+        self.entries: list[_Entry] = []
+        self.exits: list[Exited] = []
+        self.unfinished: list[int] = []
+        self.output: dict[tuple[int, int], bytearray] = defaultdict(bytearray)
+        self.warnings: dict[messages.Warned, None] = {}  # in order, each once
+
+    def add(self, rank: int, report: pytest.TestReport, is_echo: bool) -> None:
+        self.entries.append(_Entry(rank, report, is_echo))
+
+    def failed_ranks(self) -> set[int]:
+        """Return the ranks whose end settles the test's outcome."""
+        raised = {e.rank for e in self.entries if e.report.failed and not _is_weak(e)}
+        return raised | {event.rank for event in self.exits}
+
+    def phase_of(self, rank: int) -> When:
+        """Return the phase that `rank` was last in."""
+        reports = [entry.report for entry in self.entries if entry.rank == rank]
+        if not reports:
+            return "setup"
+        return "call" if reports[-1].when == "setup" and reports[-1].passed else "teardown"
+
+
+def _is_weak(entry: _Entry) -> bool:
+    """Tell whether another rank's skip or expected failure would explain this failure."""
+    return entry.is_echo or str(entry.report.longrepr).startswith("[XPASS(strict)]")
+
+
+def _describe(entry: _Entry, size: int) -> _Failure:
+    report = entry.report
+    crash = getattr(report.longrepr, "reprcrash", None)
+    lines = (crash.message if crash else report.longreprtext).splitlines() or ["failed"]
+    summary = lines[0] if crash or len(lines) == 1 else "failed"
+    detail = "" if report.longreprtext == summary else report.longreprtext
+    return _Failure(report.when, f"rank {entry.rank} of {size}: {summary}", detail)
+
+
+def _failures(record: Record, timeout: float) -> list[_Failure]:
+    """Return what went wrong, causes before echoes, each in the order in which it happened."""
+    failed = sorted((e for e in record.entries if e.report.failed), key=lambda e: e.report.stop)
+    failures = [
+        _Failure(record.phase_of(end.rank), f"rank {end.rank} of {record.size} {end.describe()}")
+        for end in record.exits
+    ]
+    failures += [_describe(entry, record.size) for entry in failed if not _is_weak(entry)]
+    if late := record.unfinished:
+        if failures:
+            fate = "had not finished and had to be stopped"
+        elif record.started:
+            fate = f"did not finish within timeout={timeout:g} s"
+        else:
+            fate = f"did not start within {messages.START_SECONDS:g} s"
+        when = record.phase_of(late[0])
+        failures.append(_Failure(when, f"{name_ranks(late)} of {record.size} {fate}"))
+    if failures or not any(entry.report.skipped for entry in record.entries):
+        failures += [_describe(entry, record.size) for entry in failed if _is_weak(entry)]
+    return failures
+
+
+def _join(failures: list[_Failure]) -> str:
+    """Write the failures out, giving a traceback that several ranks share only once."""
+    paragraphs, shown = [], {""}
+    for failure in failures:
+        paragraphs.append(failure.summary)
+        if failure.detail not in shown:
+            shown.add(failure.detail)
+            paragraphs.append(failure.detail)
+    return "\n\n".join(paragraphs)
+
+
+def _sections(record: Record) -> list[tuple[str, str]]:
+    sections = [
+        (
+            f"Captured {'stdout' if stream == STDOUT else 'stderr'} rank {rank}",
+            text.decode(errors="replace"),
+        )
+        for (rank, stream), text in sorted(record.output.items())
+    ]
+    latest = {entry.rank: entry.report.sections for entry in record.entries}
+    for rank in sorted(latest):
+        sections += [(f"{title} rank {rank}", text) for title, text in latest[rank]]
+    return sections
+
+
+def new_report(item: pytest.Item, when: When, failure: str | None = None) -> pytest.TestReport:
+    outcome: Literal["passed", "failed"] = "passed" if failure is None else "failed"
+    keywords = dict.fromkeys(item.keywords, 1)
+    now = time.time()
+    return pytest.TestReport(
+        item.nodeid, item.location, keywords, outcome, failure, when, start=now, stop=now
+    )
+
+
+def reports(item: pytest.Item, record: Record, timeout: float) -> list[pytest.TestReport]:
+    """Return the reports that pytest would have made, had the ranks been one process."""
+    failures = _failures(record, timeout)
+    sections = _sections(record)
+    merged: list[pytest.TestReport] = []
+    for when in _PHASES:
+        if when == "call" and not merged[0].passed:
+            continue
+        entries = [entry for entry in record.entries if entry.report.when == when]
+        entries.sort(key=lambda entry: (not entry.report.skipped, entry.is_echo, entry.rank))
+        sound = [
+            e.report for e in entries if e.report.passed or (e.report.skipped and not failures)
+        ]
+        if failures and failures[0].when == when:
+            report = new_report(item, when, _join(failures))
+        else:
+            report = sound[0] if sound else new_report(item, when)
+        if entries:
+            report.duration = max(entry.report.duration for entry in entries)
+            report.user_properties = entries[0].report.user_properties
+        report.sections = list(sections)
+        merged.append(report)
+    return merged
