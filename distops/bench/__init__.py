@@ -1,0 +1,1 @@
+"""`distops bench`: time a collective over a range of sizes, and check its results."""
