@@ -77,7 +77,7 @@ class LauncherEnd:
             pass
         except ConnectionError:
             self.ended = True
-        messages = []
+        messages: list[bytearray] = []
         while True:
             end = _HEADER_BYTES + int.from_bytes(self._received[:_HEADER_BYTES])
             if len(self._received) < end:

@@ -17,7 +17,7 @@ _NAME_LENGTH = 30  # of a test's name in its temporary directory, as in pytest
 
 
 def _address(item: pytest.Item) -> Address:
-    file = item.getparent(pytest.File)
+    file = item.getparent(pytest.Module)
     return Address((file or item).path, item.nodeid)
 
 

@@ -1,6 +1,6 @@
 """Reading the `ranks` mark: which tests run on ranks, and on how many."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pytest
 
@@ -12,7 +12,7 @@ HELP = (
 )
 
 _DEFAULT_SIZE = 2
-_DEFAULT_OPTIONS = {"timeout": 60.0, "transport": "auto"}
+_DEFAULT_OPTIONS: dict[str, Any] = {"timeout": 60.0, "transport": "auto"}
 _SIZE_PARAMETER = "_distops_size"
 
 

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     pass
 
 IS_RANK = pytest.StashKey[bool]()
-_DISPATCHER = pytest.StashKey["Dispatcher"]()
+_DISPATCHER: "pytest.StashKey[Dispatcher]" = pytest.StashKey()
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -46,9 +46,9 @@ def pytest_runtest_protocol(item: pytest.Item, nextitem: pytest.Item | None) -> 
     if IS_RANK in stash or not marks.needs_ranks(item):
         return None
     if _DISPATCHER not in stash:
-        from distops.testing.dispatch import Dispatcher
+        from distops.testing import dispatch
 
-        stash[_DISPATCHER] = Dispatcher(item.session)
+        stash[_DISPATCHER] = dispatch.Dispatcher(item.session)
     stash[_DISPATCHER].run(item, nextitem)
     return True
 

@@ -118,7 +118,7 @@ def _sections(record: Record) -> list[tuple[str, str]]:
 
 def new_report(item: pytest.Item, when: When, failure: str | None = None) -> pytest.TestReport:
     outcome: Literal["passed", "failed"] = "passed" if failure is None else "failed"
-    keywords = dict.fromkeys(item.keywords, 1)
+    keywords: dict[str, Literal[1]] = dict.fromkeys(item.keywords, 1)
     now = time.time()
     return pytest.TestReport(
         item.nodeid, item.location, keywords, outcome, failure, when, start=now, stop=now
