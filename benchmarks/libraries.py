@@ -1,0 +1,49 @@
+"""The timed calls, each in its library's fastest form. Only this differs between contestants."""
+
+from importlib.metadata import version
+
+import distops
+from distops.arrays import Array
+from distops.bench.collectives import Collective
+from distops.bench.timing import Action
+
+COMPARED = ("allreduce", "allgather", "broadcast", "reduce_scatter", "alltoall")
+OP = distops.ReduceOperation.SUM
+ROOT_RANK = 0
+
+
+class Distops:
+    def __init__(self) -> None:
+        self._comm = distops.init()
+        self.rank, self.size = self._comm.rank, self._comm.size
+        self.version = distops.__version__
+
+    def bind(self, collective: Collective, x: Array, out: Array) -> Action:
+        return collective.bind(self._comm, x, out, OP, ROOT_RANK)
+
+
+class Mpi:
+    def __init__(self, wheel: str) -> None:
+        import mpi4py
+
+        mpi4py.rc.thread_level = "single"  # the default makes MPI take locks
+        from mpi4py import MPI
+
+        self._mpi = MPI
+        self.rank, self.size = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
+        self.version = f"{version(wheel)} (mpi4py {version('mpi4py')})"
+
+    def bind(self, collective: Collective, x: Array, out: Array) -> Action:
+        mpi, world = self._mpi, self._mpi.COMM_WORLD
+        # Given bare arrays, mpi4py would ask NumPy for a buffer and look up its type on each call.
+        send, receive = (x.data, mpi.FLOAT), (out.data, mpi.FLOAT)
+        if collective.name == "broadcast":
+            bcast = world.Bcast
+            return lambda: bcast(send)
+        method = {
+            "allreduce": world.Allreduce,
+            "allgather": world.Allgather,
+            "reduce_scatter": world.Reduce_scatter_block,
+            "alltoall": world.Alltoall,
+        }[collective.name]
+        return lambda: method(send, receive)  # SUM is the default, and so is root 0 above
