@@ -13,7 +13,7 @@ import distops
 from distops.testing import marks
 
 if TYPE_CHECKING:
-    pass
+    from distops.testing.dispatch import Dispatcher
 
 IS_RANK = pytest.StashKey[bool]()
 _DISPATCHER: "pytest.StashKey[Dispatcher]" = pytest.StashKey()
