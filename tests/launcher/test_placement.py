@@ -1,0 +1,30 @@
+import pytest
+
+from distops.launcher.placement import shares
+
+CORES = [0, 4, 1, 5, 2, 6, 3, 7]
+
+
+@pytest.mark.parametrize(
+    ("size", "cores", "threads"),
+    [
+        (1, [CORES], "8"),
+        (2, [[0, 4, 1, 5], [2, 6, 3, 7]], "4"),
+        (3, [[0, 4], [1, 5], [2, 6]], "2"),
+        (9, [[]] * 9, "1"),
+    ],
+)
+def test_equal_shares(size, cores, threads):
+    result = shares(size, CORES, {})
+    assert [share.cores for share in result] == cores
+    assert {count for share in result for count in share.variables.values()} == {threads}
+
+
+def test_chosen_threads_are_kept():
+    assert shares(2, CORES, {"OMP_NUM_THREADS": "3"})[1] == ([2, 6, 3, 7], {})
+    variables = shares(2, CORES, {"MKL_NUM_THREADS": "3"})[1].variables
+    assert variables == {"OMP_NUM_THREADS": "4", "OPENBLAS_NUM_THREADS": "4"}
+
+
+def test_more_chosen_threads_than_the_share_means_no_pinning():
+    assert [share.cores for share in shares(2, CORES, {"OMP_NUM_THREADS": "5"})] == [[], []]
