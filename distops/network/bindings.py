@@ -1,0 +1,76 @@
+"""The checks of the arrays that a run is given."""
+
+from collections.abc import Collection, Mapping
+from itertools import combinations
+from typing import Any
+
+import numpy as np
+
+from distops.arrays import Array, Kind, as_array, as_out
+from distops.dtypes import DType, native
+from distops.network.plan import Plan
+from distops.network.spec import Spec, can_be_equal
+
+
+def bind_inputs(plan: Plan, inputs: Any) -> tuple[dict[int, Array], Kind]:
+    """Return the input arrays by tensor, and the kind that results should have."""
+    _check_names(inputs, "inputs", plan.inputs, "inputs")
+    arrays = {}
+    result_kind: Kind = "numpy"
+    for name, tensor in plan.inputs.items():
+        spec, argument = plan.specs[tensor], f"inputs[{name!r}]"
+        if name not in inputs:
+            raise ValueError(f"{argument} is missing. Pass an array of {spec}.")
+        array, kind = as_array(inputs[name], argument)
+        if kind == "torch":
+            result_kind = kind
+        elif kind == "number" and _fits(inputs[name], spec.dtype):
+            array = array.astype(spec.dtype)
+        if native(array.dtype) != spec.dtype:
+            raise TypeError(
+                f"{argument} has dtype {array.dtype}, but the network takes {spec.dtype}. "
+                "Convert it, or change add_input."
+            )
+        if array.shape != spec.shape and not can_be_equal(array.shape, spec.shape):
+            raise ValueError(
+                f"{argument} has shape {array.shape}, but the network takes {spec.shape}. "
+                "Pass that shape, or give add_input -1 for the lengths that vary."
+            )
+        arrays[tensor] = array
+    return arrays, result_kind
+
+
+def bind_out(plan: Plan, out: Any, specs: Mapping[int, Spec]) -> dict[int, Array]:
+    """Return writable views of the arrays that `out` names, by tensor."""
+    _check_names(out, "out", plan.outputs, "outputs")
+    views = {}
+    for name, value in out.items():
+        dtype, shape = specs[plan.outputs[name]]
+        views[name] = as_out(value, shape, dtype, f"out[{name!r}]")
+    for first, second in combinations(views, 2):
+        if np.shares_memory(views[first], views[second]):
+            raise ValueError(
+                f"out[{first!r}] and out[{second!r}] share memory. Give each an array of its own."
+            )
+    return {plan.outputs[name]: view for name, view in views.items()}
+
+
+def _check_names(arrays: Any, argument: str, names: Collection[str], role: str) -> None:
+    if not isinstance(arrays, Mapping):
+        raise TypeError(
+            f"{argument} is of type {type(arrays).__name__}. Pass a dict of arrays by name; the "
+            f"network's {role} are {list(names)}."
+        )
+    for name in arrays:
+        if name not in names:
+            raise ValueError(
+                f"{argument} has {name!r}, but the network's {role} are {list(names)}."
+            )
+
+
+def _fits(number: Any, dtype: DType) -> bool:
+    """Return whether a Python number can stand for a scalar of `dtype`."""
+    if dtype.kind in "iu":
+        return isinstance(number, int) and np.iinfo(dtype).min <= number <= np.iinfo(dtype).max
+    is_float = dtype.kind == "f" or dtype.name == "bfloat16"
+    return dtype.kind == "c" or (is_float and not isinstance(number, complex))

@@ -1,0 +1,48 @@
+"""The constant layer."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from distops.arrays import Array, Shape, as_array
+from distops.comm.communicator import Communicator
+from distops.dtypes import native
+from distops.network.ops.base import Converter, Op
+from distops.network.spec import DYNAMIC, Spec, as_shape
+
+
+def as_weights(value: Any, argument: str = "weights") -> Array:
+    """Return a read-only copy, which every engine of the network can share."""
+    array, _ = as_array(value, argument)
+    weights = array.astype(native(array.dtype), order="C")
+    weights.flags.writeable = False
+    return weights
+
+
+@dataclass(frozen=True, eq=False)
+class Constant(Op):
+    shape: Shape
+    weights: Array
+
+    kind = "constant"
+    attributes: ClassVar[Mapping[str, Converter]] = {"shape": as_shape, "weights": as_weights}
+
+    @property
+    def value(self) -> Array:
+        return self.weights.reshape(self.shape)
+
+    def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
+        if DYNAMIC in self.shape:
+            raise ValueError(
+                f"shape is {self.shape}, but a constant has no dynamic lengths. Pass weights.shape."
+            )
+        if math.prod(self.shape) != self.weights.size:
+            raise ValueError(
+                f"shape {self.shape} holds {math.prod(self.shape)} elements, but weights has "
+                f"{self.weights.size}, in shape {self.weights.shape}. Pass weights.shape."
+            )
+        return (Spec(self.weights.dtype, self.shape),)
+
+    def run(self, inputs: Sequence[Array], outputs: Sequence[Array], comm: Communicator) -> None:
+        outputs[0][...] = self.value

@@ -1,0 +1,108 @@
+"""One rank's plan: immutable data that pure functions make from a graph."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+
+from distops.arrays import Array
+from distops.network.graph import Graph, Node
+from distops.network.ops.constant import Constant
+from distops.network.ops.copy import Copy
+from distops.network.spec import Spec
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The steps of `rank`, in order. Tensors are numbered as in the graph."""
+
+    rank: int
+    size: int
+    inputs: Mapping[str, int]
+    outputs: Mapping[str, int]
+    constants: Mapping[int, Array]
+    steps: tuple[Node, ...]
+    names: tuple[str, ...]
+    specs: Mapping[int, Spec]
+
+
+def make_plan(graph: Graph, rank: int, size: int) -> Plan:
+    """Return what `rank` of `size` ranks runs, or raise ValueError or TypeError."""
+    return own_outputs(hoist_constants(place(graph, rank, size)))
+
+
+def place(graph: Graph, rank: int, size: int) -> Plan:
+    """Return the graph as it stands for one rank, with every tensor's spec."""
+    if not graph.outputs:
+        raise ValueError("the network has no outputs. Call mark_output before build.")
+    steps = []
+    for node in graph.nodes:
+        with node.cited():
+            steps.append(replace(node, op=node.op.placed(rank, size)))
+    return Plan(
+        rank,
+        size,
+        inputs=by_name(((graph.names[tensor], tensor) for tensor in graph.inputs), "inputs"),
+        outputs=by_name(graph.named_outputs(), "outputs"),
+        constants={},
+        steps=tuple(steps),
+        names=tuple(graph.names),
+        specs=infer(steps, graph.inputs),
+    )
+
+
+def infer(steps: Iterable[Node], known: Mapping[int, Spec]) -> dict[int, Spec]:
+    """Return `known` with the specs of all that `steps` make from it."""
+    specs = dict(known)
+    for step in steps:
+        with step.cited():
+            specs.update(step.infer(specs))
+    return specs
+
+
+def hoist_constants(plan: Plan) -> Plan:
+    """Return a plan that holds the constant layers' values, instead of steps that make them."""
+    constants = {s.outputs[0]: s.op.value for s in plan.steps if isinstance(s.op, Constant)}
+    steps = tuple(step for step in plan.steps if not isinstance(step.op, Constant))
+    return replace(plan, constants={**plan.constants, **constants}, steps=steps)
+
+
+def own_outputs(plan: Plan) -> Plan:
+    """Return a plan whose outputs share memory with no input, constant or other output."""
+    taken = {*plan.inputs.values(), *plan.constants}
+    outputs, specs = dict(plan.outputs), dict(plan.specs)
+    steps, names = list(plan.steps), list(plan.names)
+    for name, tensor in plan.outputs.items():
+        if tensor in taken:
+            outputs[name] = copy = len(names)
+            names.append(name)
+            specs[copy] = specs[tensor]
+            steps.append(Node(name, Copy(), (tensor,), (copy,), site="mark_output"))
+        taken.add(tensor)
+    return replace(plan, outputs=outputs, specs=specs, steps=tuple(steps), names=tuple(names))
+
+
+def by_name(tensors: Iterable[tuple[str, int]], role: str) -> dict[str, int]:
+    """Return the tensors by their names, which must differ."""
+    named: dict[str, int] = {}
+    for name, tensor in tensors:
+        if named.setdefault(name, tensor) != tensor:
+            raise ValueError(f"two {role} are named {name!r}. Give each a name of its own.")
+    return named
+
+
+def describe(plan: Plan) -> str:
+    """Return the plan as a table, with a row for each input, constant, step and output."""
+
+    def listed(tensors: Iterable[int]) -> str:
+        return ", ".join(plan.names[tensor] for tensor in tensors)
+
+    rows = [("input", name, str(plan.specs[tensor]), "") for name, tensor in plan.inputs.items()]
+    rows += [("constant", plan.names[at], str(plan.specs[at]), "") for at in plan.constants]
+    for number, step in enumerate(plan.steps, 1):
+        specs = ", ".join(str(plan.specs[tensor]) for tensor in step.outputs)
+        source = f"{step.op} of {listed(step.inputs)}  ({step.site})"
+        rows.append((f"step {number}", listed(step.outputs), specs, source))
+    for name, tensor in plan.outputs.items():
+        rows.append(("output", name, str(plan.specs[tensor]), plan.names[tensor]))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    return "\n".join([f"Engine on rank {plan.rank} of {plan.size}", *lines])
