@@ -1,4 +1,4 @@
-"""The one door for arrays: whatever users pass becomes a NumPy view here, and goes back as it came."""
+"""The one door for arrays: inputs become NumPy views here, and results go back in their kind."""
 
 import operator
 import sys
@@ -46,14 +46,16 @@ def plain(array: Array) -> Array:
 
 def is_plain(array: Array) -> bool:
     flags = array.flags
-    return flags.c_contiguous and flags.aligned and array.dtype.isnative
+    return flags.c_contiguous and flags.aligned and array.dtype == dtypes.native(array.dtype)
 
 
 def as_out(out: Any, shape: Shape, dtype: DType, argument: str = "out") -> Array:
     """Return a writable view of `out`, which must have the result's shape and dtype."""
     array, kind = as_array(out, argument)
     if kind in ("scalar", "number"):
-        raise TypeError(f"{argument} is the number {out!r}, which cannot be written. Pass an array.")
+        raise TypeError(
+            f"{argument} is the number {out!r}, which cannot be written. Pass an array."
+        )
     if dtypes.native(array.dtype) != dtypes.native(dtype):
         raise TypeError(
             f"{argument} has dtype {array.dtype}, but the result has dtype {dtypes.native(dtype)}. "
@@ -78,6 +80,12 @@ def as_int(value: Any, argument: str) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{argument} is {value!r}, but it must be an integer.")
     return operator.index(value)
+
+
+def as_flag(value: Any, argument: str) -> bool:
+    if not isinstance(value, int | np.bool_):
+        raise TypeError(f"{argument} is {value!r}, but it must be True or False.")
+    return bool(value)
 
 
 def as_axis(value: Any, ndim: int, argument: str = "axis") -> int:

@@ -44,28 +44,35 @@ def as_dtype(value: Any, argument: str = "dtype") -> DType:
 
 
 def native(dtype: DType) -> DType:
-    return dtype if dtype.isnative else dtype.newbyteorder("=")
+    # isnative does not look inside a field that is itself an array.
+    return dtype if dtype.isnative and dtype.names is None else dtype.newbyteorder("=")
 
 
 @lru_cache(maxsize=256)
 def code(dtype: DType) -> int:
     """Return the core's code for a dtype that arithmetic takes."""
-    if dtype.name not in ARITHMETIC:
-        raise TypeError(
-            f"arithmetic does not take dtype {dtype}. Convert to one of: {', '.join(ARITHMETIC)}."
-        )
     return ARITHMETIC.index(dtype.name)
 
 
-def check_reducible(dtype: DType, op: ReduceOperation) -> None:
+def check_arithmetic(dtype: DType, argument: str = "x") -> None:
+    try:
+        code(dtype)
+    except ValueError:
+        raise TypeError(
+            f"{argument} has dtype {dtype}, which arithmetic does not take. Convert it to one of: "
+            f"{', '.join(ARITHMETIC)}."
+        ) from None
+
+
+def check_reducible(dtype: DType, op: ReduceOperation, argument: str = "x") -> None:
     """Raise TypeError unless `op` is defined on `dtype`."""
-    code(dtype)
+    check_arithmetic(dtype, argument)
     if dtype.kind == "b" and op is ReduceOperation.AVG:
-        raise TypeError("AVG is not defined on bool. Convert to a float dtype first.")
+        raise TypeError(f"{argument} is bool, which has no AVG. Convert it to a float dtype first.")
     if dtype.kind == "c" and op in (ReduceOperation.MAX, ReduceOperation.MIN):
         raise TypeError(
-            f"{op.name} is not defined on {dtype}, which has no order. Reduce the real parts or "
-            "the magnitudes."
+            f"{argument} is {dtype}, which has no order and so no {op.name}. Reduce the real parts "
+            "or the magnitudes."
         )
 
 

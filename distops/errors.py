@@ -38,11 +38,11 @@ class RankError(DistopsError):
 
 
 def in_call(error: Exception, call: str, rank: int | None = None) -> Exception:
-    """Return `error`, naming the call and the rank if it is about a bad argument.
+    """Return `error`, naming the call and the rank if it is ours or about a bad argument.
 
     Checks describe only the value and the rule, so that any call can share them.
     """
-    if type(error) in (ValueError, TypeError):
+    if type(error) in (ValueError, TypeError) or isinstance(error, DistopsError):
         place = call if rank is None else f"{call} on rank {rank}"
         error.args = (f"{place}: {error}",)
     return error

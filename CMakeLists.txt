@@ -1,0 +1,12 @@
+cmake_minimum_required(VERSION 3.18...4.1)
+project(distops LANGUAGES CXX)
+
+include(distops/csrc/core.cmake)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module NumPy)
+find_package(nanobind CONFIG REQUIRED)
+
+file(GLOB binding_sources CONFIGURE_DEPENDS distops/csrc/python/*.cpp)
+nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS ${binding_sources})
+target_link_libraries(_core PRIVATE distops_core Python::NumPy)
+install(TARGETS _core LIBRARY DESTINATION distops)

@@ -1,0 +1,77 @@
+import enum
+from collections.abc import Sequence
+from typing import Any
+
+from distops.arrays import Array
+
+def instruction_sets() -> list[str]: ...
+def instruction_set() -> str: ...
+def use_instruction_set(name: str, /) -> None: ...
+def thresholds(size: int, /) -> list[int]: ...
+def segment_bytes(size: int, /) -> int: ...
+
+class Fault(enum.Enum):
+    LOST = 1
+    TIMEOUT = 2
+    ABANDONED = 3
+
+class Presence(enum.Enum):
+    EXPECTED = 0
+    ATTACHED = 1
+    CLOSED = 2
+    DEAD = 3
+
+class Failure:
+    fault: Fault
+    witness: int
+    waited: float
+    culprits: list[int]
+
+class Channel:
+    timeout: float
+    crowded: bool
+    def __init__(self, fd: int, rank: int, size: int, /) -> None: ...
+    def fail(self, fault: Fault, culprits: Sequence[int], /) -> None: ...
+    def failure(self) -> Failure | None: ...
+    def presence(self, rank: int, /) -> Presence: ...
+    def inherited_by_fork(self) -> bool: ...
+    def close(self) -> None: ...
+    def agree(self, signature: bytes, note: bytes, notes: list[bytes], /) -> bool | None: ...
+    def allreduce(
+        self, signature: bytes, src: Array, dst: Array, dtype: int, op: int, /
+    ) -> bool | None: ...
+    def scan(
+        self, signature: bytes, src: Array, dst: Array, dtype: int, op: int, ranks: int, /
+    ) -> bool | None: ...
+    def reduce_scatter(
+        self,
+        signature: bytes,
+        src: Array,
+        dst: Array,
+        dtype: int,
+        op: int,
+        counts: Sequence[int],
+        /,
+    ) -> bool | None: ...
+    def allgather(
+        self, signature: bytes, src: Array | None, dst: Array | None, counts: Sequence[int], /
+    ) -> bool | None: ...
+    def alltoall(
+        self,
+        signature: bytes,
+        src: Array | None,
+        sent: Sequence[int],
+        dst: Array,
+        received: Sequence[int],
+        /,
+    ) -> bool | None: ...
+
+class Gate:
+    def enter(self) -> bool: ...
+    def leave(self) -> None: ...
+
+class Express:
+    def __init__(
+        self, channel: Channel, gate: Gate, ops: dict[Any, int], op_type: type, /
+    ) -> None: ...
+    def __getattr__(self, collective: str) -> Any: ...

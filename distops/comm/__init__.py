@@ -1,0 +1,1 @@
+"""The communicator: argument rules, agreement on the call, and error text."""

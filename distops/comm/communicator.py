@@ -1,0 +1,229 @@
+"""The Communicator. Each collective tries the transport's express route, then the general one."""
+
+from collections.abc import Callable, Iterable, Sequence
+from numbers import Real
+from typing import Any, NoReturn, Self
+
+import numpy as np
+
+from distops._core import Gate
+from distops.comm import moves, reductions
+from distops.comm.call import Call, Deliver, as_rank
+from distops.enums import ReduceOperation
+from distops.errors import DistopsError, in_call
+from distops.transport.contract import NoExpress, Transport
+
+Op = ReduceOperation | str
+Counts = Sequence[int] | None
+
+
+class Communicator:
+    """A set of ranks that make the same collective calls in the same order.
+
+    Get one from `distops.init()`. Inputs are never modified. `out` must have the result's shape
+    and dtype, may be or overlap the input, and is what the call returns.
+    """
+
+    def __init__(self, transport: Transport, world_ranks: Iterable[int]) -> None:
+        self._transport: Transport | None = transport
+        self._rank, self._size, self._name = transport.rank, transport.size, transport.name
+        self._timeout = transport.timeout
+        self._world_ranks = tuple(world_ranks)
+        self._gate = Gate()
+        self._express = transport.express(self._gate)
+
+    @property
+    def rank(self) -> int:
+        return self._rank
+
+    @property
+    def size(self) -> int:
+        return self._size
+
+    @property
+    def local_rank(self) -> int:
+        """This rank's number among the members on its host."""
+        return self._rank
+
+    @property
+    def local_size(self) -> int:
+        """The number of members on this rank's host."""
+        return self._size
+
+    @property
+    def world_ranks(self) -> list[int]:
+        """Each member's rank in the whole job."""
+        return list(self._world_ranks)
+
+    @property
+    def transport(self) -> str:
+        return self._name
+
+    @property
+    def closed(self) -> bool:
+        return self._transport is None
+
+    @property
+    def timeout(self) -> float:
+        """The seconds that a call waits for a peer before it raises CollectiveTimeout."""
+        return self._timeout
+
+    @timeout.setter
+    def timeout(self, seconds: float) -> None:
+        try:
+            self._open().timeout = self._timeout = as_timeout(seconds)
+        except Exception as error:
+            raise in_call(error, "timeout", self._rank) from None
+
+    def allreduce(self, x: Any, op: Op = "sum", *, out: Any = None) -> Any:
+        """Return the reduction over all ranks of an array, a number, or a list or dict of them."""
+        if (result := self._express.allreduce(x, op, out)) is not NotImplemented:
+            return result
+        return self._general(reductions.allreduce, x, op, out)
+
+    def reduce(self, x: Any, op: Op = "sum", *, root: int = 0, out: Any = None) -> Any:
+        """Return what `allreduce` would on `root`, and None elsewhere."""
+        if (result := self._express.reduce(x, op, root, out)) is not NotImplemented:
+            return result
+        return self._general(reductions.reduce, x, op, root, out)
+
+    def reduce_scatter(
+        self, x: Any, op: Op = "sum", *, axis: int = 0, counts: Counts = None, out: Any = None
+    ) -> Any:
+        """Return this rank's piece of the reduction, cut by `counts` or as `numpy.array_split`."""
+        if (result := self._express.reduce_scatter(x, op, axis, counts, out)) is not NotImplemented:
+            return result
+        return self._general(reductions.reduce_scatter, x, op, axis, counts, out)
+
+    def scan(self, x: Any, op: Op = "sum", *, exclusive: bool = False, out: Any = None) -> Any:
+        """Return the fold of the ranks up to this one, or with `exclusive` of those before it."""
+        if (result := self._express.scan(x, op, exclusive, out)) is not NotImplemented:
+            return result
+        return self._general(reductions.scan, x, op, exclusive, out)
+
+    def allgather(self, x: Any, *, axis: int = 0, stack: bool = False, out: Any = None) -> Any:
+        """Return the inputs joined along `axis` in rank order, or stacked on a new `axis`."""
+        if (result := self._express.allgather(x, axis, stack, out)) is not NotImplemented:
+            return result
+        return self._general(moves.allgather, x, axis, stack, out)
+
+    def gather(
+        self, x: Any, *, root: int = 0, axis: int = 0, stack: bool = False, out: Any = None
+    ) -> Any:
+        """Return what `allgather` would on `root`, and None elsewhere."""
+        if (result := self._express.gather(x, root, axis, stack, out)) is not NotImplemented:
+            return result
+        return self._general(moves.gather, x, root, axis, stack, out)
+
+    def broadcast(self, x: Any, *, root: int = 0, out: Any = None) -> Any:
+        """Return the root's array, number, or list or dict of them. Others may pass None."""
+        if (result := self._express.broadcast(x, root, out)) is not NotImplemented:
+            return result
+        return self._general(moves.broadcast, x, root, out)
+
+    def scatter(
+        self, x: Any, *, root: int = 0, axis: int = 0, counts: Counts = None, out: Any = None
+    ) -> Any:
+        """Return this rank's piece of the root's `x`. Others may pass None."""
+        if (result := self._express.scatter(x, root, axis, counts, out)) is not NotImplemented:
+            return result
+        return self._general(moves.scatter, x, root, axis, counts, out)
+
+    def alltoall(self, x: Any, *, counts: Counts = None, out: Any = None) -> Any:
+        """Send piece `r` of an array or a list to rank `r`, and return the pieces received."""
+        if (result := self._express.alltoall(x, counts, out)) is not NotImplemented:
+            return result
+        return self._general(moves.alltoall, x, counts, out)
+
+    def barrier(self) -> None:
+        """Return once every rank has called it."""
+        if self._express.barrier() is NotImplemented:
+            self._general(moves.barrier)
+
+    def broadcast_object(self, obj: Any, *, root: int = 0) -> Any:
+        """Return the root's object, which travels pickled."""
+        return self._general(moves.broadcast_object, obj, root)
+
+    def allgather_object(self, obj: Any) -> list[Any]:
+        """Return every rank's object in rank order. They travel pickled."""
+        return list(self._general(moves.allgather_object, obj))
+
+    def group(self, ranks: Iterable[int]) -> "Communicator":
+        """Return a communicator of `ranks`, numbered in that order. Only they call this."""
+        try:
+            members = self._as_members(ranks)
+            transport = self._open().subgroup(members)
+        except Exception as error:
+            in_call(error, "group", self._rank)
+            raise
+        return Communicator(transport, (self._world_ranks[rank] for rank in members))
+
+    def close(self) -> None:
+        """Leave the communicator, without waiting for any peer. Closing twice does nothing."""
+        transport, self._transport, self._express = self._transport, None, NoExpress()
+        if transport is not None:
+            transport.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        state = "closed" if self.closed else self._name
+        return f"<distops.Communicator rank {self._rank} of {self._size}, {state}>"
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a Communicator belongs to its process. Call distops.init() in the other.")
+
+    def _open(self) -> Transport:
+        if self._transport is None:
+            raise DistopsError("the communicator is closed. distops.init() gives a new one.")
+        return self._transport
+
+    def _general(self, collective: Callable[..., Deliver], *arguments: Any, name: str = "") -> Any:
+        name = name or collective.__name__
+        try:
+            call = Call(self._open(), name)
+            if not self._gate.enter():
+                raise DistopsError(
+                    "another thread is inside a collective of this communicator. Give each thread "
+                    "a communicator of its own, with group()."
+                )
+            try:
+                return call.run(collective, *arguments)
+            finally:
+                self._gate.leave()
+        except Exception as error:
+            in_call(error, name, self._rank)
+            raise
+
+    def _refuse(self, call: str, error: Exception) -> NoReturn:
+        """Raise `error`, after making the peers' next collective raise a MismatchError about it."""
+
+        def fail(_: Call) -> Deliver:
+            raise error
+
+        self._general(fail, name=call)
+        raise error
+
+    def _as_members(self, ranks: Iterable[int]) -> list[int]:
+        if not np.iterable(ranks):
+            raise TypeError(f"ranks is {ranks!r}. Pass a list of this communicator's ranks.")
+        members = [as_rank(rank, self._size, f"ranks[{at}]") for at, rank in enumerate(ranks)]
+        if len(set(members)) < len(members):
+            raise ValueError(f"ranks {members} names a rank twice. List each member once.")
+        if self._rank not in members:
+            raise ValueError(f"ranks {members} leaves this rank out. Only members call group().")
+        return members
+
+
+def as_timeout(seconds: Any, argument: str = "timeout") -> float:
+    if not isinstance(seconds, Real) or isinstance(seconds, bool):
+        raise TypeError(f"{argument} is {seconds!r}. Pass seconds, or math.inf for no limit.")
+    if not float(seconds) > 0:
+        raise ValueError(
+            f"{argument} is {seconds!r}. Pass seconds above 0, or math.inf for no limit."
+        )
+    return float(seconds)

@@ -1,0 +1,176 @@
+"""The general route of the collectives that only move data.
+
+A first exchange tells the ranks the shapes. The second moves the data, and its agreement catches a
+rank whose `out` turned out not to fit.
+"""
+
+import pickle
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+
+from distops import dtypes
+from distops.arrays import Array, as_axis, as_flag, plain
+from distops.comm import trees
+from distops.comm.call import Call, Deliver
+from distops.comm.operands import Layout, Operand, mix_numbers, piece_lengths
+from distops.comm.results import Bundle, Outs, Result, axis_first
+
+
+def barrier(call: Call) -> Deliver:
+    call.sign({})
+    call.agree()
+    return lambda: None
+
+
+def allgather(call: Call, x: Any, axis: Any, stack: Any, out: Any) -> Deliver:
+    return _gather(call, x, None, axis, stack, out)
+
+
+def gather(call: Call, x: Any, root: Any, axis: Any, stack: Any, out: Any) -> Deliver:
+    return _gather(call, x, call.as_rank(root), axis, stack, out)
+
+
+def _gather(call: Call, x: Any, root: int | None, axis: Any, stack: Any, out: Any) -> Deliver:
+    operand = Operand.of(x)
+    stack = as_flag(stack, "stack") or operand.array.ndim == 0
+    axis = as_axis(axis, operand.array.ndim + stack)
+    facts = {"x": operand.describe(None if stack else axis), "axis": axis, "stack": stack}
+    call.sign(facts if root is None else facts | {"root": root}, {"x": operand.describe()})
+    if stack:
+        [operand] = mix_numbers(call, [operand])
+        operand = Operand(np.expand_dims(operand.array, axis), operand.kind)
+        lengths = [1] * call.size
+    else:
+        lengths = call.agree(operand.array.shape[axis])
+
+    layout = operand.layout.along(axis, sum(lengths))
+    src = plain(axis_first(operand.array, axis))
+    result = Result(layout, out, src, axis) if root in (None, call.rank) else None
+    dst = result.buffer if result else None
+    call.exchange(call.transport.allgather, src, dst, layout.nbytes(axis, lengths))
+    return result.deliver if result else lambda: None
+
+
+def broadcast(call: Call, x: Any, root: Any, out: Any) -> Deliver:
+    root = call.as_rank(root)
+    call.sign({"root": root})
+    if call.rank == root:
+        operands = {path: Operand.of(leaf, f"x{path}") for path, leaf in trees.leaves(x).items()}
+        layouts = {path: operand.layout for path, operand in operands.items()}
+        call.agree((trees.outline(x), {path: each.encode() for path, each in layouts.items()}))
+        bundle = Bundle(x, layouts, {path: each.array for path, each in operands.items()}, out)
+    else:
+        outline, encoded = call.agree()[root]
+        layouts = {path: Layout.decode(each) for path, each in encoded.items()}
+        bundle = Bundle(trees.from_outline(outline), layouts, {}, out)
+    if not bundle.transfers:
+        call.agree()
+    for src, dst in bundle.transfers:
+        call.exchange(call.transport.broadcast, src, dst, root)
+    return bundle.deliver
+
+
+def scatter(call: Call, x: Any, root: Any, axis: Any, counts: Any, out: Any) -> Deliver:
+    """The root's `axis` and `counts` hold; the other ranks may leave them out."""
+    root = call.as_rank(root)
+    call.sign({"root": root})
+    src = note = None
+    if call.rank == root:
+        operand = Operand.of(x)
+        axis = as_axis(axis, operand.array.ndim)
+        lengths = piece_lengths(counts, operand.array.shape, axis, call.size)
+        src = plain(axis_first(operand.array, axis))
+        note = operand.layout.encode(), axis, lengths
+    encoded, axis, lengths = call.agree(note)[root]
+
+    layout = Layout.decode(encoded)
+    result = Result(layout.along(axis, lengths[call.rank]), out, src, axis)
+    sent = layout.nbytes(axis, lengths) if call.rank == root else [0] * call.size
+    received = [result.buffer.nbytes * (rank == root) for rank in range(call.size)]
+    call.exchange(call.transport.alltoall, src, sent, result.buffer, received)
+    return result.deliver
+
+
+def alltoall(call: Call, x: Any, counts: Any, out: Any) -> Deliver:
+    if isinstance(x, list | tuple):
+        return _alltoall_list(call, x, counts, out)
+    operand = Operand.of(x)
+    if operand.array.ndim == 0:
+        raise ValueError(
+            "x has no dimension to cut. Pass an array, or a list of one for each rank."
+        )
+    sent = piece_lengths(counts, operand.array.shape, 0, call.size)
+    call.sign({"x": operand.describe(0)}, {"x": operand.describe()})
+    received = _tell_lengths(call, sent)
+    src = plain(operand.array)
+    layout = operand.layout.along(0, sum(received))
+    # Uneven pieces would be overwritten before they are sent, so nothing is done in place.
+    result = Result(layout, out, src, in_place=False)
+    _swap_pieces(call, layout, src, sent, result.buffer, received)
+    return result.deliver
+
+
+def _alltoall_list(call: Call, x: Any, counts: Any, out: Any) -> Deliver:
+    if counts is not None:
+        raise ValueError("x is a list, whose arrays have their own lengths. Leave counts out.")
+    if len(x) != call.size:
+        raise ValueError(f"x has {len(x)} items. Pass one for each of the {call.size} ranks.")
+    operands = [Operand.of(item, f"x[{rank}]") for rank, item in enumerate(x)]
+    numbers = operands[0].array.ndim == 0
+    forms = [each.describe(0 if each.array.ndim else None) for each in operands]
+    if len(set(forms)) > 1:
+        raise ValueError(
+            f"x holds arrays of {' and '.join(dict.fromkeys(forms))}. They may differ only in "
+            "their first length."
+        )
+    call.sign({"x": f"list of {forms[0]}"})
+    operands = mix_numbers(call, operands)
+    src = plain(np.concatenate([np.atleast_1d(each.array) for each in operands]))
+    sent = [1 if numbers else len(each.array) for each in operands]
+    received = _tell_lengths(call, sent)
+
+    layout = Layout(dtypes.native(src.dtype), src.shape, operands[0].kind).along(0, sum(received))
+    dst = np.empty(layout.shape, layout.dtype)
+    pieces = {
+        f"[{rank}]": piece.reshape(()) if numbers else piece
+        for rank, piece in enumerate(np.split(dst, list(accumulate(received[:-1]))))
+    }
+    layouts = {path: layout._replace(shape=piece.shape) for path, piece in pieces.items()}
+    outs = Outs([None] * call.size, layouts, out)
+    _swap_pieces(call, layout, src, sent, dst, received)
+    return lambda: outs.deliver(pieces)
+
+
+def _tell_lengths(call: Call, sent: list[int]) -> list[int]:
+    return [lengths[call.rank] for lengths in call.agree(sent)]
+
+
+def _swap_pieces(
+    call: Call, layout: Layout, src: Array, sent: list[int], dst: Array, received: list[int]
+) -> None:
+    sent, received = layout.nbytes(0, sent), layout.nbytes(0, received)
+    call.exchange(call.transport.alltoall, src, sent, dst, received)
+
+
+def broadcast_object(call: Call, obj: Any, root: Any) -> Deliver:
+    root = call.as_rank(root)
+    call.sign({"root": root})
+    notes = call.exchange(call.transport.agree, _pickled(obj) if call.rank == root else b"")
+    return lambda: obj if call.rank == root else pickle.loads(notes[root])
+
+
+def allgather_object(call: Call, obj: Any) -> Deliver:
+    call.sign({})
+    notes = call.exchange(call.transport.agree, _pickled(obj))
+    return lambda: [pickle.loads(note) for note in notes]
+
+
+def _pickled(obj: Any) -> bytes:
+    try:
+        return pickle.dumps(obj, pickle.HIGHEST_PROTOCOL)
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        raise TypeError(
+            f"obj, a {type(obj).__name__}, cannot be pickled ({error}). Send plain data instead."
+        ) from error

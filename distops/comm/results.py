@@ -1,0 +1,113 @@
+"""Where a transport writes, and how that reaches the user."""
+
+from collections.abc import Mapping
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from distops.arrays import Array, as_kind, as_out, is_plain, plain
+from distops.comm import trees
+from distops.comm.operands import Layout
+from distops.dtypes import DType
+
+
+def axis_first(array: Array, axis: int) -> Array:
+    """Transports cut and join along the first axis only."""
+    return np.moveaxis(array, axis, 0) if axis else array
+
+
+class Result:
+    """One array. `buffer` is `out` itself where a transport can write that."""
+
+    def __init__(
+        self, layout: Layout, out: Any, src: Array | None, axis: int = 0, *, in_place: bool = True
+    ) -> None:
+        dtype, shape, self._kind = layout
+        self._out = out
+        self._array = np.empty(shape, dtype) if out is None else as_out(out, shape, dtype)
+        self._target = self.buffer = axis_first(self._array, axis)
+        clashes = (
+            src is not None
+            and np.may_share_memory(self._target, src)
+            and not (in_place and _same_bytes(self._target, src))
+        )
+        if clashes or not is_plain(self._target):
+            self.buffer = np.empty(self._target.shape, dtype)
+
+    def deliver(self) -> Any:
+        if self.buffer is not self._target:
+            np.copyto(self._target, self.buffer)
+        return as_kind(self._array, self._kind) if self._out is None else self._out
+
+
+def _same_bytes(a: Array, b: Array) -> bool:
+    return (a.ctypes.data, a.nbytes) == (b.ctypes.data, b.nbytes)
+
+
+class Outs:
+    """The `out` of a nested result. A leaf that is None or a number asks for a fresh result."""
+
+    def __init__(self, template: Any, layouts: Mapping[str, Layout], out: Any) -> None:
+        self._template, self._layouts, self._out = template, layouts, out
+        self._given: dict[str, tuple[Any, Array]] = {}
+        if out is None:
+            return
+        leaves = trees.leaves(out)
+        if odd := sorted(leaves.keys() ^ layouts.keys()):
+            owner, other = ("out", "the result") if odd[0] in leaves else ("the result", "out")
+            raise ValueError(
+                f"{owner} has an array at {odd[0] or 'its top'}, but {other} has none there. "
+                "Give out the structure of the result."
+            )
+        for path, leaf in leaves.items():
+            if leaf is not None and not np.isscalar(leaf):
+                dtype, shape, _ = layouts[path]
+                self._given[path] = leaf, as_out(leaf, shape, dtype, f"out{path}")
+
+    def deliver(self, arrays: Mapping[str, Array]) -> Any:
+        values = {}
+        for path, array in arrays.items():
+            if path in self._given:
+                values[path], view = self._given[path]
+                np.copyto(view, array)
+            else:
+                values[path] = as_kind(array, self._layouts[path].kind)
+        if self._out is not None and len(self._given) == len(values):
+            return self._out
+        return trees.rebuild(self._template, values)
+
+
+class Bundle:
+    """An array or a nested structure, as the fewest transfers: one for each dtype.
+
+    `layouts` and `sources` are by path. A rank that only receives has no sources.
+    """
+
+    def __init__(
+        self, template: Any, layouts: Mapping[str, Layout], sources: Mapping[str, Array], out: Any
+    ) -> None:
+        self.transfers: list[tuple[Any, Array]] = []
+        if not isinstance(template, trees.CONTAINERS):
+            src = plain(sources[""]) if sources else None
+            result = Result(layouts[""], out, src)
+            self.transfers.append((src, result.buffer))
+            self.deliver = result.deliver
+            return
+
+        outs = Outs(template, layouts, out)
+        paths_by_dtype: dict[DType, list[str]] = {}
+        for path, layout in layouts.items():
+            paths_by_dtype.setdefault(layout.dtype, []).append(path)
+        views = {}
+        for dtype, paths in paths_by_dtype.items():
+            sizes = [prod(layouts[path].shape) for path in paths]
+            packed = np.empty(sum(sizes), dtype)
+            at = 0
+            for path, size in zip(paths, sizes, strict=True):
+                views[path] = packed[at : at + size].reshape(layouts[path].shape)
+                at += size
+            self.transfers.append((packed if sources else None, packed))
+        for path, array in sources.items():
+            np.copyto(views[path], array)
+        self.deliver = lambda: outs.deliver(views)

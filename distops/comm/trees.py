@@ -1,0 +1,86 @@
+"""Nested lists, tuples and dicts of arrays and numbers."""
+
+import copy
+import marshal
+from collections import OrderedDict, namedtuple
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+CONTAINERS = (dict, list, tuple)
+
+
+def walk(node: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield every node with its path, such as "['w'][0]", in an order that ignores dicts' own."""
+    yield path, node
+    if isinstance(node, CONTAINERS):
+        children = _children(node)
+        if isinstance(node, dict):
+            children = sorted(children, key=lambda child: child[0])
+        for step, child in children:
+            yield from walk(child, path + step)
+
+
+def leaves(tree: Any) -> dict[str, Any]:
+    return {path: node for path, node in walk(tree) if not isinstance(node, CONTAINERS)}
+
+
+def container_name(node: Any) -> str:
+    return next(kind.__name__ for kind in CONTAINERS if isinstance(node, kind))
+
+
+def rebuild(template: Any, values: Mapping[str, Any], path: str = "") -> Any:
+    """Return containers like those of `template` around `values`, which are by path."""
+    if not isinstance(template, CONTAINERS):
+        return values[path]
+    children = [rebuild(child, values, path + step) for step, child in _children(template)]
+    if isinstance(template, dict):
+        fresh = copy.copy(template)  # keeps a subclass and its attributes
+        for key, child in zip(template, children, strict=True):
+            fresh[key] = child
+        return fresh
+    if hasattr(template, "_make"):
+        return template._make(children)
+    return children if isinstance(template, list) else tuple(children)
+
+
+def outline(tree: Any) -> Any:
+    """Return the containers of `tree` as plain data, for ranks that do not have it."""
+    if not isinstance(tree, CONTAINERS):
+        return None
+    children = [outline(child) for _, child in _children(tree)]
+    if isinstance(tree, dict):
+        kind = "OrderedDict" if isinstance(tree, OrderedDict) else "dict"
+        return kind, children, [_portable(key) for key in tree]
+    if hasattr(tree, "_fields"):
+        return "namedtuple", children, (type(tree).__name__, tree._fields)
+    return container_name(tree), children, None
+
+
+def from_outline(data: Any) -> Any:
+    """Return a template for `rebuild`."""
+    if data is None:
+        return None
+    kind, children, names = data
+    children = [from_outline(child) for child in children]
+    if kind == "namedtuple":
+        return namedtuple(*names, rename=True)(*children)  # type: ignore[misc]
+    if names is None:
+        return children if kind == "list" else tuple(children)
+    return (dict if kind == "dict" else OrderedDict)(zip(names, children, strict=True))
+
+
+def _children(node: Any) -> Iterable[tuple[str, Any]]:
+    pairs = node.items() if isinstance(node, dict) else enumerate(node)
+    return [(f"[{key!r}]", child) for key, child in pairs]
+
+
+def _portable(key: Any) -> Any:
+    try:
+        if repr(marshal.loads(marshal.dumps(key))) == repr(key):
+            return key
+    except ValueError:
+        pass
+    raise TypeError(
+        f"the dict key {key!r} cannot be sent. Use strings, numbers or tuples of them as keys, "
+        "or use broadcast_object."
+    )

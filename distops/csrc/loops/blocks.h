@@ -1,0 +1,63 @@
+// Moves fixed-size blocks between stored elements and accumulators, which the compiler keeps in
+// vector registers.
+#pragma once
+
+#ifdef __F16C__
+#include <immintrin.h>
+#endif
+
+#include "ops.h"
+
+namespace distops::DISTOPS_ISA {
+
+template <int N, class A, class T>
+inline void load(A* __restrict wide, const T* __restrict stored) {
+  for (int i = 0; i < N; ++i) wide[i] = static_cast<A>(widen(stored[i]));
+}
+
+template <int N, class T, class A>
+inline void store(T* __restrict stored, const A* __restrict wide) {
+  for (int i = 0; i < N; ++i) stored[i] = narrow<T>(wide[i]);
+}
+
+// Compilers do not vectorise conversions of halves into the instructions made for them.
+#ifdef __AVX512F__
+template <int N>
+  requires(N % 16 == 0)
+inline void load(float* __restrict wide, const Half* __restrict stored) {
+  for (int i = 0; i < N; i += 16) {
+    const __m256i halves = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(stored + i));
+    _mm512_storeu_ps(wide + i, _mm512_maskz_cvtph_ps(0xffff, halves));
+  }
+}
+
+template <int N>
+  requires(N % 16 == 0)
+inline void store(Half* __restrict stored, const float* __restrict wide) {
+  for (int i = 0; i < N; i += 16) {
+    const __m256i halves =
+        _mm512_maskz_cvtps_ph(0xffff, _mm512_loadu_ps(wide + i), _MM_FROUND_TO_NEAREST_INT);
+    _mm256_storeu_si256(reinterpret_cast<__m256i*>(stored + i), halves);
+  }
+}
+#elif defined(__F16C__)
+template <int N>
+  requires(N % 8 == 0)
+inline void load(float* __restrict wide, const Half* __restrict stored) {
+  for (int i = 0; i < N; i += 8) {
+    const __m128i halves = _mm_loadu_si128(reinterpret_cast<const __m128i*>(stored + i));
+    _mm256_storeu_ps(wide + i, _mm256_cvtph_ps(halves));
+  }
+}
+
+template <int N>
+  requires(N % 8 == 0)
+inline void store(Half* __restrict stored, const float* __restrict wide) {
+  for (int i = 0; i < N; i += 8) {
+    const __m128i halves = _mm256_cvtps_ph(_mm256_loadu_ps(wide + i), _MM_FROUND_TO_NEAREST_INT);
+    _mm_storeu_si128(reinterpret_cast<__m128i*>(stored + i), halves);
+  }
+}
+#endif
+
+}  // namespace distops::DISTOPS_ISA

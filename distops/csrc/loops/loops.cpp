@@ -1,0 +1,7 @@
+#include "loops/loops.h"
+
+namespace distops::DISTOPS_ISA {
+
+extern const Loops kLoops{.find_fold = find_fold, .copy = copy};
+
+}  // namespace distops::DISTOPS_ISA

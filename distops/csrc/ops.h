@@ -1,0 +1,183 @@
+// Each operation on one element, defined once. It includes no system header, so that a GPU's
+// run-time compiler can read it too.
+#pragma once
+
+// The namespace keeps a function compiled with wide instructions from standing in, at link time,
+// for the baseline's function of the same name.
+namespace distops::DISTOPS_ISA {
+
+using i8 = signed char;
+using i16 = short;
+using i32 = int;
+using i64 = long long;
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+using i128 = __int128;
+
+struct Bool {
+  u8 byte;
+};  // any byte but 0 is true
+struct Half {
+  u16 bits;
+};
+struct BFloat16 {
+  u16 bits;
+};
+template <class F>
+struct Complex {
+  F re, im;
+};
+
+template <class To, class From>
+inline To bits_as(From from) {
+  return __builtin_bit_cast(To, from);
+}
+
+// widen() gives the value that arithmetic is done on; narrow() rounds it back for storing.
+
+template <class T>
+inline T widen(T x) {
+  return x;
+}
+inline u8 widen(Bool x) { return x.byte != 0; }
+inline float widen(BFloat16 x) { return bits_as<float>(u32{x.bits} << 16); }
+
+inline float widen(Half x) {
+  const u32 sign = (x.bits & 0x8000u) << 16, magnitude = x.bits & 0x7fffu;
+  const u32 rebias = magnitude >= 0x7c00u ? 255u - 31u : 127u - 15u;
+  const u32 normal = (magnitude << 13) + (rebias << 23);
+  const u32 denormal = bits_as<u32>(static_cast<float>(static_cast<i32>(magnitude)) * 0x1p-24f);
+  return bits_as<float>(sign | (magnitude < 0x400u ? denormal : normal));
+}
+
+template <class T, class Wide>
+inline T narrow(Wide x) {
+  return static_cast<T>(x);
+}
+template <>
+inline Bool narrow<Bool>(u8 x) {
+  return {x};
+}
+
+template <>
+inline BFloat16 narrow<BFloat16>(float x) {
+  const u32 bits = bits_as<u32>(x);
+  const u32 nearest_even = bits + 0x7fffu + ((bits >> 16) & 1u);
+  return {static_cast<u16>((x != x ? bits | 0x400000u : nearest_even) >> 16)};
+}
+
+template <>
+inline Half narrow<Half>(float x) {
+  const u32 bits = bits_as<u32>(x), magnitude = bits & 0x7fffffffu;
+  const u32 normal = (magnitude - ((127u - 15u) << 23) + 0xfffu + ((magnitude >> 13) & 1u)) >> 13;
+  // Beside 0.5 a float's last bit is worth 2^-24, a half's denormal step, so the addition rounds.
+  const u32 denormal = bits_as<u32>(bits_as<float>(magnitude) + 0.5f) - bits_as<u32>(0.5f);
+  const u32 beyond = magnitude > 0x7f800000u ? 0x7e00u | ((magnitude >> 13) & 0x3ffu) : 0x7c00u;
+  const u32 finite = magnitude < bits_as<u32>(0x1p-14f) ? denormal : normal;
+  const u32 half = magnitude >= bits_as<u32>(0x1p16f) ? beyond : finite;
+  return {static_cast<u16>(((bits >> 16) & 0x8000u) | half)};
+}
+
+template <class T>
+using Widened = decltype(widen(T{}));
+
+template <class F>
+struct BitsOf;
+template <>
+struct BitsOf<float> {
+  using type = u32;
+};
+template <>
+struct BitsOf<double> {
+  using type = u64;
+};
+template <class T>
+concept Float = requires { typename BitsOf<T>::type; };
+
+// A reduction names its accumulator, combines two values, and finishes the result of `count`.
+struct Reduction {
+  template <class T>
+  using Accumulator = Widened<T>;
+  template <class A>
+  static A finish(A total, i64 /*count*/) {
+    return total;
+  }
+};
+
+// Sum and Prod take integers as unsigned, which wrap.
+struct Sum : Reduction {
+  template <class A>
+  static A apply(A a, A b) {
+    return static_cast<A>(a + b);
+  }
+  template <class F>
+  static Complex<F> apply(Complex<F> a, Complex<F> b) {
+    return {a.re + b.re, a.im + b.im};
+  }
+};
+
+struct Prod : Reduction {
+  // 1u keeps 16-bit operands from being promoted to int, whose overflow is undefined.
+  template <class A>
+  static A apply(A a, A b) {
+    return static_cast<A>(1u * a * b);
+  }
+  template <Float F>
+  static F apply(F a, F b) {
+    return a * b;
+  }
+  template <class F>
+  static Complex<F> apply(Complex<F> a, Complex<F> b) {
+    return {a.re * b.re - a.im * b.im, a.re * b.im + a.im * b.re};
+  }
+};
+
+// Equal floats differ at most in the sign of a zero, which "and" clears and "or" keeps.
+struct Max : Reduction {
+  template <class A>
+  static A apply(A a, A b) {
+    return a > b ? a : b;
+  }
+  template <Float F>
+  static F apply(F a, F b) {
+    using Bits = typename BitsOf<F>::type;
+    const F larger = (a > b) | (a != a) ? a : b;
+    return a == b ? bits_as<F>(bits_as<Bits>(a) & bits_as<Bits>(b)) : larger;
+  }
+};
+
+struct Min : Reduction {
+  template <class A>
+  static A apply(A a, A b) {
+    return a < b ? a : b;
+  }
+  template <Float F>
+  static F apply(F a, F b) {
+    using Bits = typename BitsOf<F>::type;
+    const F smaller = (a < b) | (a != a) ? a : b;
+    return a == b ? bits_as<F>(bits_as<Bits>(a) | bits_as<Bits>(b)) : smaller;
+  }
+};
+
+struct FloatAvg : Sum {
+  template <Float F>
+  static F finish(F total, i64 count) {
+    return total / static_cast<F>(count);
+  }
+  template <class F>
+  static Complex<F> finish(Complex<F> total, i64 count) {
+    return {finish(total.re, count), finish(total.im, count)};
+  }
+};
+
+// `Exact` must hold the whole sum; its division truncates toward zero.
+template <class Exact>
+struct IntegerAvg : Sum {
+  template <class T>
+  using Accumulator = Exact;
+  static Exact finish(Exact total, i64 count) { return total / static_cast<Exact>(count); }
+};
+
+}  // namespace distops::DISTOPS_ISA

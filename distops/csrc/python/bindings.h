@@ -1,0 +1,21 @@
+// What the binding files share. Bindings hold no arithmetic and write no error text.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#define NPY_NO_DEPRECATED_API NPY_2_0_API_VERSION
+#define NPY_TARGET_VERSION NPY_2_0_API_VERSION
+#define PY_ARRAY_UNIQUE_SYMBOL distops_numpy_api
+#ifndef DISTOPS_IMPORTS_NUMPY
+#define NO_IMPORT_ARRAY
+#endif
+#include <numpy/arrayobject.h>
+
+namespace distops::python {
+
+namespace nb = nanobind;
+
+void bind_channel(nb::module_& module);
+void bind_express(nb::module_& module);
+
+}  // namespace distops::python

@@ -1,0 +1,43 @@
+#pragma once
+
+#include "python/bindings.h"
+#include "shm/channel.h"
+
+namespace distops::python {
+
+// Releases the GIL only when a call turns out to be long: taking it back from a busy thread costs
+// milliseconds, far more than a small collective.
+class PythonCaller final : public shm::Caller {
+ public:
+  PythonCaller() = default;
+  PythonCaller(const PythonCaller&) = delete;
+  // A daemon thread that takes the GIL while the interpreter ends is unwound from here.
+  ~PythonCaller() noexcept(false) { hold_gil(); }
+
+  void before_long_work() override {
+    if (!released_) released_ = PyEval_SaveThread();
+  }
+
+  bool wants_to_stop() override {
+    hold_gil();
+    const bool raised = PyErr_CheckSignals() != 0;
+    before_long_work();
+    return raised;
+  }
+
+  void hold_gil() {
+    if (released_) PyEval_RestoreThread(std::exchange(released_, nullptr));
+  }
+
+  // Takes the GIL back, and raises what a signal handler raised during the call.
+  shm::Status settle(shm::Status status) {
+    hold_gil();
+    if (status == shm::Status::Interrupted) throw nb::python_error();
+    return status;
+  }
+
+ private:
+  PyThreadState* released_ = nullptr;
+};
+
+}  // namespace distops::python

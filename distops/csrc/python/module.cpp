@@ -1,0 +1,19 @@
+#define DISTOPS_IMPORTS_NUMPY
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "isa.h"
+#include "python/bindings.h"
+
+NB_MODULE(_core, module) {
+  using namespace distops;
+  if (PyArray_ImportNumPyAPI() < 0) throw nanobind::python_error();
+  // A communicator that is still open when the interpreter ends is no leak.
+  nanobind::set_leak_warnings(false);
+
+  module.def("instruction_sets", instruction_sets);
+  module.def("instruction_set", instruction_set);
+  module.def("use_instruction_set", use_instruction_set);
+  python::bind_channel(module);
+  python::bind_express(module);
+}

@@ -1,0 +1,172 @@
+#include "shm/channel.h"
+
+#include <linux/futex.h>
+#include <sched.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <chrono>
+#include <climits>
+
+namespace distops::shm {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+using namespace std::chrono_literals;
+
+// A wake-up costs tens of microseconds, so a rank with a core of its own polls for much longer.
+constexpr auto kPollFor = 1ms;
+// After this it yields between polls, in case the peer is queued on the same core.
+constexpr auto kPollWithoutYieldFor = 20us;
+constexpr int kPollsPerClockReading = 32;
+// On a crowded host, handing the core to the next rank is cheaper than sleeping and being woken.
+constexpr int kCrowdedYields = 16;
+// How often a sleeper looks for dead peers, signals and the deadline.
+constexpr timespec kTick{0, 20'000'000};
+
+void relax() {
+#ifdef __x86_64__
+  __builtin_ia32_pause();
+#else
+  asm volatile("isb");
+#endif
+}
+
+}  // namespace
+
+Channel::Channel(int fd, int rank, int size)
+    : rank_(rank), size_(size), segment_(fd, size), lifeline_(segment_.seat(rank)) {}
+
+Status Channel::agree(const Claim& claim, Caller& caller) {
+  next().claim = claim;
+  if (Status status = step(caller); status != Status::Ok) return status;
+  Status verdict = Status::Ok;
+  for (int rank = 0; rank < size_; ++rank) {
+    const uint64_t theirs = posted(rank).claim.signature;
+    if (theirs == claim.signature) continue;
+    if (Signature::route_of(theirs) == Route::Express) return Status::MetExpress;
+    verdict = Status::Disagreed;
+  }
+  return verdict;
+}
+
+Status Channel::step(Caller& caller) {
+  if (broken()) return Status::Broken;
+  ++step_;
+  awaited_ = 0;
+  posted(rank_).step.store(step_, std::memory_order_release);
+  if (!spin(caller)) {
+    if (Status status = sleep(caller); status != Status::Ok) return status;
+  }
+  // Nobody can go on before all have arrived, so only then is there anybody to wake.
+  wake(step_);
+  return Status::Ok;
+}
+
+bool Channel::all_arrived() {
+  while (awaited_ < size_ && arrived(awaited_)) ++awaited_;
+  return awaited_ == size_;
+}
+
+bool Channel::spin(Caller& caller) {
+  if (crowded) {
+    for (int turn = 0; turn < kCrowdedYields; ++turn) {
+      if (all_arrived()) return true;
+      caller.before_long_work();
+      sched_yield();
+    }
+    return false;
+  }
+  const auto poll = [this] {
+    for (int turn = 0; turn < kPollsPerClockReading; ++turn) {
+      if (all_arrived()) return true;
+      relax();
+    }
+    return false;
+  };
+  if (poll()) return true;
+  caller.before_long_work();
+  const Clock::time_point start = Clock::now();
+  while (!poll()) {
+    const Clock::duration waited = Clock::now() - start;
+    if (waited > kPollFor) return false;
+    if (waited > kPollWithoutYieldFor) sched_yield();
+  }
+  return true;
+}
+
+Status Channel::sleep(Caller& caller) {
+  std::atomic<uint32_t>& sleeping = segment_.header().sleeping[step_ & 1];
+  const Clock::time_point start = Clock::now();
+  for (;;) {
+    // With the fence in wake(): either this rank sees the last post, or its poster sees the flag.
+    sleeping.store(1, std::memory_order_relaxed);
+    std::atomic_thread_fence(std::memory_order_seq_cst);
+    if (all_arrived()) return Status::Ok;
+    if (!broken()) syscall(SYS_futex, &sleeping, FUTEX_WAIT, 1, &kTick, nullptr, 0);
+    if (all_arrived()) return Status::Ok;
+
+    if (caller.wants_to_stop()) {
+      fail(Fault::Abandoned, {rank_});
+      return Status::Interrupted;
+    }
+    const std::vector<int> gone =
+        ranks_where([this](int rank) { return presence(rank) >= Presence::Closed; });
+    // Looked at after the deaths: a rank may have finished this step and then left.
+    const std::vector<int> late = ranks_where([this](int rank) { return !arrived(rank); });
+    if (late.empty()) return Status::Ok;
+    if (!gone.empty()) fail(Fault::Lost, gone);
+    if (std::chrono::duration<double>(Clock::now() - start).count() >= timeout) {
+      // The first rank posts nothing until all have joined, and is not to blame for that.
+      const std::vector<int> absent = ranks_where([this](int rank) { return presence(rank) == Presence::Expected; });
+      fail(Fault::Timeout, absent.empty() ? late : absent);
+    }
+    if (broken()) return Status::Broken;
+  }
+}
+
+void Channel::wake(uint64_t step) {
+  std::atomic<uint32_t>& sleeping = segment_.header().sleeping[step & 1];
+  std::atomic_thread_fence(std::memory_order_seq_cst);
+  if (sleeping.load(std::memory_order_relaxed) && sleeping.exchange(0)) {
+    syscall(SYS_futex, &sleeping, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
+  }
+}
+
+template <class Test>
+std::vector<int> Channel::ranks_where(Test test) const {
+  std::vector<int> ranks;
+  for (int rank = 0; rank < size_; ++rank) {
+    if (test(rank)) ranks.push_back(rank);
+  }
+  return ranks;
+}
+
+void Channel::fail(Fault fault, const std::vector<int>& culprits) {
+  if (!usable()) return;
+  // Written to this rank's own seat first, so that dying half-way leaves no torn record.
+  Seat& seat = segment_.seat(rank_);
+  seat.fault = fault;
+  seat.waited = timeout;
+  for (int rank : culprits) seat.culprits.set(rank);
+  uint32_t nobody = 0;
+  segment_.header().witness.compare_exchange_strong(nobody, rank_ + 1);
+  wake(0);
+  wake(1);
+}
+
+std::optional<Failure> Channel::failure() const {
+  const int witness = static_cast<int>(segment_.header().witness) - 1;
+  if (witness < 0) return std::nullopt;
+  const Seat& seat = segment_.seat(witness);
+  return Failure{seat.fault, witness, seat.waited,
+                 ranks_where([&](int rank) { return seat.culprits[rank]; })};
+}
+
+void Channel::close() {
+  lifeline_.release();
+  wake(0);
+  wake(1);
+}
+
+}  // namespace distops::shm

@@ -1,0 +1,71 @@
+"""What the communicator needs from a way of moving bytes."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from distops._core import Gate
+from distops.arrays import Array
+from distops.enums import ReduceOperation
+
+Counts = Sequence[int]
+
+
+class Transport(Protocol):
+    """Sees only checked, contiguous arrays in native order. Counts are in bytes, by rank.
+
+    Every exchange first compares the ranks' signatures. If they differ, it returns False (or None)
+    on all ranks, whatever exchange each was in, with nothing written. It raises PeerLostError or
+    CollectiveTimeout once the transport is broken. `dst` is either `src` or apart from it.
+    """
+
+    name: str
+    rank: int
+    size: int
+    timeout: float
+
+    def express(self, gate: Gate) -> Any:
+        """Return a shortcut for whole collectives, with the methods of `NoExpress`."""
+
+    def agree(self, signature: bytes, note: bytes) -> list[bytes] | None:
+        """Return every rank's note. This is also the barrier."""
+
+    def allreduce(self, signature: bytes, src: Array, dst: Array, op: ReduceOperation) -> bool: ...
+
+    def scan(
+        self, signature: bytes, src: Array, dst: Array, op: ReduceOperation, exclusive: bool
+    ) -> bool:
+        """An exclusive scan leaves rank 0's `dst` alone."""
+
+    def reduce_scatter(
+        self, signature: bytes, src: Array, dst: Array, op: ReduceOperation, counts: Counts
+    ) -> bool:
+        """With one count that is not 0, this is reduce."""
+
+    def allgather(self, signature: bytes, src: Array, dst: Array | None, counts: Counts) -> bool:
+        """With `dst` on one rank only, this is gather."""
+
+    def broadcast(self, signature: bytes, src: Array | None, dst: Array, root: int) -> bool: ...
+
+    def alltoall(
+        self, signature: bytes, src: Array | None, sent: Counts, dst: Array, received: Counts
+    ) -> bool:
+        """With `src` on one rank only, this is scatter."""
+
+    def subgroup(self, members: Sequence[int]) -> "Transport":
+        """Join the given ranks, in that order. Only they call it."""
+
+    def abandon(self) -> None:
+        """Break the transport for all ranks, because this one left an exchange half-way."""
+
+    def close(self) -> None:
+        """Leave without waiting for any peer."""
+
+
+class NoExpress:
+    """Declines every collective, which sends it by the general route."""
+
+    def _decline(self, *arguments: object) -> Any:
+        return NotImplemented
+
+    allreduce = reduce = reduce_scatter = scan = barrier = _decline
+    allgather = gather = broadcast = scatter = alltoall = _decline

@@ -1,0 +1,119 @@
+"""How the ranks of one host come to share a segment.
+
+The first member makes a memfd and hands it out over an abstract Unix socket. So there is no port,
+no file, and nothing left after `kill -9`.
+"""
+
+import hashlib
+import os
+import select
+import socket
+import struct
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from typing import NamedTuple
+
+from distops._core import Channel, Fault, Presence, segment_bytes
+from distops.transport import failures
+
+_TICK = 0.02  # seconds between looks for lost members
+
+
+class Meeting(NamedTuple):
+    key: str  # equal on all members, and used once
+    rank: int
+    size: int
+    timeout: float
+    has_left: Callable[[int], bool]  # whether a member is known never to come
+
+    def join(self) -> Channel:
+        """Return this member's channel. It is broken if some member did not join."""
+        deadline = time.monotonic() + self.timeout
+        return self._host(deadline) if self.rank == 0 else self._visit(deadline)
+
+    @property
+    def _address(self) -> str:
+        return "\0distops-" + hashlib.blake2b(self.key.encode(), digest_size=16).hexdigest()
+
+    def _attach(self, fd: int) -> Channel:
+        channel = Channel(fd, self.rank, self.size)
+        channel.timeout = self.timeout
+        return channel
+
+    def _lost(self) -> list[int]:
+        return [rank for rank in range(self.size) if rank != self.rank and self.has_left(rank)]
+
+    def _host(self, deadline: float) -> Channel:
+        with ExitStack() as stack:
+            fd = os.memfd_create("distops")
+            stack.callback(os.close, fd)
+            os.ftruncate(fd, segment_bytes(self.size))
+            channel = self._attach(fd)
+            if self.size > 1:
+                listener = stack.enter_context(socket.socket(socket.AF_UNIX))
+                listener.bind(self._address)
+                listener.listen(self.size)
+                try:
+                    self._hand_out(fd, listener, channel, deadline)
+                except BaseException:
+                    channel.fail(Fault.ABANDONED, [self.rank])
+                    raise
+            return channel
+
+    def _hand_out(
+        self, fd: int, listener: socket.socket, channel: Channel, deadline: float
+    ) -> None:
+        awaited = list(range(1, self.size))
+        poller = select.poll()
+        poller.register(listener, select.POLLIN)
+        while awaited and not channel.failure():
+            if poller.poll(_TICK * 1000):
+                with listener.accept()[0] as visitor, suppress(ConnectionError, TimeoutError):
+                    if _same_user(visitor):
+                        visitor.settimeout(_TICK)
+                        socket.send_fds(visitor, [b"!"], [fd], socket.MSG_NOSIGNAL)
+                        visitor.recv(1)  # it hangs up once it has attached
+            elif lost := self._lost():
+                channel.fail(Fault.LOST, lost)
+            elif time.monotonic() > deadline:
+                channel.fail(Fault.TIMEOUT, awaited)
+            awaited = [rank for rank in awaited if channel.presence(rank) is Presence.EXPECTED]
+
+    def _visit(self, deadline: float) -> Channel:
+        pause = _TICK / 256
+        while True:
+            with socket.socket(socket.AF_UNIX) as host:
+                if host.connect_ex(self._address) == 0 and _same_user(host):
+                    for fd in self._receive(host, deadline):
+                        try:
+                            return self._attach(fd)
+                        finally:
+                            os.close(fd)
+            self._check_hope(deadline)
+            time.sleep(pause)
+            pause = min(pause * 1.2, _TICK)
+
+    def _receive(self, host: socket.socket, deadline: float) -> list[int]:
+        host.settimeout(_TICK)
+        while True:
+            try:
+                return socket.recv_fds(host, 1, 1)[1]
+            except ConnectionError:
+                return []
+            except TimeoutError:
+                pass
+            self._check_hope(deadline)
+
+    def _check_hope(self, deadline: float) -> None:
+        if lost := self._lost():
+            raise failures.lost(dict.fromkeys(lost, Presence.EXPECTED))
+        if time.monotonic() > deadline:
+            raise failures.timed_out([0], self.timeout)
+
+
+def _same_user(connection: socket.socket) -> bool:
+    """Abstract sockets have no permissions, so anybody on the host can bind or reach one."""
+    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+    _, user, _ = struct.unpack("iII", credentials)
+    return bool(user == os.geteuid())

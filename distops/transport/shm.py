@@ -1,0 +1,122 @@
+"""The ranks of one host, over shared memory. The protocol is in csrc/shm."""
+
+import marshal
+import os
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from distops import dtypes
+from distops._core import Express, Fault, Gate, Presence
+from distops.arrays import Array
+from distops.cores import cpu_quota
+from distops.enums import ReduceOperation, members_by_name
+from distops.errors import DistopsError
+from distops.transport import failures
+from distops.transport.contract import Counts
+from distops.transport.rendezvous import Meeting
+
+_EXPRESS_OPS: dict[Any, int] = {
+    spelling: int(op)
+    for name, op in members_by_name(ReduceOperation).items()
+    for spelling in (op, name, name.upper())
+    if op is not ReduceOperation.NONE
+}
+
+
+class SharedMemory:
+    name = "shm"
+
+    def __init__(self, meeting: Meeting, *, crowded: bool = False) -> None:
+        """Join `meeting`. `crowded` says that ranks outside it compete for the members' cores."""
+        self.rank, self.size = meeting.rank, meeting.size
+        self._key = meeting.key
+        self._groups_made: Counter[tuple[int, ...]] = Counter()
+        self._channel = meeting.join()
+        # Launchers pin ranks, so one rank's affinity does not tell how many cores the job has.
+        masks = self.agree(b"", marshal.dumps(os.sched_getaffinity(0))) or []
+        cores = len({core for mask in masks for core in marshal.loads(mask)})
+        self._channel.crowded = crowded or self.size > min(cores, cpu_quota())
+
+    @property
+    def timeout(self) -> float:
+        return self._channel.timeout
+
+    @timeout.setter
+    def timeout(self, seconds: float) -> None:
+        self._channel.timeout = seconds
+
+    def express(self, gate: Gate) -> Express:
+        return Express(self._channel, gate, _EXPRESS_OPS, ReduceOperation)
+
+    def agree(self, signature: bytes, note: bytes) -> list[bytes] | None:
+        notes: list[bytes] = []
+        return notes if self._agreed(self._channel.agree(signature, note, notes)) else None
+
+    def allreduce(self, signature: bytes, src: Array, dst: Array, op: ReduceOperation) -> bool:
+        dtype = dtypes.code(src.dtype)
+        return self._agreed(self._channel.allreduce(signature, src, dst, dtype, op))
+
+    def scan(
+        self, signature: bytes, src: Array, dst: Array, op: ReduceOperation, exclusive: bool
+    ) -> bool:
+        dtype, ranks = dtypes.code(src.dtype), self.rank + (not exclusive)
+        return self._agreed(self._channel.scan(signature, src, dst, dtype, op, ranks))
+
+    def reduce_scatter(
+        self, signature: bytes, src: Array, dst: Array, op: ReduceOperation, counts: Counts
+    ) -> bool:
+        dtype = dtypes.code(src.dtype)
+        return self._agreed(self._channel.reduce_scatter(signature, src, dst, dtype, op, counts))
+
+    def allgather(self, signature: bytes, src: Array, dst: Array | None, counts: Counts) -> bool:
+        return self._agreed(self._channel.allgather(signature, src, dst, counts))
+
+    def broadcast(self, signature: bytes, src: Array | None, dst: Array, root: int) -> bool:
+        counts = [dst.nbytes * (rank == root) for rank in range(self.size)]
+        return self._agreed(self._channel.allgather(signature, src, dst, counts))
+
+    def alltoall(
+        self, signature: bytes, src: Array | None, sent: Counts, dst: Array, received: Counts
+    ) -> bool:
+        return self._agreed(self._channel.alltoall(signature, src, sent, dst, received))
+
+    def subgroup(self, members: Sequence[int]) -> "SharedMemory":
+        if error := self._failure():
+            raise error
+        members = tuple(members)
+        self._groups_made[members] += 1
+        meeting = Meeting(
+            key=f"{self._key}/{members}#{self._groups_made[members]}",
+            rank=members.index(self.rank),
+            size=len(members),
+            timeout=self.timeout,
+            has_left=lambda rank: self._channel.presence(members[rank]) is not Presence.ATTACHED,
+        )
+        return SharedMemory(meeting, crowded=self._channel.crowded)
+
+    def abandon(self) -> None:
+        self._channel.fail(Fault.ABANDONED, [self.rank])
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def _agreed(self, verdict: bool | None) -> bool:
+        if verdict is None and (error := self._failure()):
+            raise error
+        return bool(verdict)
+
+    def _failure(self) -> DistopsError | None:
+        if self._channel.inherited_by_fork():
+            return DistopsError(
+                "this process is a forked child of the rank, and cannot use its communicator. "
+                "Make the call in the parent."
+            )
+        failure = self._channel.failure()
+        if failure is None:
+            return None
+        if failure.fault is Fault.TIMEOUT:
+            return failures.timed_out(failure.culprits, failure.waited)
+        if failure.fault is Fault.ABANDONED:
+            return failures.abandoned(failure.culprits)
+        return failures.lost({rank: self._channel.presence(rank) for rank in failure.culprits})
