@@ -6,11 +6,12 @@ from typing import Any, NoReturn, Self
 
 import numpy as np
 
+from distops import job
 from distops._core import Gate
 from distops.comm import moves, reductions
 from distops.comm.call import Call, Deliver, as_rank
 from distops.enums import ReduceOperation
-from distops.errors import DistopsError, in_call
+from distops.errors import DistopsError, PeerLostError, in_call
 from distops.transport.contract import NoExpress, Transport
 
 Op = ReduceOperation | str
@@ -154,7 +155,7 @@ class Communicator:
             members = self._as_members(ranks)
             transport = self._open().subgroup(members)
         except Exception as error:
-            in_call(error, "group", self._rank)
+            attribute(error, "group", self._rank, self._world_ranks)
             raise
         return Communicator(transport, (self._world_ranks[rank] for rank in members))
 
@@ -196,7 +197,7 @@ class Communicator:
             finally:
                 self._gate.leave()
         except Exception as error:
-            in_call(error, name, self._rank)
+            attribute(error, name, self._rank, self._world_ranks)
             raise
 
     def _refuse(self, call: str, error: Exception) -> NoReturn:
@@ -217,6 +218,13 @@ class Communicator:
         if self._rank not in members:
             raise ValueError(f"ranks {members} leaves this rank out. Only members call group().")
         return members
+
+
+def attribute(error: Exception, call: str, rank: int, world_ranks: Sequence[int]) -> None:
+    """Name the call and the rank in `error`, and tell the launcher if a peer is its cause."""
+    in_call(error, call, rank)
+    if isinstance(error, PeerLostError):
+        job.current().report_lost(world_ranks[peer] for peer in error.ranks)
 
 
 def as_timeout(seconds: Any, argument: str = "timeout") -> float:

@@ -63,7 +63,7 @@ def from_outline(data: Any) -> Any:
     kind, children, names = data
     children = [from_outline(child) for child in children]
     if kind == "namedtuple":
-        return namedtuple(*names, rename=True)(*children)  # type: ignore[misc]
+        return namedtuple(*names, rename=True)(*children)
     if names is None:
         return children if kind == "list" else tuple(children)
     return (dict if kind == "dict" else OrderedDict)(zip(names, children, strict=True))

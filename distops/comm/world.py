@@ -6,8 +6,8 @@ from collections import Counter
 
 from distops import job
 from distops.arrays import as_flag
-from distops.comm.communicator import Communicator, as_timeout
-from distops.errors import BackendUnavailable, in_call
+from distops.comm.communicator import Communicator, as_timeout, attribute
+from distops.errors import BackendUnavailable
 from distops.transport.rendezvous import Meeting
 from distops.transport.shm import SharedMemory
 
@@ -40,9 +40,15 @@ def init(
             elif timeout is not None:
                 _world.timeout = seconds
         except Exception as error:
-            in_call(error, "init", place.rank)
+            attribute(error, "init", place.rank, range(place.size))
             raise
         return _world
+
+
+def leave() -> None:
+    """Close the job's communicator, if one is open."""
+    if _world is not None:
+        _world.close()
 
 
 def solo() -> Communicator:

@@ -13,6 +13,7 @@ from _pytest.config import create_terminal_writer
 
 import distops
 from distops import job
+from distops.comm import world
 from distops.launcher.channel import RankEnd
 from distops.testing import messages, plugin
 from distops.testing.messages import Address, Invocation, Task
@@ -145,7 +146,7 @@ class _Worker:
         comm.timeout = task.settings.timeout
         self._send(messages.Started())
         item.ihook.pytest_runtest_protocol(item=item, nextitem=following)
-        comm.close()
+        world.leave()  # the test may have replaced its communicator
         return None
 
     def _refuse(self, task: Task, reason: str) -> None:
