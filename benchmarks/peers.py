@@ -71,7 +71,11 @@ PEERS = {
         processors=("x86_64", "aarch64"),
         settings={},
         pinned={"HYDRA_BINDING": "core"},
-        crowded={"MPIR_CVAR_ENABLE_HEAVY_YIELD": "1"},
+        crowded={
+            "MPIR_CVAR_ENABLE_HEAVY_YIELD": "1",
+            "MPIR_CVAR_POLLS_BEFORE_YIELD": "1",
+            "MPIR_CVAR_DEVICE_COLLECTIVES": "none",  # its shared-memory collectives hog the core
+        },
         tunings={
             "default": {},
             "two copies": {**_KEEP_FREED_MEMORY, "MPIR_CVAR_CH4_CMA_ENABLE": "0"},
