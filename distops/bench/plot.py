@@ -29,6 +29,7 @@ def save(path: Path, sweep: Sweep, hardware: str, rows: list[Row]) -> None:
     for axes in (time, bandwidth):
         axes.set_xscale("log", base=2)
         axes.xaxis.set_major_formatter(lambda size, _: format_size(size) if size >= 1 else "")
+        axes.tick_params("x", labelrotation=45)
         axes.set_xlabel("size")
         axes.grid(alpha=0.3)
     time.legend()
