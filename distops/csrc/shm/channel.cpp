@@ -118,7 +118,8 @@ Status Channel::sleep(Caller& caller) {
     if (!gone.empty()) fail(Fault::Lost, gone);
     if (std::chrono::duration<double>(Clock::now() - start).count() >= timeout) {
       // The first rank posts nothing until all have joined, and is not to blame for that.
-      const std::vector<int> absent = ranks_where([this](int rank) { return presence(rank) == Presence::Expected; });
+      const std::vector<int> absent =
+          ranks_where([this](int rank) { return presence(rank) == Presence::Expected; });
       fail(Fault::Timeout, absent.empty() ? late : absent);
     }
     if (broken()) return Status::Broken;

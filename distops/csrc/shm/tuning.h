@@ -2,34 +2,31 @@
 #pragma once
 
 #include <algorithm>
-#include <cstdlib>
 #include <vector>
 
 #include "shm/segment.h"
 
 namespace distops::shm {
 
-inline size_t knob(const char* n, size_t d) {
-  const char* v = getenv(n);
-  return v ? atol(v) : d;
-}
-
 // Below this a call keeps the GIL unless it has to wait.
 constexpr size_t kLongWorkBytes = 16 << 10;
 
-// What a rank stages in one step: small enough that staging stays in its core's cache.
-inline const size_t kChunkBytes = knob("K_CHUNK", 128 << 10);
-inline const size_t kDirect = knob("K_DIRECT", 32 << 10);
+// What a rank stages in one step. Two chunks, and the data that streams past them, fit a core's
+// second-level cache; smaller ones measured slower for the steps that they add.
+constexpr size_t kChunkBytes = 256 << 10;
 
 // One of `lanes` equal parts of a chunk. With many lanes the chunk grows, up to the whole slot, so
 // that steps do not become tiny.
-inline size_t lane_bytes(int lanes) {
+constexpr size_t lane_bytes(int lanes) {
   const size_t lane = std::max<size_t>(kChunkBytes / lanes, 16 << 10);
   return std::min(lane, kSlotBytes / lanes) / kLine * kLine;
 }
 
-// Up to here every rank folds everything, in one step; past it each folds a share, in two.
-inline size_t fold_everything_limit(int size) { return kDirect / size / kLine * kLine; }
+// Up to here every rank folds everything, in one step; past it each folds a share, in two. A pair
+// changes over early, because its shares travel both ways in the same cache lines.
+constexpr size_t fold_everything_limit(int size) {
+  return size == 2 ? 2 << 10 : (64 << 10) / size / kLine * kLine;
+}
 
 inline std::vector<size_t> thresholds(int size) {
   std::vector<size_t> all{sizeof(Slot::tiny), kLongWorkBytes,   fold_everything_limit(size),
