@@ -19,6 +19,7 @@ _DLPACK_HOST_DEVICES = (1, 3)  # the CPU, and pinned host memory
 
 def as_array(value: Any, argument: str = "x") -> tuple[Array, Kind]:
     """Return a view of `value` in its own layout, and the kind that results should have."""
+    kind: Kind
     array, kind = (value, "numpy") if type(value) is np.ndarray else _convert(value, argument)
     if array.dtype.hasobject:
         raise TypeError(
@@ -139,14 +140,13 @@ def _from_torch(torch: Any, tensor: Any, argument: str) -> Array:
     if tensor.layout != torch.strided:
         raise TypeError(f"{argument} has layout {tensor.layout}. Pass {argument}.to_dense().")
     tensor = tensor.detach().resolve_conj().resolve_neg()
-    array: Array
     if tensor.is_floating_point() and tensor.itemsize <= 2 and tensor.dtype != torch.float16:
         # PyTorch exports bfloat16 and the 8-bit floats only as their bits.
         bits = tensor.view(torch.int16 if tensor.itemsize == 2 else torch.int8)
-        array = bits.numpy().view(dtypes.as_dtype(str(tensor.dtype).removeprefix("torch.")))
-    else:
-        array = tensor.numpy()
-    return array
+        return np.asarray(bits.numpy()).view(
+            dtypes.as_dtype(str(tensor.dtype).removeprefix("torch."))
+        )
+    return np.asarray(tensor.numpy())
 
 
 def _to_torch(array: Array) -> Any:

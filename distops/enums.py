@@ -142,7 +142,7 @@ def as_member(enum: type[Member], value: object, argument: str) -> Member:
     if isinstance(value, enum):
         return value
     if isinstance(value, str):
-        member = members_by_name(enum).get(value.lower())
+        member: Member | None = members_by_name(enum).get(value.lower())
     elif type(value) is int:  # not isinstance: other enums' numbers overlap with these
         member = next((member for member in enum if member == value), None)
     else:

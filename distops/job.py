@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from distops.errors import BackendUnavailable
 
-MAX_RANKS = 1024  # on one host; csrc/segment.h sizes its tables by this
+MAX_RANKS = 1024  # on one host; csrc/shm/segment.h sizes its tables by this
 
 _FOREIGN_SIZES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS", "WORLD_SIZE")
 

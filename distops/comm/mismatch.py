@@ -28,9 +28,7 @@ def mismatch_error(accounts: list[Account]) -> MismatchError:
 
     refusers = [rank for rank, account in enumerate(accounts) if account.refusal]
     cause = f"{name_ranks(refusers)} could not make the call" if refusers else "the calls differ"
-    advice = (
-        "All ranks must make the same call. Nothing was written; the communicator is usable."
-    )
+    advice = "All ranks must make the same call. Nothing was written; the communicator is usable."
     return MismatchError("\n  ".join([f"{cause}:", *lines]) + f"\n{advice}")
 
 

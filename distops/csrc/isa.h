@@ -13,9 +13,12 @@ namespace distops {
 // null. Either may be one of the sources, but may not overlap one in part.
 using Fold = void (*)(const char* const* sources, int count, char* dst, char* copy, size_t bytes);
 
+using Copy = void (*)(char* dst, const char* src, size_t bytes);
+
 struct Loops {
   Fold (*find_fold)(DType, ReduceOp);  // null where the operation is not defined on the dtype
-  void (*copy)(char* dst, const char* src, size_t bytes);
+  Copy copy;
+  Copy stream;  // writes past the caches, without first reading the lines that it replaces
 };
 
 const Loops& loops();

@@ -130,7 +130,10 @@ struct Prod : Reduction {
   }
   template <class F>
   static Complex<F> apply(Complex<F> a, Complex<F> b) {
-    return {a.re * b.re - a.im * b.im, a.re * b.im + a.im * b.re};
+    // Written as a subtraction, GCC fuses this into FMA instructions even with contraction off.
+    using Bits = typename BitsOf<F>::type;
+    const F minus_im = bits_as<F>(bits_as<Bits>(a.im) ^ bits_as<Bits>(F{-0.0}));
+    return {a.re * b.re + minus_im * b.im, a.re * b.im + a.im * b.re};
   }
 };
 

@@ -62,9 +62,9 @@ def test_bad_collective_raises_where_added_and_leaves_no_layer(net, x, arguments
 @pytest.mark.parametrize(
     ("dtype", "shape", "operation", "op", "error", "message"),
     [
-        (bool, (2,), "all_reduce", "avg", TypeError, "AVG is not defined on bool"),
+        (bool, (2,), "all_reduce", "avg", TypeError, "is bool, which has no AVG"),
         ("complex64", (2,), "reduce", "max", TypeError, "no order"),
-        (DataType.FP8, (2,), "all_reduce", "sum", TypeError, "does not take dtype float8"),
+        (DataType.FP8, (2,), "all_reduce", "sum", TypeError, "dtype float8.* does not take"),
         ("int32", (), "scatter", "none", ValueError, "cuts axis 0"),
     ],
 )

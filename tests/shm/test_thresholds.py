@@ -38,6 +38,23 @@ def test_every_collective_with_a_buffer_at_each_threshold(comm):
     check(comm, collectives(comm), "float32", lengths(comm.size, 4))
 
 
+@pytest.mark.ranks(2, 3)
+def test_allreduce_at_each_threshold_on_every_instruction_set(comm):
+    streamed = _core.STREAM_BYTES // 4
+    all_lengths = [*lengths(comm.size, 4), streamed - 1, streamed + 37]
+    pool = every_rank(comm.size, max(all_lengths), "float32")
+    total, default = oracle.fold(pool, "sum"), _core.instruction_set()
+    try:
+        for name in _core.instruction_sets():
+            _core.use_instruction_set(name)
+            for length in all_lengths:
+                part = slice(len(total) - length, None)
+                out = np.zeros(length + 1, "float32")[1:]  # off the cache lines
+                assert_result(comm.allreduce(pool[comm.rank][part], out=out), total[part], name)
+    finally:
+        _core.use_instruction_set(default)
+
+
 @pytest.mark.ranks(2, 3, 4, timeout=180)
 def test_collectives_that_cut_with_a_piece_at_each_threshold(comm):
     names = ("reduce_scatter", "scatter", "alltoall")

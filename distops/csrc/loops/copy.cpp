@@ -1,19 +1,55 @@
+#ifdef __x86_64__
+#include <immintrin.h>
+#endif
+
+#include <cstdint>
 #include <cstring>
 
 #include "loops/loops.h"
 
 namespace distops::DISTOPS_ISA {
+namespace {
+
+constexpr size_t kLine = 64;
+
+// Copies the whole cache lines of `dst` with `copy_line`, and the ragged ends with memcpy.
+template <class CopyLine>
+inline void by_lines(char* dst, const char* src, size_t bytes, CopyLine copy_line) {
+  size_t at = 0;
+  if (bytes >= 4 * kLine) {
+    at = -reinterpret_cast<uintptr_t>(dst) % kLine;
+    if (at) std::memcpy(dst, src, kLine);
+    for (; at + kLine <= bytes; at += kLine) copy_line(dst + at, src + at);
+  }
+  if (at < bytes) std::memcpy(dst + at, src + at, bytes - at);
+}
+
+inline void stream_line(char* dst, const char* src) {
+#if defined(__AVX512F__)
+  _mm512_stream_si512(reinterpret_cast<__m512i*>(dst), _mm512_loadu_si512(src));
+#elif defined(__x86_64__)
+  for (size_t at = 0; at < kLine; at += sizeof(__m128i)) {
+    _mm_stream_si128(reinterpret_cast<__m128i*>(dst + at),
+                     _mm_loadu_si128(reinterpret_cast<const __m128i*>(src + at)));
+  }
+#else
+  std::memcpy(dst, src, kLine);  // ARM cores notice a stream of whole lines by themselves
+#endif
+}
+
+}  // namespace
 
 // The C library copies middle sizes with string instructions, which are slow on lines that another
 // core holds.
 void copy(char* dst, const char* src, size_t bytes) {
-  constexpr size_t kBlock = 256;
-  size_t at = 0;
-  for (; at + kBlock <= bytes; at += kBlock) {
-    for (size_t line = 0; line < kBlock; line += 64)
-      std::memcpy(dst + at + line, src + at + line, 64);
-  }
-  if (at < bytes) std::memcpy(dst + at, src + at, bytes - at);
+  by_lines(dst, src, bytes, [](char* to, const char* from) { std::memcpy(to, from, kLine); });
+}
+
+void stream(char* dst, const char* src, size_t bytes) {
+  by_lines(dst, src, bytes, stream_line);
+#ifdef __x86_64__
+  _mm_sfence();  // streaming stores are not ordered by a later release
+#endif
 }
 
 }  // namespace distops::DISTOPS_ISA

@@ -2,6 +2,6 @@
 
 namespace distops::DISTOPS_ISA {
 
-extern const Loops kLoops{.find_fold = find_fold, .copy = copy};
+extern const Loops kLoops{.find_fold = find_fold, .copy = copy, .stream = stream};
 
 }  // namespace distops::DISTOPS_ISA

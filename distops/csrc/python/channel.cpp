@@ -100,6 +100,7 @@ Verdict agree(Channel& channel, const nb::bytes& text, const nb::bytes& note, nb
 void bind_channel(nb::module_& module) {
   const auto optional = nb::arg().none();
   module.def("thresholds", thresholds);
+  module.attr("STREAM_BYTES") = kStreamBytes;
   module.def("segment_bytes", Segment::bytes);
 
   nb::enum_<Fault>(module, "Fault")

@@ -40,7 +40,9 @@ Status allreduce_by_shares(Channel& channel, Caller& caller, const Folding& call
   // With one peer, a result overwrites the operand that the peer staged. The same cache lines then
   // carry data both ways, which halves the traffic between the cores.
   const bool pair = size == 2;
-  const auto copy = loops().copy;
+  // In place, the lines of the result are in the cache already.
+  const bool streams = call.bytes >= kStreamBytes && call.dst != call.src;
+  const Copy copy = loops().copy, deliver = streams ? loops().stream : copy;
 
   for (size_t turn = 0;; ++turn) {
     for (int peer = 0; peer < size; ++peer) {
@@ -48,8 +50,8 @@ Status allreduce_by_shares(Channel& channel, Caller& caller, const Folding& call
       char* const outgoing = channel.next().data + peer * lane;
       if (turn >= 2) {
         const Range done = share(turn - 2, peer);
-        copy(call.dst + done.at, pair ? outgoing : channel.posted(peer).data + peer * lane,
-             done.bytes);
+        deliver(call.dst + done.at, pair ? outgoing : channel.posted(peer).data + peer * lane,
+                done.bytes);
       }
       const Range fresh = share(turn, peer);
       copy(outgoing, call.src + fresh.at, fresh.bytes);
@@ -58,8 +60,9 @@ Status allreduce_by_shares(Channel& channel, Caller& caller, const Folding& call
     if (turn >= 1) {
       const Range mine = share(turn - 1, me);
       char* const result = (pair ? channel.posted(1 - me) : channel.next()).data + me * lane;
-      fold_posted(channel, call.fold, size, kSlotBytes, me * lane, call.src + mine.at,
-                  call.dst + mine.at, result, mine.bytes);
+      fold_posted(channel, call.fold, size, kSlotBytes, me * lane, call.src + mine.at, result,
+                  streams ? nullptr : call.dst + mine.at, mine.bytes);
+      if (streams) deliver(call.dst + mine.at, result, mine.bytes);
     }
     if (Status status = advance(channel, caller, call, turn == 0); status != Status::Ok) {
       return status;

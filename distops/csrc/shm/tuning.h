@@ -28,6 +28,9 @@ constexpr size_t fold_everything_limit(int size) {
   return size == 2 ? 2 << 10 : (64 << 10) / size / kLine * kLine;
 }
 
+// A result of this size would leave the cache before anybody read it, so it is written past it.
+constexpr size_t kStreamBytes = 32 << 20;
+
 inline std::vector<size_t> thresholds(int size) {
   std::vector<size_t> all{sizeof(Slot::tiny), kLongWorkBytes,   fold_everything_limit(size),
                           lane_bytes(1),      lane_bytes(size), lane_bytes(size) * size};
