@@ -28,7 +28,7 @@ endfunction()
 
 add_instruction_set(baseline)  # SSE2 or NEON
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  add_instruction_set(avx2 -mavx2 -mf16c)
-  add_instruction_set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mf16c
+  add_instruction_set(avx2 -mavx2 -mf16c -mprfchw)
+  add_instruction_set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mf16c -mprfchw
     -mprefer-vector-width=512)
 endif()

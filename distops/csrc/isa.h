@@ -19,6 +19,8 @@ struct Loops {
   Fold (*find_fold)(DType, ReduceOp);  // null where the operation is not defined on the dtype
   Copy copy;
   Copy stream;  // writes past the caches, without first reading the lines that it replaces
+  // In one pass, copies `staged` to `dst` and refills it from `src`.
+  void (*relay)(char* dst, char* staged, const char* src, size_t bytes);
 };
 
 const Loops& loops();

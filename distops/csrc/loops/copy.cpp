@@ -10,8 +10,6 @@
 namespace distops::DISTOPS_ISA {
 namespace {
 
-constexpr size_t kLine = 64;
-
 // Copies the whole cache lines of `dst` with `copy_line`, and the ragged ends with memcpy.
 template <class CopyLine>
 inline void by_lines(char* dst, const char* src, size_t bytes, CopyLine copy_line) {
@@ -42,7 +40,10 @@ inline void stream_line(char* dst, const char* src) {
 // The C library copies middle sizes with string instructions, which are slow on lines that another
 // core holds.
 void copy(char* dst, const char* src, size_t bytes) {
-  by_lines(dst, src, bytes, [](char* to, const char* from) { std::memcpy(to, from, kLine); });
+  by_lines(dst, src, bytes, [=](char* to, const char* from) {
+    claim_ahead(dst, to - dst, bytes);
+    std::memcpy(to, from, kLine);
+  });
 }
 
 void stream(char* dst, const char* src, size_t bytes) {
@@ -50,6 +51,17 @@ void stream(char* dst, const char* src, size_t bytes) {
 #ifdef __x86_64__
   _mm_sfence();  // streaming stores are not ordered by a later release
 #endif
+}
+
+void relay(char* dst, char* staged, const char* src, size_t bytes) {
+  size_t at = 0;
+  for (; at + kLine <= bytes; at += kLine) {
+    claim_ahead(staged, at, bytes);
+    std::memcpy(dst + at, staged + at, kLine);
+    std::memcpy(staged + at, src + at, kLine);
+  }
+  std::memcpy(dst + at, staged + at, bytes - at);
+  std::memcpy(staged + at, src + at, bytes - at);
 }
 
 }  // namespace distops::DISTOPS_ISA

@@ -13,6 +13,9 @@ inline size_t fold_blocks(const char* const* sources, int count, T* dst, T* copy
                           size_t end) {
   using A = typename Op::template Accumulator<T>;
   for (; at + N <= end; at += N) {
+    for (size_t line = 0; line + kLine <= N * sizeof(T); line += kLine) {
+      claim_ahead(reinterpret_cast<char*>(dst), at * sizeof(T) + line, end * sizeof(T));
+    }
     A total[N], next[N];
     load<N>(total, reinterpret_cast<const T*>(sources[0]) + at);
     for (int source = 1; source < count; ++source) {

@@ -2,6 +2,6 @@
 
 namespace distops::DISTOPS_ISA {
 
-extern const Loops kLoops{.find_fold = find_fold, .copy = copy, .stream = stream};
+extern const Loops kLoops{.find_fold = find_fold, .copy = copy, .stream = stream, .relay = relay};
 
 }  // namespace distops::DISTOPS_ISA

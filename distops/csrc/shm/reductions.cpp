@@ -48,13 +48,14 @@ Status allreduce_by_shares(Channel& channel, Caller& caller, const Folding& call
     for (int peer = 0; peer < size; ++peer) {
       if (peer == me) continue;
       char* const outgoing = channel.next().data + peer * lane;
-      if (turn >= 2) {
-        const Range done = share(turn - 2, peer);
-        deliver(call.dst + done.at, pair ? outgoing : channel.posted(peer).data + peer * lane,
-                done.bytes);
+      const char* const result = pair ? outgoing : channel.posted(peer).data + peer * lane;
+      const Range done = turn >= 2 ? share(turn - 2, peer) : Range{}, fresh = share(turn, peer);
+      if (pair && !streams && done.bytes == fresh.bytes) {
+        loops().relay(call.dst + done.at, outgoing, call.src + fresh.at, fresh.bytes);
+      } else {
+        deliver(call.dst + done.at, result, done.bytes);
+        copy(outgoing, call.src + fresh.at, fresh.bytes);
       }
-      const Range fresh = share(turn, peer);
-      copy(outgoing, call.src + fresh.at, fresh.bytes);
     }
     if (turn > chunks) return Status::Ok;
     if (turn >= 1) {
