@@ -74,6 +74,8 @@ def as_out(out: Any, shape: Shape, dtype: DType, argument: str = "out") -> Array
             f"{argument} is a broadcast view, with strides {array.strides}, so its elements share "
             "memory. Pass an array of its own, or leave it out."
         )
+    if kind == "torch":  # so that autograd refuses a backward pass that needs the old values
+        sys.modules["torch"].autograd.graph.increment_version(out)
     return array
 
 
@@ -109,7 +111,7 @@ def _convert(value: Any, argument: str) -> tuple[Array, Kind]:
             )
         return np.asarray(value), "number"
     if isinstance(value, np.ndarray):
-        if hasattr(value, "mask"):
+        if hasattr(type(value), "mask"):
             raise TypeError(f"{argument} is a masked array. Pass {argument}.filled(...) instead.")
         return np.asarray(value), "numpy"
     torch = sys.modules.get("torch")

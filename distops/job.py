@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import NamedTuple
 
-from distops.errors import BackendUnavailable
+from distops.errors import BackendUnavailable, DistopsError
 
 MAX_RANKS = 1024  # on one host; csrc/shm/segment.h sizes its tables by this
 
@@ -34,6 +34,18 @@ class Job(NamedTuple):
         It is how ranks that share no memory yet learn that a peer will never come.
         """
         return f"\0distops-{self.nonce}-rank-{rank}"
+
+    def claim(self) -> None:
+        """Take this place, which the process's children then inherit but cannot take."""
+        if self.size == 1:
+            return
+        nonce, _, pid = os.environ.get("DISTOPS_CLAIM", "").partition(":")
+        if nonce == self.nonce and pid != str(os.getpid()):
+            raise DistopsError(
+                f"this is a child of process {pid}, which has joined the job as rank {self.rank}. "
+                "Call init() in the rank alone, for instance under `if __name__ == '__main__':`."
+            )
+        os.environ["DISTOPS_CLAIM"] = f"{self.nonce}:{os.getpid()}"
 
     def has_exited(self, rank: int) -> bool:
         """Tell whether the launcher has seen `rank` end."""

@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from distops import dtypes
 from distops.arrays import Array, as_axis, as_flag, plain
 from distops.comm import trees
 from distops.comm.call import Call, Deliver
@@ -83,9 +82,17 @@ def scatter(call: Call, x: Any, root: Any, axis: Any, counts: Any, out: Any) -> 
         lengths = piece_lengths(counts, operand.array.shape, axis, call.size)
         src = plain(axis_first(operand.array, axis))
         note = operand.layout.encode(), axis, lengths
-    encoded, axis, lengths = call.agree(note)[root]
+    encoded, root_axis, lengths = call.agree(note)[root]
 
     layout = Layout.decode(encoded)
+    if as_axis(axis, len(layout.shape)) not in (0, root_axis) or (
+        counts is not None and piece_lengths(counts, layout.shape, root_axis, call.size) != lengths
+    ):
+        raise ValueError(
+            f"axis is {axis} and counts is {counts}, but the root cuts axis {root_axis} into "
+            f"{lengths}. Pass the root's values, or leave them out."
+        )
+    axis = root_axis
     result = Result(layout.along(axis, lengths[call.rank]), out, src, axis)
     sent = layout.nbytes(axis, lengths) if call.rank == root else [0] * call.size
     received = [result.buffer.nbytes * (rank == root) for rank in range(call.size)]
@@ -127,11 +134,14 @@ def _alltoall_list(call: Call, x: Any, counts: Any, out: Any) -> Deliver:
         )
     call.sign({"x": f"list of {forms[0]}"})
     operands = mix_numbers(call, operands)
-    src = plain(np.concatenate([np.atleast_1d(each.array) for each in operands]))
+    dtype = operands[0].layout.dtype
+    if any(each.layout.dtype != dtype for each in operands):
+        raise TypeError("x mixes ints and floats. Give all its numbers one type.")
+    src = plain(np.concatenate([np.atleast_1d(each.array) for each in operands], dtype=dtype))
     sent = [1 if numbers else len(each.array) for each in operands]
     received = _tell_lengths(call, sent)
 
-    layout = Layout(dtypes.native(src.dtype), src.shape, operands[0].kind).along(0, sum(received))
+    layout = Layout(dtype, src.shape, operands[0].kind).along(0, sum(received))
     dst = np.empty(layout.shape, layout.dtype)
     pieces = {
         f"[{rank}]": piece.reshape(()) if numbers else piece

@@ -73,9 +73,9 @@ def mix_numbers(call: Call, operands: list[Operand], *, as_float: bool = False) 
     mixed = list(operands)
     own = [_number_type(operands[place]) for place in places]
     for place, types in zip(places, zip(*call.agree(own), strict=True), strict=True):
-        if "float64" in types and "int64" in types:
-            call.disagree(dtypes=", ".join(own))
-        if "float64" in types or (as_float and "int64" not in types):
+        if "float64" in types or (as_float and "int" in types):
+            if "int64" in types:
+                call.disagree(dtypes=", ".join(own))
             mixed[place] = Operand(operands[place].array.astype(np.float64), operands[place].kind)
     return mixed
 

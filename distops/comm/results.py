@@ -32,7 +32,9 @@ class Result:
             and np.may_share_memory(self._target, src)
             and not (in_place and _same_bytes(self._target, src))
         )
-        if clashes or not is_plain(self._target):
+        # The gaps in a view of some fields hold the other fields, which are not ours to write.
+        has_fields = out is not None and dtype.names is not None
+        if clashes or has_fields or not is_plain(self._target):
             self.buffer = np.empty(self._target.shape, dtype)
 
     def deliver(self) -> Any:
@@ -46,11 +48,11 @@ def _same_bytes(a: Array, b: Array) -> bool:
 
 
 class Outs:
-    """The `out` of a nested result. A leaf that is None or a number asks for a fresh result."""
+    """The `out` of a nested result. A leaf that is None or a number is replaced by its result."""
 
     def __init__(self, template: Any, layouts: Mapping[str, Layout], out: Any) -> None:
         self._template, self._layouts, self._out = template, layouts, out
-        self._given: dict[str, tuple[Any, Array]] = {}
+        self._views: dict[str, Array] = {}
         if out is None:
             return
         leaves = trees.leaves(out)
@@ -60,22 +62,30 @@ class Outs:
                 f"{owner} has an array at {odd[0] or 'its top'}, but {other} has none there. "
                 "Give out the structure of the result."
             )
+        self._places = trees.places(out)
         for path, leaf in leaves.items():
             if leaf is not None and not np.isscalar(leaf):
                 dtype, shape, _ = layouts[path]
-                self._given[path] = leaf, as_out(leaf, shape, dtype, f"out{path}")
+                self._views[path] = as_out(leaf, shape, dtype, f"out{path}")
+            elif isinstance(self._places[path][0], tuple):
+                raise TypeError(
+                    f"out{path} is {leaf!r}, which cannot be replaced inside a tuple. Use a list, "
+                    "or pass no out."
+                )
 
     def deliver(self, arrays: Mapping[str, Array]) -> Any:
-        values = {}
+        fresh = {}
         for path, array in arrays.items():
-            if path in self._given:
-                values[path], view = self._given[path]
-                np.copyto(view, array)
+            if path in self._views:
+                np.copyto(self._views[path], array)
             else:
-                values[path] = as_kind(array, self._layouts[path].kind)
-        if self._out is not None and len(self._given) == len(values):
-            return self._out
-        return trees.rebuild(self._template, values)
+                fresh[path] = as_kind(array, self._layouts[path].kind)
+        if self._out is None:
+            return trees.rebuild(self._template, fresh)
+        for path, value in fresh.items():
+            container, key = self._places[path]
+            container[key] = value
+        return self._out
 
 
 class Bundle:

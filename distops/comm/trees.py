@@ -4,7 +4,10 @@ import copy
 import marshal
 from collections import OrderedDict, namedtuple
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import pairwise
 from typing import Any
+
+import numpy as np
 
 CONTAINERS = (dict, list, tuple)
 
@@ -16,12 +19,24 @@ def walk(node: Any, path: str = "") -> Iterator[tuple[str, Any]]:
         children = _children(node)
         if isinstance(node, dict):
             children = sorted(children, key=lambda child: child[0])
+            for (step, _), (following, _) in pairwise(children):
+                if step == following:
+                    raise TypeError(
+                        f"two keys of one dict both print as {step}, so ranks cannot match them. "
+                        "Use strings or numbers as keys."
+                    )
         for step, child in children:
             yield from walk(child, path + step)
 
 
 def leaves(tree: Any) -> dict[str, Any]:
     return {path: node for path, node in walk(tree) if not isinstance(node, CONTAINERS)}
+
+
+def places(tree: Any) -> dict[str, tuple[Any, Any]]:
+    """Return the container and the key of every node but the top, by path."""
+    containers = ((path, node) for path, node in walk(tree) if isinstance(node, CONTAINERS))
+    return {path + _step(key): (node, key) for path, node in containers for key, _ in _items(node)}
 
 
 def container_name(node: Any) -> str:
@@ -50,7 +65,7 @@ def outline(tree: Any) -> Any:
     children = [outline(child) for _, child in _children(tree)]
     if isinstance(tree, dict):
         kind = "OrderedDict" if isinstance(tree, OrderedDict) else "dict"
-        return kind, children, [_portable(key) for key in tree]
+        return kind, children, [_portable(_builtin(key)) for key in tree]
     if hasattr(tree, "_fields"):
         return "namedtuple", children, (type(tree).__name__, tree._fields)
     return container_name(tree), children, None
@@ -70,8 +85,19 @@ def from_outline(data: Any) -> Any:
 
 
 def _children(node: Any) -> Iterable[tuple[str, Any]]:
-    pairs = node.items() if isinstance(node, dict) else enumerate(node)
-    return [(f"[{key!r}]", child) for key, child in pairs]
+    return [(_step(key), child) for key, child in _items(node)]
+
+
+def _items(node: Any) -> Iterable[tuple[Any, Any]]:
+    return node.items() if isinstance(node, dict) else enumerate(node)
+
+
+def _step(key: Any) -> str:
+    return f"[{_builtin(key)!r}]"
+
+
+def _builtin(key: Any) -> Any:
+    return key.item() if isinstance(key, np.generic) else key
 
 
 def _portable(key: Any) -> Any:

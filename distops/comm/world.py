@@ -58,6 +58,7 @@ def solo() -> Communicator:
 
 
 def _join(place: job.Job, timeout: float) -> Communicator:
+    place.claim()
     _joins[place.nonce] += 1
     key = f"{place.nonce}#{_joins[place.nonce]}"
     meeting = Meeting(key, place.rank, place.size, timeout, place.has_exited)

@@ -30,3 +30,17 @@ def timed_out(ranks: Sequence[int], seconds: float) -> CollectiveTimeout:
         "rank makes the call, or raise the timeout.",
         ranks,
     )
+
+
+def no_group(
+    error: PeerLostError | CollectiveTimeout, members: Sequence[int], seconds: float
+) -> PeerLostError | CollectiveTimeout:
+    """Restate a failure to form a group in its parent's ranks."""
+    ranks = [members[rank] for rank in error.ranks]
+    if isinstance(error, PeerLostError):
+        return PeerLostError(f"{name_ranks(ranks)} left before joining {list(members)}.", ranks)
+    return CollectiveTimeout(
+        f"{name_ranks(ranks)} did not join {list(members)} within {seconds:g} s. Every member must "
+        "pass the same ranks in the same order.",
+        ranks,
+    )

@@ -11,7 +11,7 @@ from distops._core import Express, Fault, Gate, Presence
 from distops.arrays import Array
 from distops.cores import cpu_quota
 from distops.enums import ReduceOperation, members_by_name
-from distops.errors import DistopsError
+from distops.errors import CollectiveTimeout, DistopsError, PeerLostError
 from distops.transport import failures
 from distops.transport.contract import Counts
 from distops.transport.rendezvous import Meeting
@@ -22,6 +22,10 @@ _EXPRESS_OPS: dict[Any, int] = {
     for spelling in (op, name, name.upper())
     if op is not ReduceOperation.NONE
 }
+
+
+class _ParentBroken(Exception):
+    """Carries the parent's own error out of a group's meeting."""
 
 
 class SharedMemory:
@@ -91,15 +95,25 @@ class SharedMemory:
             rank=members.index(self.rank),
             size=len(members),
             timeout=self.timeout,
-            has_left=lambda rank: self._channel.presence(members[rank]) is not Presence.ATTACHED,
+            has_left=lambda rank: self._has_left(members[rank]),
         )
-        return SharedMemory(meeting, crowded=self._channel.crowded)
+        try:
+            return SharedMemory(meeting, crowded=self._channel.crowded)
+        except _ParentBroken as broken:
+            raise broken.__cause__ or broken from None
+        except (PeerLostError, CollectiveTimeout) as error:
+            raise failures.no_group(error, members, self.timeout) from None
 
     def abandon(self) -> None:
         self._channel.fail(Fault.ABANDONED, [self.rank])
 
     def close(self) -> None:
         self._channel.close()
+
+    def _has_left(self, rank: int) -> bool:
+        if error := self._failure():  # the missing members will raise it too, and not come
+            raise _ParentBroken from error
+        return self._channel.presence(rank) is not Presence.ATTACHED
 
     def _agreed(self, verdict: bool | None) -> bool:
         if verdict is None and (error := self._failure()):
