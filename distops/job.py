@@ -6,10 +6,12 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import NamedTuple
 
+from distops import torchrun
 from distops.errors import BackendUnavailable, DistopsError
 
 MAX_RANKS = 1024  # on one host; csrc/shm/segment.h sizes its tables by this
 
+_REPORT_SECONDS = 1.0  # how long a report waits for room in the launcher's queue
 _FOREIGN_SIZES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS", "WORLD_SIZE")
 
 
@@ -19,6 +21,7 @@ class Job(NamedTuple):
     nonce: str  # keeps the sockets of simultaneous jobs apart
     rank: int
     size: int
+    has_beacons: bool = True  # only our own launcher keeps them
 
     def environment(self) -> dict[str, str]:
         """Return the variables that make `current()` give this job."""
@@ -49,6 +52,8 @@ class Job(NamedTuple):
 
     def has_exited(self, rank: int) -> bool:
         """Tell whether the launcher has seen `rank` end."""
+        if not self.has_beacons:
+            return False
         with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as probe:
             return probe.connect_ex(self.beacon(rank)) != 0
 
@@ -57,9 +62,25 @@ class Job(NamedTuple):
 
         A rank that then fails may exit before they do, and must not be taken for the cause.
         """
-        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as line, suppress(OSError):
-            peers = " ".join(map(str, ranks)).encode()
-            line.sendto(peers, socket.MSG_DONTWAIT, self.beacon(self.rank))
+        self._report("lost", ranks)
+
+    def report_late(self, ranks: Iterable[int]) -> None:
+        """Tell the launcher that this rank gave up waiting for `ranks`, whose stacks it takes."""
+        self._report("late", ranks)
+
+    def report_abort(self, code: int) -> None:
+        """Tell the launcher to end the job with `code`."""
+        self._report("abort", [code])
+
+    def report_recovered(self) -> None:
+        """Tell the launcher that this rank has shrunk, so that its later failures are its own."""
+        self._report("recovered", [])
+
+    def _report(self, kind: str, numbers: Iterable[int]) -> None:
+        with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as line:
+            line.settimeout(_REPORT_SECONDS)
+            line.connect(self.beacon(self.rank))  # fails when there is no launcher
+            line.send(" ".join([kind, *(f"{number:d}" for number in numbers)]).encode())
 
 
 def new_nonce() -> str:
@@ -71,6 +92,8 @@ def current() -> Job:
     env = os.environ
     if "DISTOPS_JOB" in env:
         return Job(env["DISTOPS_JOB"], int(env["DISTOPS_RANK"]), int(env["DISTOPS_SIZE"]))
+    if place := torchrun.place(env):
+        return Job(*place, has_beacons=False)
     for name in _FOREIGN_SIZES:
         if env.get(name, "1") != "1":
             raise BackendUnavailable(

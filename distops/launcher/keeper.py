@@ -8,7 +8,7 @@ starts quickly. LINK is a packet socket that carries marshalled values:
 
     from the launcher   (beacon, variables, cores, descriptors) for each rank in turn; later,
                         lists of (seconds from now, signal) to send to the ranks
-    to the launcher     ("lost", rank, peers) and ("exited", rank, status)
+    to the launcher     ("report", rank, words) and ("exited", rank, status)
 """
 
 import ctypes
@@ -120,7 +120,7 @@ class _Keeper:
                 if descriptor == woken:
                     os.read(woken, PACKET_BYTES)
                 elif descriptor != self.link.fileno():
-                    self._forward_losses()
+                    self._forward_reports()
                 elif packet := self.link.recv(PACKET_BYTES):
                     now = time.monotonic()
                     self.signals += [(now + delay, sig) for delay, sig in marshal.loads(packet)]
@@ -135,22 +135,22 @@ class _Keeper:
             if pid == 0:
                 return True
             if pid in self.running:
-                self._forward_losses()
+                self._forward_reports()
                 rank = self.running.pop(pid)
                 self.poller.unregister(self.beacons[rank])
                 self.beacons[rank].close()
                 self.link.send(marshal.dumps(("exited", rank, os.waitstatus_to_exitcode(status))))
         return False
 
-    def _forward_losses(self) -> None:
-        """Pass on what `Job.report_lost` sent."""
+    def _forward_reports(self) -> None:
+        """Pass on what the ranks' `Job.report_*` sent."""
         for rank in self.running.values():
             try:
-                words = self.beacons[rank].recv(PACKET_BYTES).split()
+                while True:
+                    report = self.beacons[rank].recv(PACKET_BYTES)
+                    self.link.send(marshal.dumps(("report", rank, report)))
             except BlockingIOError:
-                continue
-            peers = [int(word) for word in words if word.isdigit()]
-            self.link.send(marshal.dumps(("lost", rank, peers)))
+                pass
 
     def _send_due_signals(self) -> float:
         """Return the seconds until there is more to do."""

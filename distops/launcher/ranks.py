@@ -223,7 +223,10 @@ class Ranks:
             # Ranks that are left were killed by the kernel along with their keeper.
             return [event for rank in sorted(self.running) for event in self._end(rank, -9)]
         kind, rank, detail = marshal.loads(packet)
-        return [Lost(rank, detail)] if kind == "lost" else self._end(rank, detail)
+        if kind == "exited":
+            return self._end(rank, detail)
+        word, *numbers = detail.split()
+        return [Lost(rank, list(map(int, numbers)))] if word == b"lost" else []
 
     def _end(self, rank: int, status: int) -> list[Event]:
         self.running.remove(rank)
