@@ -16,6 +16,7 @@ class Fault(enum.Enum):
     LOST = 1
     TIMEOUT = 2
     ABANDONED = 3
+    ABORTED = 4
 
 class Presence(enum.Enum):
     EXPECTED = 0
@@ -29,6 +30,10 @@ class Failure:
     waited: float
     culprits: list[int]
 
+class Activity:
+    call: str
+    seconds_ago: float
+
 class Channel:
     timeout: float
     crowded: bool
@@ -37,6 +42,10 @@ class Channel:
     def failure(self) -> Failure | None: ...
     def presence(self, rank: int, /) -> Presence: ...
     def inherited_by_fork(self) -> bool: ...
+    def enter(self, call: str, /) -> None: ...
+    def activity(self, rank: int, /) -> Activity: ...
+    def answer_roll_call(self, number: int, /) -> None: ...
+    def roll_call(self, rank: int, /) -> int: ...
     def close(self) -> None: ...
     def agree(self, signature: bytes, note: bytes, notes: list[bytes], /) -> bool | None: ...
     def allreduce(

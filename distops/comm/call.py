@@ -34,6 +34,7 @@ class Call:
         self._peers_wait = True
 
     def run(self, collective: Callable[..., Deliver], *arguments: Any) -> Any:
+        self.transport.enter(self._name)
         try:
             deliver = collective(self, *arguments)
         except Exception as error:

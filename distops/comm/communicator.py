@@ -1,5 +1,6 @@
 """The Communicator. Each collective tries the transport's express route, then the general one."""
 
+import os
 from collections.abc import Callable, Iterable, Sequence
 from numbers import Real
 from typing import Any, NoReturn, Self
@@ -8,10 +9,11 @@ import numpy as np
 
 from distops import job
 from distops._core import Gate
-from distops.comm import moves, reductions
+from distops.arrays import as_int
+from distops.comm import departure, moves, reductions
 from distops.comm.call import Call, Deliver, as_rank
 from distops.enums import ReduceOperation
-from distops.errors import DistopsError, PeerLostError, in_call
+from distops.errors import CollectiveTimeout, DistopsError, PeerLostError, in_call, name_ranks
 from distops.transport.contract import NoExpress, Transport
 
 Op = ReduceOperation | str
@@ -32,6 +34,13 @@ class Communicator:
         self._world_ranks = tuple(world_ranks)
         self._gate = Gate()
         self._express = transport.express(self._gate)
+        self._id = transport.key
+        self._successor: Communicator | None = None  # what shrink() made of it
+        departure.enrol(self)
+        if "DISTOPS_TRACE" in os.environ:
+            from distops.comm import tracing
+
+            tracing.attach(self)
 
     @property
     def rank(self) -> int:
@@ -159,6 +168,33 @@ class Communicator:
             raise
         return Communicator(transport, (self._world_ranks[rank] for rank in members))
 
+    def shrink(self) -> "Communicator":
+        """After a PeerLostError, return a communicator of the survivors in their old order.
+
+        Every survivor calls it. This communicator is closed, and if it was the job's, `init()`
+        returns the new one.
+        """
+        try:
+            transport, members = self._open().shrink()
+        except Exception as error:
+            attribute(error, "shrink", self._rank, self._world_ranks)
+            raise
+        self._successor = Communicator(transport, (self._world_ranks[rank] for rank in members))
+        self.close()
+        # Some may have gone during the call, unseen by any collective.
+        job.current().report_lost(set(self._world_ranks) - set(self._successor._world_ranks))
+        job.current().report_recovered()
+        return self._successor
+
+    def abort(self, code: int = 1) -> NoReturn:
+        """End the whole job with exit code `code`. This process runs no clean-up."""
+        try:
+            if not 0 <= (code := as_int(code, "code")) <= 255:
+                raise ValueError(f"code is {code}, but an exit code is from 0 to 255.")
+        except Exception as error:
+            raise in_call(error, "abort", self._rank) from None
+        departure.abort(code, self._transport)
+
     def close(self) -> None:
         """Leave the communicator, without waiting for any peer. Closing twice does nothing."""
         transport, self._transport, self._express = self._transport, None, NoExpress()
@@ -223,8 +259,12 @@ class Communicator:
 def attribute(error: Exception, call: str, rank: int, world_ranks: Sequence[int]) -> None:
     """Name the call and the rank in `error`, and tell the launcher if a peer is its cause."""
     in_call(error, call, rank)
-    if isinstance(error, PeerLostError):
-        job.current().report_lost(world_ranks[peer] for peer in error.ranks)
+    if isinstance(error, PeerLostError | CollectiveTimeout):
+        culprits = [world_ranks[peer] for peer in error.ranks]
+        if culprits != error.ranks:
+            error.add_note(f"In the whole job, that is {name_ranks(culprits)}.")
+        place = job.current()
+        (place.report_lost if isinstance(error, PeerLostError) else place.report_late)(culprits)
 
 
 def as_timeout(seconds: Any, argument: str = "timeout") -> float:

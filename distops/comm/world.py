@@ -35,26 +35,34 @@ def init(
             _check_transport(transport)
             as_flag(exact_order, "exact_order")
             seconds = _default_timeout() if timeout is None else as_timeout(timeout)
-            if _world is None or _world.closed:
-                _world = _join(place, seconds)
+            comm = _latest()
+            if comm is None or comm.closed:
+                _world = comm = _join(place, seconds)
             elif timeout is not None:
-                _world.timeout = seconds
+                comm.timeout = seconds
         except Exception as error:
             attribute(error, "init", place.rank, range(place.size))
             raise
-        return _world
+        return comm
 
 
 def leave() -> None:
     """Close the job's communicator, if one is open."""
-    if _world is not None:
-        _world.close()
+    if comm := _latest():
+        comm.close()
 
 
 def solo() -> Communicator:
     """Return a fresh communicator of this process alone."""
     alone = Meeting(job.new_nonce(), 0, 1, _DEFAULT_TIMEOUT, has_left=lambda rank: False)
     return Communicator(SharedMemory(alone), [0])
+
+
+def _latest() -> Communicator | None:
+    comm = _world
+    while comm is not None and comm._successor is not None:
+        comm = comm._successor
+    return comm
 
 
 def _join(place: job.Job, timeout: float) -> Communicator:

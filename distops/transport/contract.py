@@ -19,12 +19,16 @@ class Transport(Protocol):
     """
 
     name: str
+    key: str  # equal on all members, and on no other transport of the job
     rank: int
     size: int
     timeout: float
 
     def express(self, gate: Gate) -> Any:
         """Return a shortcut for whole collectives, with the methods of `NoExpress`."""
+
+    def enter(self, call: str) -> None:
+        """Record that a call begins, for the report of a timeout."""
 
     def agree(self, signature: bytes, note: bytes) -> list[bytes] | None:
         """Return every rank's note. This is also the barrier."""
@@ -54,8 +58,11 @@ class Transport(Protocol):
     def subgroup(self, members: Sequence[int]) -> "Transport":
         """Join the given ranks, in that order. Only they call it."""
 
-    def abandon(self) -> None:
-        """Break the transport for all ranks, because this one left an exchange half-way."""
+    def shrink(self) -> tuple["Transport", list[int]]:
+        """Join the ranks that are left after a loss. Return their transport and their old ranks."""
+
+    def abandon(self, *, aborting: bool = False) -> None:
+        """Break the transport for all: this rank left an exchange half-way, or ends the job."""
 
     def close(self) -> None:
         """Leave without waiting for any peer."""

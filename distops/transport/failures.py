@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from distops._core import Presence
+from distops._core import Activity, Presence
 from distops.errors import CollectiveTimeout, PeerLostError, name_ranks
 
 _BROKEN = "The communicator is broken"
@@ -24,12 +24,33 @@ def abandoned(ranks: Sequence[int]) -> PeerLostError:
     return PeerLostError(f"{name_ranks(ranks)} was interrupted in a call. {_BROKEN}.", ranks)
 
 
-def timed_out(ranks: Sequence[int], seconds: float) -> CollectiveTimeout:
+def aborted(ranks: Sequence[int]) -> PeerLostError:
+    return PeerLostError(f"{name_ranks(ranks)} aborted the job.", ranks)
+
+
+def timed_out(
+    ranks: Sequence[int], seconds: float, doings: Sequence[str] = ()
+) -> CollectiveTimeout:
+    """`doings` says what each rank last did, where that is known."""
+    ranks_by_doing: dict[str, list[int]] = {}
+    for rank, doing in enumerate(doings):
+        ranks_by_doing.setdefault(doing, []).append(rank)
+    lines = "".join(f"\n  {name_ranks(each)}: {doing}" for doing, each in ranks_by_doing.items())
     return CollectiveTimeout(
-        f"{name_ranks(ranks)} did not arrive within {seconds:g} s. {_BROKEN}. Check that every "
-        "rank makes the call, or raise the timeout.",
+        f"{name_ranks(ranks)} did not arrive within {seconds:g} s.{lines}\n"
+        f"{_BROKEN}. Check that every rank makes the call, or raise the timeout.",
         ranks,
     )
+
+
+def describe_doing(presence: Presence, activity: Activity, *, late: bool) -> str:
+    if presence is Presence.EXPECTED:
+        return "has not joined"
+    if not activity.call:
+        return "joined, and has made no call"
+    if late:
+        return f"last entered {activity.call}, {activity.seconds_ago:.1f} s ago"
+    return f"waiting in {activity.call}"
 
 
 def no_group(

@@ -3,16 +3,17 @@
 import marshal
 import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from distops import dtypes
-from distops._core import Express, Fault, Gate, Presence
+from distops._core import Express, Fault, Gate
 from distops.arrays import Array
 from distops.cores import cpu_quota
 from distops.enums import ReduceOperation, members_by_name
 from distops.errors import CollectiveTimeout, DistopsError, PeerLostError
-from distops.transport import failures
+from distops.transport import failures, survivors
 from distops.transport.contract import Counts
 from distops.transport.rendezvous import Meeting
 
@@ -34,7 +35,7 @@ class SharedMemory:
     def __init__(self, meeting: Meeting, *, crowded: bool = False) -> None:
         """Join `meeting`. `crowded` says that ranks outside it compete for the members' cores."""
         self.rank, self.size = meeting.rank, meeting.size
-        self._key = meeting.key
+        self.key = meeting.key
         self._groups_made: Counter[tuple[int, ...]] = Counter()
         self._channel = meeting.join()
         # Launchers pin ranks, so one rank's affinity does not tell how many cores the job has.
@@ -52,6 +53,9 @@ class SharedMemory:
 
     def express(self, gate: Gate) -> Express:
         return Express(self._channel, gate, _EXPRESS_OPS, ReduceOperation)
+
+    def enter(self, call: str) -> None:
+        self._channel.enter(call)
 
     def agree(self, signature: bytes, note: bytes) -> list[bytes] | None:
         notes: list[bytes] = []
@@ -90,47 +94,79 @@ class SharedMemory:
             raise error
         members = tuple(members)
         self._groups_made[members] += 1
-        meeting = Meeting(
-            key=f"{self._key}/{members}#{self._groups_made[members]}",
-            rank=members.index(self.rank),
-            size=len(members),
-            timeout=self.timeout,
-            has_left=lambda rank: self._has_left(members[rank]),
-        )
         try:
-            return SharedMemory(meeting, crowded=self._channel.crowded)
+            return self._join(members, f"{members}#{self._groups_made[members]}", self._has_left)
         except _ParentBroken as broken:
             raise broken.__cause__ or broken from None
-        except (PeerLostError, CollectiveTimeout) as error:
-            raise failures.no_group(error, members, self.timeout) from None
 
-    def abandon(self) -> None:
-        self._channel.fail(Fault.ABANDONED, [self.rank])
+    def shrink(self) -> tuple["SharedMemory", list[int]]:
+        self._check_process()
+        # The loss may have been seen only on another communicator.
+        if gone := [rank for rank in range(self.size) if survivors.is_gone(self._channel, rank)]:
+            self._channel.fail(Fault.LOST, gone)
+        if self._channel.failure() is None:
+            raise DistopsError("no rank has been lost. Call shrink() after a PeerLostError.")
+        is_gone = partial(survivors.is_gone, self._channel)
+        return survivors.regroup(
+            self._channel,
+            self.size,
+            lambda members, attempt: self._join(members, f"survivors#{attempt}", is_gone),
+        )
+
+    def abandon(self, *, aborting: bool = False) -> None:
+        self._channel.fail(Fault.ABORTED if aborting else Fault.ABANDONED, [self.rank])
 
     def close(self) -> None:
         self._channel.close()
 
+    def _join(
+        self, members: Sequence[int], name: str, has_left: Callable[[int], bool]
+    ) -> "SharedMemory":
+        meeting = Meeting(
+            key=f"{self.key}/{name}",
+            rank=members.index(self.rank),
+            size=len(members),
+            timeout=self.timeout,
+            has_left=lambda rank: has_left(members[rank]),
+        )
+        try:
+            return SharedMemory(meeting, crowded=self._channel.crowded)
+        except (PeerLostError, CollectiveTimeout) as error:
+            raise failures.no_group(error, members, self.timeout) from None
+
     def _has_left(self, rank: int) -> bool:
         if error := self._failure():  # the missing members will raise it too, and not come
             raise _ParentBroken from error
-        return self._channel.presence(rank) is not Presence.ATTACHED
+        return survivors.is_gone(self._channel, rank)
 
     def _agreed(self, verdict: bool | None) -> bool:
         if verdict is None and (error := self._failure()):
             raise error
         return bool(verdict)
 
-    def _failure(self) -> DistopsError | None:
+    def _check_process(self) -> None:
         if self._channel.inherited_by_fork():
-            return DistopsError(
+            raise DistopsError(
                 "this process is a forked child of the rank, and cannot use its communicator. "
                 "Make the call in the parent."
             )
-        failure = self._channel.failure()
+
+    def _failure(self) -> DistopsError | None:
+        self._check_process()
+        channel = self._channel
+        failure = channel.failure()
         if failure is None:
             return None
         if failure.fault is Fault.TIMEOUT:
-            return failures.timed_out(failure.culprits, failure.waited)
+            doings = [
+                failures.describe_doing(
+                    channel.presence(rank), channel.activity(rank), late=rank in failure.culprits
+                )
+                for rank in range(self.size)
+            ]
+            return failures.timed_out(failure.culprits, failure.waited, doings)
+        if failure.fault is Fault.ABORTED:
+            return failures.aborted(failure.culprits)
         if failure.fault is Fault.ABANDONED:
             return failures.abandoned(failure.culprits)
         return failures.lost({rank: self._channel.presence(rank) for rank in failure.culprits})

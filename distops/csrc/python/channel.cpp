@@ -2,6 +2,7 @@
 // whether the ranks agreed, or None if the channel is broken.
 
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
 #include "python/caller.h"
@@ -106,7 +107,8 @@ void bind_channel(nb::module_& module) {
   nb::enum_<Fault>(module, "Fault")
       .value("LOST", Fault::Lost)
       .value("TIMEOUT", Fault::Timeout)
-      .value("ABANDONED", Fault::Abandoned);
+      .value("ABANDONED", Fault::Abandoned)
+      .value("ABORTED", Fault::Aborted);
   nb::enum_<Presence>(module, "Presence")
       .value("EXPECTED", Presence::Expected)
       .value("ATTACHED", Presence::Attached)
@@ -118,6 +120,10 @@ void bind_channel(nb::module_& module) {
       .def_ro("waited", &Failure::waited)
       .def_ro("culprits", &Failure::culprits);
 
+  nb::class_<Activity>(module, "Activity")
+      .def_ro("call", &Activity::call)
+      .def_ro("seconds_ago", &Activity::seconds_ago);
+
   nb::class_<Channel>(module, "Channel")
       .def(nb::init<int, int, int>())
       .def_rw("timeout", &Channel::timeout)
@@ -126,6 +132,15 @@ void bind_channel(nb::module_& module) {
       .def("failure", &Channel::failure)
       .def("presence", &Channel::presence)
       .def("inherited_by_fork", &Channel::inherited_by_fork)
+      .def("enter",
+           [](Channel& channel, const std::string& call) {
+             CallName name{};
+             call.copy(name.data(), name.size());
+             channel.enter(name);
+           })
+      .def("activity", &Channel::activity)
+      .def("answer_roll_call", &Channel::answer_roll_call)
+      .def("roll_call", &Channel::roll_call)
       .def("close", &Channel::close)
       .def("agree", agree)
       .def("allreduce",

@@ -36,6 +36,10 @@ enum class Call {
   Alltoall
 };
 
+constexpr CallName kCallNames[] = {{"barrier"},        {"allreduce"}, {"allreduce"}, {"reduce"},
+                                   {"reduce_scatter"}, {"scan"},      {"allgather"}, {"gather"},
+                                   {"broadcast"},      {"scatter"},   {"alltoall"}};
+
 nb::object declined() { return nb::borrow(Py_NotImplemented); }
 
 Signature layout_of(DType dtype, Shape shape) {
@@ -124,7 +128,7 @@ class Express {
         bounds_(size_ + 1) {}
 
   nb::object barrier() {
-    return run(nb::none(), [&](Caller& caller) {
+    return run(Call::Barrier, nb::none(), [&](Caller& caller) {
       return channel_.agree({sign(Signature(), Call::Barrier), 0, 0}, caller);
     });
   }
@@ -134,7 +138,7 @@ class Express {
     if (!x) return out.is_none() ? allreduce_number(object, op) : declined();
     const std::optional<Result> result = result_for(*x, x->shape, out, x->data);
     if (!result) return declined();
-    return run(result->object, [&](Caller& caller) {
+    return run(Call::Allreduce, result->object, [&](Caller& caller) {
       return shm::allreduce(channel_, caller, x->into(result->data, Call::Allreduce));
     });
   }
@@ -144,7 +148,7 @@ class Express {
     if (!x || x->op == ReduceOp::Avg || !exclusive.is(Py_False)) return declined();
     const std::optional<Result> result = result_for(*x, x->shape, out, x->data);
     if (!result) return declined();
-    return run(result->object, [&](Caller& caller) {
+    return run(Call::Scan, result->object, [&](Caller& caller) {
       return shm::scan(channel_, caller, x->into(result->data, Call::Scan), me_ + 1);
     });
   }
@@ -156,7 +160,7 @@ class Express {
     const std::optional<Result> result =
         *root == me_ ? result_for(*x, x->shape, out, x->data) : nothing();
     if (!result) return declined();
-    return run(result->object, [&](Caller& caller) {
+    return run(Call::Reduce, result->object, [&](Caller& caller) {
       for (int rank = 0; rank <= size_; ++rank) bounds_[rank] = rank > *root ? x->bytes : 0;
       return shm::reduce_scatter(channel_, caller, x->into(result->data, Call::Reduce, *root),
                                  bounds_);
@@ -171,7 +175,7 @@ class Express {
     const std::optional<Result> result =
         result_for(*x, piece_shape(*x), out, x->data + me_ * piece);
     if (!result) return declined();
-    return run(result->object, [&](Caller& caller) {
+    return run(Call::ReduceScatter, result->object, [&](Caller& caller) {
       for (int rank = 0; rank <= size_; ++rank) bounds_[rank] = rank * piece;
       return shm::reduce_scatter(channel_, caller, x->into(result->data, Call::ReduceScatter),
                                  bounds_);
@@ -204,7 +208,7 @@ class Express {
     // In place is safe: a chunk is overwritten only after it has been staged.
     const std::optional<Result> result = result_for(*x, x->shape, out, x->data);
     if (!result) return declined();
-    return run(result->object, [&](Caller& caller) {
+    return run(Call::Alltoall, result->object, [&](Caller& caller) {
       cut(outgoing_, x->data, x->bytes / size_);
       cut(incoming_, result->data, x->bytes / size_);
       Move move(channel_, caller, outgoing_);
@@ -250,8 +254,9 @@ class Express {
 
   // The scratch vectors may be used only inside `pump`, behind the gate.
   template <class Pump>
-  bool completes(Pump pump) {
+  bool completes(Call call, Pump pump) {
     if (!channel_.usable() || !gate_.enter()) return false;
+    channel_.enter(kCallNames[static_cast<int>(call)]);
     PythonCaller caller;
     const Status status = pump(caller);
     caller.hold_gil();
@@ -260,8 +265,8 @@ class Express {
   }
 
   template <class Pump>
-  nb::object run(const nb::object& result, Pump pump) {
-    return completes(pump) ? result : declined();
+  nb::object run(Call call, const nb::object& result, Pump pump) {
+    return completes(call, pump) ? result : declined();
   }
 
   template <class Number>
@@ -269,7 +274,8 @@ class Express {
     char* const data = reinterpret_cast<char*>(&number);
     const Folding folding{sign(layout_of(dtype, {}), call, static_cast<int>(op)),
                           loops().find_fold(dtype, op), data, data, sizeof(number)};
-    return completes([&](Caller& caller) { return shm::allreduce(channel_, caller, folding); });
+    return completes(call,
+                     [&](Caller& caller) { return shm::allreduce(channel_, caller, folding); });
   }
 
   nb::object allreduce_number(nb::handle object, nb::handle op_object) {
@@ -296,7 +302,7 @@ class Express {
     const std::optional<Result> result =
         receives ? result_for(*x, shape, out, x->data - me_ * x->bytes) : nothing();
     if (!result) return declined();
-    return run(result->object, [&](Caller& caller) {
+    return run(call, result->object, [&](Caller& caller) {
       const Piece outgoing{x->data, x->bytes};
       cut(incoming_, result->data, receives ? x->bytes : 0);
       Move move(channel_, caller, {&outgoing, 1});
@@ -323,7 +329,7 @@ class Express {
     const std::optional<Result> result =
         result_for(*x, shape, out, x->data + (scatters ? me_ * bytes : 0));
     if (!result) return declined();
-    return run(result->object, [&](Caller& caller) {
+    return run(call, result->object, [&](Caller& caller) {
       auto& description = *reinterpret_cast<Description*>(channel_.next().description);
       description.type_number = x->descr->type_num;
       description.ndim = static_cast<int>(shape.size());
@@ -341,7 +347,7 @@ class Express {
     const std::optional<Plain> given = Plain::writable(out);
     if (!given && !out.is_none()) return declined();
     nb::object result = nb::borrow(out);
-    return run(result, [&](PythonCaller& caller) {
+    return run(call, result, [&](PythonCaller& caller) {
       cut(outgoing_, nullptr, 0);
       Move move(channel_, caller, lanes(call));
       const uint64_t layout = given ? layout_of(given->dtype, given->shape).on(Route::Express) : 0;

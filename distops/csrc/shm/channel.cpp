@@ -5,8 +5,10 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include <bit>
 #include <chrono>
 #include <climits>
+#include <cstring>
 
 namespace distops::shm {
 namespace {
@@ -24,6 +26,17 @@ constexpr int kCrowdedYields = 16;
 // How often a sleeper looks for dead peers, signals and the deadline.
 constexpr timespec kTick{0, 20'000'000};
 
+// A transfer that never has to sleep looks for signals this often. Each look takes the GIL.
+constexpr double kAskEverySeconds = 0.05;
+constexpr uint64_t kStepsPerClockReading = 16;
+
+// Good to a few milliseconds, and a quarter of the cost of the exact clock.
+double coarse_seconds() {
+  timespec now;
+  clock_gettime(CLOCK_MONOTONIC_COARSE, &now);
+  return static_cast<double>(now.tv_sec) + static_cast<double>(now.tv_nsec) * 1e-9;
+}
+
 void relax() {
 #ifdef __x86_64__
   __builtin_ia32_pause();
@@ -37,7 +50,26 @@ void relax() {
 Channel::Channel(int fd, int rank, int size)
     : rank_(rank), size_(size), segment_(fd, size), lifeline_(segment_.seat(rank)) {}
 
+using CallWords = std::array<uint64_t, sizeof(CallName) / 8>;
+
+void Channel::enter(const CallName& call) {
+  if (!usable()) return;
+  Seat& seat = segment_.seat(rank_);
+  const auto words = std::bit_cast<CallWords>(call);
+  for (size_t i = 0; i < words.size(); ++i) seat.call[i].store(words[i], std::memory_order_relaxed);
+  seat.called_at.store(coarse_seconds(), std::memory_order_relaxed);
+}
+
+Activity Channel::activity(int rank) const {
+  const Seat& seat = segment_.seat(rank);
+  CallWords words;
+  for (size_t i = 0; i < words.size(); ++i) words[i] = seat.call[i];
+  const auto call = std::bit_cast<CallName>(words);
+  return {{call.data(), strnlen(call.data(), call.size())}, coarse_seconds() - seat.called_at};
+}
+
 Status Channel::agree(const Claim& claim, Caller& caller) {
+  first_step_ = step_;
   next().claim = claim;
   if (Status status = step(caller); status != Status::Ok) return status;
   Status verdict = Status::Ok;
@@ -52,6 +84,7 @@ Status Channel::agree(const Claim& claim, Caller& caller) {
 
 Status Channel::step(Caller& caller) {
   if (broken()) return Status::Broken;
+  if (time_to_ask() && stops(caller)) return Status::Interrupted;
   ++step_;
   awaited_ = 0;
   posted(rank_).step.store(step_, std::memory_order_release);
@@ -61,6 +94,22 @@ Status Channel::step(Caller& caller) {
   // Nobody can go on before all have arrived, so only then is there anybody to wake.
   wake(step_);
   return Status::Ok;
+}
+
+bool Channel::time_to_ask() {
+  const uint64_t steps = step_ - first_step_;
+  if (steps == 0 || steps % kStepsPerClockReading != 0) return false;
+  const double now = coarse_seconds();
+  if (steps == kStepsPerClockReading) asked_at_ = now;
+  if (now - asked_at_ < kAskEverySeconds) return false;
+  asked_at_ = now;
+  return true;
+}
+
+bool Channel::stops(Caller& caller) {
+  if (!caller.wants_to_stop()) return false;
+  fail(Fault::Abandoned, {rank_});
+  return true;
 }
 
 bool Channel::all_arrived() {
@@ -106,10 +155,7 @@ Status Channel::sleep(Caller& caller) {
     if (!broken()) syscall(SYS_futex, &sleeping, FUTEX_WAIT, 1, &kTick, nullptr, 0);
     if (all_arrived()) return Status::Ok;
 
-    if (caller.wants_to_stop()) {
-      fail(Fault::Abandoned, {rank_});
-      return Status::Interrupted;
-    }
+    if (stops(caller)) return Status::Interrupted;
     const std::vector<int> gone =
         ranks_where([this](int rank) { return presence(rank) >= Presence::Closed; });
     // Looked at after the deaths: a rank may have finished this step and then left.

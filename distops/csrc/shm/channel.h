@@ -3,6 +3,7 @@
 #pragma once
 
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "shm/lifeline.h"
@@ -54,6 +55,11 @@ struct Failure {
   std::vector<int> culprits;
 };
 
+struct Activity {
+  std::string call;  // empty before the first
+  double seconds_ago;
+};
+
 class Channel {
  public:
   Channel(int fd, int rank, int size);
@@ -67,6 +73,10 @@ class Channel {
   bool usable() const { return !inherited_by_fork() && !broken(); }
   bool inherited_by_fork() const { return lifeline_.inherited_by_fork(); }
 
+  // What each rank last did, for the report of a timeout.
+  void enter(const CallName& call);
+  Activity activity(int rank) const;
+
   // The first step of a collective, which compares signatures, and the later ones.
   Status agree(const Claim& claim, Caller& caller);
   Status step(Caller& caller);
@@ -76,6 +86,10 @@ class Channel {
   std::optional<Failure> failure() const;
   Presence presence(int rank) const { return probe(segment_.seat(rank)); }
   void close();
+
+  // These work on a broken channel.
+  void answer_roll_call(uint32_t number) { segment_.seat(rank_).roll_call = number; }
+  uint32_t roll_call(int rank) const { return segment_.seat(rank).roll_call; }
 
   double timeout = 600;  // seconds, for each step
   bool crowded = true;   // ranks outnumber cores, so a waiting rank must give up its own
@@ -87,6 +101,8 @@ class Channel {
     return posted(rank).step.load(std::memory_order_acquire) == step_;
   }
   bool all_arrived();
+  bool time_to_ask();
+  bool stops(Caller& caller);
   bool spin(Caller& caller);
   Status sleep(Caller& caller);
   void wake(uint64_t step);
@@ -97,6 +113,8 @@ class Channel {
   Segment segment_;
   Lifeline lifeline_;
   uint64_t step_ = 0;
+  uint64_t first_step_ = 0;  // of the current collective
+  double asked_at_ = 0;
   int awaited_ = 0;  // the ranks below this one have posted the current step
 };
 

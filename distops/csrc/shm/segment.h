@@ -4,6 +4,7 @@
 
 #include <pthread.h>
 
+#include <array>
 #include <atomic>
 #include <bitset>
 #include <cstddef>
@@ -17,8 +18,10 @@ constexpr size_t kLinePair = 128;  // processors prefetch a line's neighbour
 constexpr size_t kPage = 4096;
 constexpr size_t kSlotBytes = size_t{1} << 20;
 
-enum class Fault : uint32_t { None, Lost, Timeout, Abandoned };
+enum class Fault : uint32_t { None, Lost, Timeout, Abandoned, Aborted };
 enum class Presence : uint32_t { Expected, Attached, Closed, Dead };
+
+using CallName = std::array<char, 24>;
 
 struct alignas(kPage) Header {
   // The rank whose seat describes the first failure, plus one. It is never cleared.
@@ -34,6 +37,11 @@ struct alignas(kLinePair) Seat {
   Fault fault;
   double waited;
   std::bitset<kMaxRanks> culprits;
+  // The last roll call that this rank answered, while the survivors of a loss find each other.
+  std::atomic<uint32_t> roll_call;
+  // The name of its latest call and when that began. Peers read them only after a timeout.
+  alignas(kLinePair) std::atomic<uint64_t> call[sizeof(CallName) / 8];
+  std::atomic<double> called_at;
 };
 
 // What a rank says of its call beside the data.
