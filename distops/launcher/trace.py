@@ -1,0 +1,155 @@
+"""Merging the ranks' records into one Chrome trace, and saying who kept whom waiting.
+
+No collective moves data before all its members have entered it. So a rank waits until the last of
+them enters, and that one is the cause.
+"""
+
+import json
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from time import monotonic_ns
+from typing import Any
+
+from distops.comm.tracing import KEPT_CALLS, Entry, Log, logs
+from distops.errors import name_ranks
+
+_ROWS = 16  # in each part of the summary; the trace has the rest
+
+Event = dict[str, Any]
+
+
+def merge(folder: Path, file: Path) -> str:
+    """Write the trace of the job that recorded in `folder`, which has ended. Return a summary."""
+    job = _Job(logs(folder))
+    with file.open("w") as trace:
+        trace.write('{"traceEvents": [')
+        for count, event in enumerate(job.events()):
+            trace.write((",\n" if count else "\n") + json.dumps(event))
+        trace.write("\n]}\n")
+    if not job.accounts:
+        return f"The trace in {file} is empty: no rank called a collective."
+    return "\n".join([f"Trace written to {file}. Open it at ui.perfetto.dev.", *job.summary()])
+
+
+@dataclass(slots=True)
+class _Call:
+    """What the members' entries say together."""
+
+    entered: int = 0  # a bit for each rank of the job
+    last: int = 0  # the rank
+    last_start: int = 0
+    last_end: int = 0
+
+
+@dataclass
+class _Account:
+    """A rank's totals, in nanoseconds."""
+
+    calls: int = 0
+    waiting: int = 0
+    moving: int = 0
+    caused: Counter[str] = field(default_factory=Counter)  # others' waiting, by their call
+
+
+class _Job:
+    """Reads the logs twice, one at a time, so that memory does not grow with the ranks."""
+
+    def __init__(self, logs: list[Log]) -> None:
+        self.accounts: defaultdict[int, _Account] = defaultdict(_Account)
+        self._logs = logs
+        self._now = monotonic_ns()
+        self._origin = min((log.opened for log in logs), default=0)
+        self._calls: defaultdict[tuple[str, int], _Call] = defaultdict(_Call)
+        self._kept_since: dict[int, int] = {}  # for each rank whose oldest calls were overwritten
+        self._mishaps: defaultdict[str, set[int]] = defaultdict(set)
+        for log in logs:
+            entries = log.entries()
+            if entries and log.is_full():
+                self._kept_since[log.rank] = entries[0].start
+            for entry in entries:
+                call = self._calls[entry.member.comm, entry.order]
+                call.entered |= 1 << entry.member.rank
+                call.last_end = max(call.last_end, entry.end or 0)
+                if entry.start > call.last_start:
+                    call.last, call.last_start = entry.member.rank, entry.start
+
+    def events(self) -> Iterator[Event]:
+        """Yield the trace's events, and add up the accounts on the way."""
+        for pid, log in enumerate(self._logs, 1):
+            label = {"name": f"rank {log.rank}"}
+            yield {"ph": "M", "pid": pid, "name": "process_name", "args": label}
+            for entry in log.entries():
+                for name, start, end, details in self._spans(log, entry):
+                    yield {
+                        "ph": "X",
+                        "pid": pid,
+                        "tid": entry.thread,
+                        "name": name,
+                        "ts": (start - self._origin) / 1000,
+                        "dur": (end - start) / 1000,
+                        "args": details,
+                    }
+
+    def _spans(self, log: Log, entry: Entry) -> Iterator[tuple[str, int, int, dict[str, Any]]]:
+        call, members = self._calls[entry.member.comm, entry.order], entry.member.world_ranks
+        end = entry.end or self._presumed_end(log, entry, call)
+        details: dict[str, Any] = {"at": entry.site, "call": entry.order, "ranks": str([*members])}
+        if entry.nbytes:
+            details["bytes"] = entry.nbytes
+        if entry.error or not entry.end:
+            details["outcome"] = entry.error or "unfinished"
+        yield entry.name, entry.start, end, details
+
+        account, place = self.accounts[log.rank], f"{entry.name} at {entry.site}"
+        account.calls += 1
+        if not entry.end:
+            self._mishaps[f"ended inside {place}"].add(log.rank)
+        missing = [rank for rank in members if not call.entered >> rank & 1]
+        absent = [rank for rank in missing if self._kept_since.get(rank, 0) <= entry.start]
+        if absent:
+            self._mishaps[f"never entered {place}"].update(absent)
+        elif missing:  # their entries were overwritten, so the call cannot be divided
+            return
+
+        late = absent or [call.last]
+        waited_until = end if absent else min(call.last_start, end)
+        if waited := waited_until - entry.start:
+            yield "waiting", entry.start, waited_until, {"for": name_ranks(late)}
+            account.waiting += waited
+            for rank in late:
+                self.accounts[rank].caused[place] += waited // len(late)
+        if end > waited_until and "outcome" not in details:
+            yield "moving data", waited_until, end, {}
+            account.moving += end - waited_until
+
+    def _presumed_end(self, log: Log, entry: Entry, call: _Call) -> int:
+        """Return the first sign that a process had died: a peer gave up, or the job was over."""
+        restarts = [other.opened for other in self._logs if other.rank == log.rank]
+        signs = [call.last_end, *restarts, self._now]
+        return min(time for time in signs if time > entry.start)
+
+    def summary(self) -> Iterator[str]:
+        worst = sorted(self.accounts, key=lambda rank: -self.accounts[rank].caused.total())
+        yield "  rank    calls      waiting  moving data  kept others waiting"
+        for rank in sorted(worst[:_ROWS]):
+            own = self.accounts[rank]
+            waiting, moving, caused = map(_seconds, (own.waiting, own.moving, own.caused.total()))
+            yield f"  {rank:4} {own.calls:8} {waiting:>12} {moving:>12} {caused:>20}"
+        if len(worst) > _ROWS:
+            yield f"  and {len(worst) - _ROWS} more, which kept the others waiting less"
+        if self._kept_since:
+            yield f"Only the last {KEPT_CALLS:,} calls of each rank are kept and counted."
+        causes = self.accounts[worst[0]].caused
+        for place, time in causes.most_common(1):
+            yield (
+                f"Rank {worst[0]} kept the others waiting longest: {_seconds(causes.total())}, "
+                f"of which {_seconds(time)} in {place}."
+            )
+        for mishap, ranks in list(self._mishaps.items())[:_ROWS]:
+            yield f"{name_ranks(sorted(ranks)).capitalize()} {mishap}."
+
+
+def _seconds(nanoseconds: int) -> str:
+    return f"{nanoseconds / 1e9:.4f} s"
