@@ -10,15 +10,10 @@ from pathlib import Path
 import pytest
 
 from distops.testing import marks, verdict
-from distops.testing.messages import Address, Task
+from distops.testing.messages import Task, Warned, address_of
 from distops.testing.pool import Pool
 
 _NAME_LENGTH = 30  # of a test's name in its temporary directory, as in pytest
-
-
-def _address(item: pytest.Item) -> Address:
-    file = item.getparent(pytest.Module)
-    return Address((file or item).path, item.nodeid)
 
 
 def _successors(items: list[pytest.Item]) -> dict[pytest.Item, pytest.Item]:
@@ -70,14 +65,17 @@ class Dispatcher:
         if size not in self._pools:
             self._pools[size] = Pool(self._config, size, self._temporary)
         successor = self._successors.get(item)
-        following = _address(successor) if successor else None
+        following = address_of(successor) if successor else None
         record = self._pools[size].run(
-            Task(_address(item), following, settings, self._name_tmp_path(item))
+            Task(address_of(item), following, settings, self._name_tmp_path(item))
         )
         reports = verdict.reports(item, record, settings.timeout)
-        if following is None or not record.started or any(report.failed for report in reports):
+        if following is None or not record.is_intact() or any(report.failed for report in reports):
             self._pools.pop(size).close()
-        for text, category, filename, lineno in record.warnings:
+        line = (item.location[1] or 0) + 1
+        overruled = verdict.overruled(record, settings.timeout)
+        notes = [Warned(text, UserWarning, str(item.path), line) for text in overruled]
+        for text, category, filename, lineno in [*record.warnings, *notes]:
             message = warnings.WarningMessage(category(text), category, filename, lineno)
             item.ihook.pytest_warning_recorded.call_historic(
                 kwargs={

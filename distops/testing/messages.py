@@ -4,6 +4,8 @@ import signal
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import pytest
+
 from distops.testing.marks import Settings
 
 STACK_SIGNAL = signal.SIGRTMAX  # makes a rank print its stack; tests are unlikely to use it
@@ -20,6 +22,12 @@ class Invocation(NamedTuple):
 class Address(NamedTuple):
     file: Path
     nodeid: str
+
+
+def address_of(item: pytest.Item) -> Address:
+    file = item.getparent(pytest.Module) or item
+    # Not the item's own id, to which xdist adds its group.
+    return Address(file.path, f"{(item.parent or file).nodeid}::{item.name}")
 
 
 class Task(NamedTuple):
@@ -47,6 +55,10 @@ class Warned(NamedTuple):
     category: type[Warning]
     filename: str
     lineno: int
+
+
+class Struck(NamedTuple):
+    """The test has killed or frozen the rank on purpose."""
 
 
 class Finished(NamedTuple):

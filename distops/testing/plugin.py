@@ -23,16 +23,24 @@ def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", marks.HELP)
 
 
-@pytest.fixture
-def comm(request: pytest.FixtureRequest) -> "distops.Communicator":
-    """A fresh communicator. The test runs in every rank: two, or as many as `ranks` says."""
-    if IS_RANK not in request.config.stash:
-        pytest.fail(
-            "comm was requested after the test had begun outside any rank. "
-            "Name it as an argument, or add @pytest.mark.ranks(2).",
-            pytrace=False,
-        )
-    return distops.init()
+class _Fixtures:
+    @pytest.fixture
+    def comm(self, request: pytest.FixtureRequest) -> "distops.Communicator":
+        """A fresh communicator. The test runs in two ranks, or as many as `ranks` says."""
+        if IS_RANK not in request.config.stash:
+            pytest.fail(
+                "comm was requested after the test had begun outside any rank. "
+                "Name it as an argument, or add @pytest.mark.ranks(2).",
+                pytrace=False,
+            )
+        return distops.init()
+
+
+def pytest_addoption(pluginmanager: pytest.PytestPluginManager) -> None:
+    """Offer `comm` as this plugin is loaded, unless that would hide an earlier plugin's."""
+    others = (getattr(plugin, "comm", None) for plugin in pluginmanager.get_plugins())
+    if not any(isinstance(other, type(_Fixtures.comm)) for other in others):
+        pluginmanager.register(_Fixtures(), "distops-fixtures")
 
 
 @pytest.hookimpl(trylast=True)
@@ -54,7 +62,10 @@ def pytest_runtest_protocol(item: pytest.Item, nextitem: pytest.Item | None) -> 
 
 
 @pytest.hookimpl(wrapper=True, trylast=True)
-def pytest_sessionfinish(session: pytest.Session) -> Generator[None, None, None]:
-    if dispatcher := session.config.stash.get(_DISPATCHER, None):
-        dispatcher.close()
-    return (yield)
+def pytest_runtestloop(session: pytest.Session) -> Generator[None, object, object]:
+    """End the ranks before pytest-cov, which wraps this, gathers their data."""
+    try:
+        return (yield)
+    finally:
+        if dispatcher := session.config.stash.get(_DISPATCHER, None):
+            dispatcher.close()

@@ -45,7 +45,7 @@ class Pool:
             self._record.output[rank, stream] += lines
 
     def run(self, task: messages.Task) -> Record:
-        """Run a test to its end, its timeout, or shortly after its first failure."""
+        """Run a test to its end, its timeout, or shortly after its first failure or skip."""
         record = self._record = Record(self._size)
         self._busy = set(range(self._size))
         self._ranks.send(pickle.dumps(task))
@@ -55,13 +55,14 @@ class Pool:
         while self._busy and (left := min(deadline, give_up) - time.monotonic()) > 0:
             for event in self._ranks.poll(left):
                 if isinstance(event, Exited):
-                    record.exits.append(event)
+                    if event.rank not in record.struck:
+                        record.exits.append(event)
                     self._busy.discard(event.rank)
                 elif isinstance(event, Message):
                     self._hear(event.rank, pickle.loads(event.body))
             if record.started:
                 deadline = record.started + allowance
-            if give_up == math.inf and record.failed_ranks() - self._busy:
+            if give_up == math.inf and record.deciding_ranks() - self._busy:
                 give_up = time.monotonic() + GRACE_SECONDS
         for rank in range(self._size):
             self._ranks.flush_output(rank)
@@ -82,7 +83,9 @@ class Pool:
         elif isinstance(message, messages.Warned):
             record.warnings[message] = None
         else:
-            self._busy.remove(rank)
+            if isinstance(message, messages.Struck):
+                record.struck.add(rank)
+            self._busy.discard(rank)
 
     def _wait(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds

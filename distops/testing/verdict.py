@@ -35,6 +35,7 @@ class Record:
         self.started = 0.0  # when the first rank began, by the monotonic clock
         self.entries: list[_Entry] = []
         self.exits: list[Exited] = []
+        self.struck: set[int] = set()  # killed or frozen on purpose
         self.unfinished: list[int] = []
         self.output: dict[tuple[int, int], bytearray] = defaultdict(bytearray)
         self.warnings: dict[messages.Warned, None] = {}  # in order, each once
@@ -42,10 +43,17 @@ class Record:
     def add(self, rank: int, report: pytest.TestReport, is_echo: bool) -> None:
         self.entries.append(_Entry(rank, report, is_echo))
 
-    def failed_ranks(self) -> set[int]:
+    def is_intact(self) -> bool:
+        """Tell whether every rank is waiting for another test."""
+        return bool(self.started) and not (self.exits or self.struck or self.unfinished)
+
+    def skipping_ranks(self) -> set[int]:
+        return {e.rank for e in self.entries if _is_skip(e.report)}
+
+    def deciding_ranks(self) -> set[int]:
         """Return the ranks whose end settles the test's outcome."""
         raised = {e.rank for e in self.entries if e.report.failed and not _is_weak(e)}
-        return raised | {event.rank for event in self.exits}
+        return raised | self.skipping_ranks() | {event.rank for event in self.exits}
 
     def phase_of(self, rank: int) -> When:
         """Return the phase that `rank` was last in."""
@@ -53,6 +61,10 @@ class Record:
         if not reports:
             return "setup"
         return "call" if reports[-1].when == "setup" and reports[-1].passed else "teardown"
+
+
+def _is_skip(report: pytest.TestReport) -> bool:
+    return report.skipped and report.when != "teardown" and not hasattr(report, "wasxfail")
 
 
 def _is_weak(entry: _Entry) -> bool:
@@ -86,9 +98,25 @@ def _failures(record: Record, timeout: float) -> list[_Failure]:
             fate = f"did not start within {messages.START_SECONDS:g} s"
         when = record.phase_of(late[0])
         failures.append(_Failure(when, f"{name_ranks(late)} of {record.size} {fate}"))
+    if len(record.struck) == record.size:
+        fate = "every rank was killed or frozen on purpose, so none finished the test"
+        failures.append(_Failure(record.phase_of(0), fate))
     if failures or not any(entry.report.skipped for entry in record.entries):
         failures += [_describe(entry, record.size) for entry in failed if _is_weak(entry)]
     return failures
+
+
+def _is_cut_short_by_skip(record: Record) -> bool:
+    """Tell whether some ranks skipped and left the others to fail in any way but a crash."""
+    return 0 < len(record.skipping_ranks()) < record.size and not record.exits
+
+
+def overruled(record: Record, timeout: float) -> list[str]:
+    """Return a warning of the failure that a skip would otherwise hide, if there is one."""
+    if not _is_cut_short_by_skip(record):
+        return []
+    skip = f"{name_ranks(sorted(record.skipping_ranks()))} skipped the test"
+    return [f"{skip}, which hides: {each.summary}" for each in _failures(record, timeout)[:1]]
 
 
 def _join(failures: list[_Failure]) -> str:
@@ -127,17 +155,16 @@ def new_report(item: pytest.Item, when: When, failure: str | None = None) -> pyt
 
 def reports(item: pytest.Item, record: Record, timeout: float) -> list[pytest.TestReport]:
     """Return the reports that pytest would have made, had the ranks been one process."""
-    failures = _failures(record, timeout)
+    failures = [] if _is_cut_short_by_skip(record) else _failures(record, timeout)
+    may_skip = not failures or failures[0].when == "teardown"
     sections = _sections(record)
     merged: list[pytest.TestReport] = []
     for when in _PHASES:
         if when == "call" and not merged[0].passed:
             continue
         entries = [entry for entry in record.entries if entry.report.when == when]
-        entries.sort(key=lambda entry: (not entry.report.skipped, entry.is_echo, entry.rank))
-        sound = [
-            e.report for e in entries if e.report.passed or (e.report.skipped and not failures)
-        ]
+        entries.sort(key=lambda e: (not _is_skip(e.report), e.report.passed, e.is_echo, e.rank))
+        sound = [e.report for e in entries if e.report.passed or (e.report.skipped and may_skip)]
         if failures and failures[0].when == when:
             report = new_report(item, when, _join(failures))
         else:

@@ -15,7 +15,7 @@ import distops
 from distops import job
 from distops.comm import world
 from distops.launcher.channel import RankEnd
-from distops.testing import messages, plugin
+from distops.testing import faults, messages, neighbours, plugin
 from distops.testing.messages import Address, Invocation, Task
 
 # Choosing tests and reporting on them is the business of the session that started this one.
@@ -23,8 +23,10 @@ _OPTIONS = {
     "capture": "no",  # the launcher reads the streams, so that a crash loses nothing
     "cacheclear": False,
     "dist": "no",
+    "distload": False,
     "keyword": "",
     "lf": False,
+    "log_file": os.devnull,
     "markexpr": "",
     "maxfail": 0,
     "numprocesses": 0,
@@ -34,6 +36,7 @@ _OPTIONS = {
     "trace": False,
     "usepdb": False,
     "xmlpath": None,
+    **neighbours.COVERAGE_OPTIONS,
 }
 _CACHE_WRITERS = ("lfplugin", "nfplugin")
 
@@ -75,7 +78,7 @@ class _Collection:
             session.config.hook.pytest_collection_modifyitems(
                 session=session, config=session.config, items=list(items)
             )
-            self._items |= {Address(file.path, item.nodeid): item for item in items}
+            self._items |= {messages.address_of(item): item for item in items}
         return self._items.get(address)
 
     def explain_absence(self, address: Address) -> str:
@@ -101,7 +104,7 @@ class _Worker:
     def pytest_load_initial_conftests(
         self, early_config: pytest.Config
     ) -> Generator[None, None, None]:
-        early_config.known_args_namespace.capture = _OPTIONS["capture"]
+        vars(early_config.known_args_namespace).update(_OPTIONS)
         return (yield)
 
     @pytest.hookimpl(wrapper=True)
@@ -122,13 +125,19 @@ class _Worker:
             session.config.add_cleanup(nowhere.close)
             reporter._tw = create_terminal_writer(session.config, nowhere)
         manager.register(_SharedFixtures(self))
+        if "PYTEST_XDIST_WORKER" in os.environ:
+            manager.register(neighbours.XdistFixtures())
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
+        coverage = neighbours.RankCoverage(session.config)
+        faults.before_loss += coverage.save, lambda: self._send(messages.Struck())
         while task := pickle.loads(self._launcher.receive()):
             self._task = task
             self._run(session, task)
             self._task = None
+            faults.pending.clear()
+            coverage.save()  # now, since the next test may crash
             self._send(messages.Finished())
         return True
 
@@ -148,6 +157,12 @@ class _Worker:
         item.ihook.pytest_runtest_protocol(item=item, nextitem=following)
         world.leave()  # the test may have replaced its communicator
         return None
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_call(self) -> Generator[None, None, None]:
+        yield
+        if faults.pending:
+            pytest.fail(faults.pending[0].explain_absence(), pytrace=False)
 
     def _refuse(self, task: Task, reason: str) -> None:
         nodeid = task.test.nodeid

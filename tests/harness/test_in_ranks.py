@@ -63,3 +63,13 @@ def test_raises_and_capsys(comm, capsys):
         comm.allreduce(1, ["sum", "max"][comm.rank])
     print(comm.rank)
     assert capsys.readouterr().out == f"{comm.rank}\n"
+
+
+class TestOwnCommBuiltOnOurs:
+    @pytest.fixture
+    def comm(self, comm):
+        with comm.group([1, 0]) as backwards:
+            yield backwards
+
+    def test_runs_on_ranks(self, comm):
+        assert comm.allgather_object(distops.init().rank) == [1, 0]

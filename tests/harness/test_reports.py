@@ -1,12 +1,7 @@
 """What plain pytest reports for suites that use the plugin, and for those that do not."""
 
-import subprocess
-import sys
-import textwrap
-from typing import NamedTuple
-from xml.etree import ElementTree
-
 import pytest
+from harness.suites import run_suite
 
 CONFTEST = """
     import pytest
@@ -23,6 +18,7 @@ CONFTEST = """
 FIRST = """
     import os, signal, time, warnings
     import pytest
+    from distops import PeerLostError, testing
 
     def log(name, text):
         with open(name, "a") as file:
@@ -65,7 +61,7 @@ FIRST = """
     def test_setup(bad_setup): pass
     def test_teardown(bad_teardown): pass
 
-    @pytest.mark.parametrize("i", range(3))
+    @pytest.mark.parametrize("i", range(200))
     def test_reuse(comm, per_module, from_conftest, i):
         log("reused", os.getpid())
         assert comm.allreduce(from_conftest + comm.rank) == 11
@@ -79,6 +75,71 @@ FIRST = """
         if comm.rank == 1:
             pytest.skip()
         raise KeyError("not hidden")
+
+    @pytest.fixture
+    def ends_together(comm):
+        yield
+        comm.barrier()
+
+    def test_skip_into_teardown(comm, ends_together):
+        if comm.rank == 1:
+            pytest.skip()
+        comm.allreduce(1)
+
+    def test_skip_while_a_peer_sleeps(comm):
+        if comm.rank == 1:
+            pytest.skip()
+        time.sleep(600)
+
+    def test_skip_and_crash(comm):
+        if comm.rank == 1:
+            pytest.skip()
+        os._exit(3)
+
+    @pytest.mark.ranks(3)
+    def test_first_in_time(comm):
+        if comm.rank == 2:
+            raise KeyError("first")
+        with pytest.raises(PeerLostError):
+            comm.barrier()
+        raise KeyError("later")
+
+    def test_exit(comm):
+        if comm.rank == 0:
+            os._exit(0)
+
+    @pytest.mark.ranks(2, timeout=0.1)
+    def test_all_hang():
+        time.sleep(600)
+
+    @pytest.mark.xfail(strict=True)
+    def test_unexpected_pass(comm):
+        if comm.rank == 1:
+            with pytest.raises(PeerLostError):
+                comm.barrier()
+
+    def test_no_raise(comm):
+        with pytest.raises(ZeroDivisionError):
+            1 / comm.rank
+
+    def test_kill_uncaught(comm):
+        testing.kill(comm, 1)
+        comm.barrier()
+
+    def test_kill_never_due(comm):
+        testing.kill(comm, 1, after=1)
+        comm.barrier()
+
+    @pytest.mark.ranks(1)
+    def test_kill_all(comm):
+        testing.kill(comm, 0)
+        comm.barrier()
+
+    def test_kill_and_crash(comm):
+        testing.kill(comm, 1)
+        with pytest.raises(PeerLostError):
+            comm.barrier()
+        os.kill(os.getpid(), signal.SIGKILL)
 
     def test_skipped_by_hook(comm):
         raise AssertionError
@@ -126,24 +187,6 @@ NO_RANKS = """
 """
 
 
-class Suite(NamedTuple):
-    directory: object
-    output: str
-    cases: dict  # each test's name to its outcome and text
-
-
-def run_suite(directory, files, *options):
-    for name, source in (files | {"pytest.ini": "[pytest]"}).items():
-        (directory / name).write_text(textwrap.dedent(source))
-    command = [sys.executable, "-m", "pytest", "--junitxml=junit.xml", "--basetemp=temp", *options]
-    result = subprocess.run(command, cwd=directory, capture_output=True, text=True, timeout=120)
-    cases = {}
-    for case in ElementTree.parse(directory / "junit.xml").iter("testcase"):
-        outcomes = [(child.tag, f"{child.text}\n{child.get('message')}") for child in case]
-        [cases[case.get("name")]] = outcomes or [("passed", "")]
-    return Suite(directory, result.stdout, cases)
-
-
 @pytest.fixture(scope="module")
 def suite(tmp_path_factory):
     files = {
@@ -162,7 +205,16 @@ def suite(tmp_path_factory):
         ("test_crash", "failure", "rank 1 of 2 was killed by SIGKILL"),
         ("test_setup", "error", "rank 1 of 2: AssertionError: in setup"),
         ("test_teardown", "error", "rank 1 of 2: AssertionError: in teardown"),
-        ("test_skip_and_failure", "failure", "rank 0 of 2: KeyError: 'not hidden'"),
+        ("test_first_in_time", "failure", "rank 2 of 3: KeyError: 'first'"),
+        ("test_exit", "failure", "rank 0 of 2 exited with code 0"),
+        ("test_all_hang", "failure", "ranks 0 and 1 of 2 did not finish within timeout=0.1 s"),
+        ("test_unexpected_pass", "failure", "rank 0 of 2: [XPASS(strict)]"),
+        ("test_no_raise", "failure", "rank 1 of 2: Failed: DID NOT RAISE"),
+        ("test_skip_and_crash", "failure", "rank 0 of 2 exited with code 3"),
+        ("test_kill_uncaught", "failure", "rank 0 of 2: distops.errors.PeerLostError"),
+        ("test_kill_never_due", "failure", "rank 1 of 2: Failed: the kill of rank 1 never"),
+        ("test_kill_all", "failure", "every rank was killed or frozen on purpose"),
+        ("test_kill_and_crash", "failure", "rank 0 of 2 was killed by SIGKILL"),
         ("test_bad_size", "error", "ValueError: pytest.mark.ranks: the number of ranks must"),
         ("test_bad_option", "error", "TypeError: pytest.mark.ranks: there is no option 'timout'"),
         ("test_late_request", "failure", "comm was requested after the test had begun"),
@@ -184,13 +236,29 @@ def test_hang_names_the_rank_and_shows_its_stack(suite):
 def test_skips_on_one_rank(suite):
     assert "only rank 1 knows" in suite.cases["test_skip"][1]
     skipped = {name for name, (outcome, _) in suite.cases.items() if outcome == "skipped"}
-    assert skipped == {"test_skip", "test_skipped_by_hook", "test_xfail"}
-    assert "2 skipped, 1 xfailed" in suite.output
+    assert skipped == {
+        "test_skip",
+        "test_skip_and_failure",
+        "test_skip_into_teardown",
+        "test_skip_while_a_peer_sleeps",
+        "test_skipped_by_hook",
+        "test_xfail",
+    }
+    assert "5 skipped, 1 xfailed" in suite.output
+    assert "skipped the test, which hides: rank 0 of 2: KeyError: 'not hidden'" in suite.output
+
+
+def test_rank_waiting_in_a_collective_is_released_by_the_failure(suite):
+    text = suite.cases["test_assert"][1]
+    assert text.index("At index 0 diff: 1 != 0") < text.index(
+        "rank 0 of 2: distops.errors.PeerLost"
+    )
+    assert "had to be stopped" not in text
 
 
 def test_the_other_tests_pass(suite):
     assert {name for name, (outcome, _) in suite.cases.items() if outcome == "passed"} == {
-        *(f"test_reuse[{i}]" for i in range(3)),
+        *(f"test_reuse[{i}]" for i in range(200)),
         "test_warning",
         "test_local",
         "test_last_of_the_module",
@@ -210,7 +278,7 @@ def test_output_is_shown_by_rank(suite):
 
 def test_ranks_are_reused_until_a_failure(suite):
     reused = (suite.directory / "reused").read_text().split()
-    assert (len(reused), len(set(reused))) == (6, 2)
+    assert (len(reused), len(set(reused))) == (400, 2)
     assert set(reused).isdisjoint((suite.directory / "failed").read_text().split())
     assert (suite.directory / "module").read_text().split() == ["up", "up", "down", "down"]
 
@@ -257,3 +325,26 @@ def test_suite_that_does_not_use_the_plugin_is_unchanged(tmp_path):
     cases = run_suite(tmp_path, {"test_a.py": source}).cases
     names = ["test_own_fixture", "test_own_parameter[1]", "test_imports"]
     assert cases == dict.fromkeys(names, ("passed", ""))
+
+
+def test_comm_of_a_plugin_that_was_loaded_first_is_not_hidden(tmp_path):
+    files = {
+        "theirs.py": "import pytest\n@pytest.fixture\ndef comm(): return 'theirs'",
+        "test_a.py": "def test_it(comm): assert comm == 'theirs'",
+    }
+    assert run_suite(tmp_path, files, "-p", "theirs").cases == {"test_it": ("passed", "")}
+
+
+def test_k_selects_and_x_stops(tmp_path):
+    source = """
+        import pytest
+
+        @pytest.mark.ranks(1, 2)
+        @pytest.mark.parametrize("culprit", [5, 1, 0])
+        def test_it(comm, culprit):
+            open(f"ran-{culprit}-of-{comm.size}", "w").close()
+            assert comm.rank != culprit
+    """
+    suite = run_suite(tmp_path, {"test_a.py": source}, "-x", "-k", "2ranks")
+    assert "1 failed, 1 passed, 3 deselected" in suite.output
+    assert {path.name for path in tmp_path.glob("ran-*")} == {"ran-5-of-2", "ran-1-of-2"}
