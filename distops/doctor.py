@@ -53,6 +53,7 @@ def _installation() -> Iterator[Finding]:
         except Exception as error:  # a broken package can raise anything
             cure = f"{sys.executable} -m pip install --force-reinstall {name}"
             yield Finding(name, f"it does not load ({error}). Run `{cure}`.", ok=False)
+            return  # what depends on it would only echo the fault
     try:
         from distops import _core
     except ImportError as error:

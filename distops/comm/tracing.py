@@ -147,6 +147,6 @@ class Log(NamedTuple):
 
 
 def logs(folder: Path) -> list[Log]:
-    """Return the logs in `folder` by rank. A rank has one for each time that it was started."""
+    """Return the logs in `folder`, by rank."""
     names = ((path.stem.split("-"), path) for path in folder.glob("*.calls"))
     return sorted(Log(int(rank), int(opened), path) for (rank, opened, _), path in names)

@@ -87,14 +87,19 @@ class _Job:
                         "pid": pid,
                         "tid": entry.thread,
                         "name": name,
-                        "ts": (start - self._origin) / 1000,
-                        "dur": (end - start) / 1000,
+                        "ts": self._microseconds(start),
+                        "dur": self._microseconds(end) - self._microseconds(start),
                         "args": details,
                     }
 
+    def _microseconds(self, time: int) -> float:
+        """Round to eighths, which floats hold exactly, so that no part outlasts its call."""
+        return (time - self._origin) // 125 / 8
+
     def _spans(self, log: Log, entry: Entry) -> Iterator[tuple[str, int, int, dict[str, Any]]]:
         call, members = self._calls[entry.member.comm, entry.order], entry.member.world_ranks
-        end = entry.end or self._presumed_end(log, entry, call)
+        # A process that died left no time, so take that of its peers' leaving or of the job's end.
+        end = entry.end or (call.last_end if call.last_end > entry.start else self._now)
         details: dict[str, Any] = {"at": entry.site, "call": entry.order, "ranks": str([*members])}
         if entry.nbytes:
             details["bytes"] = entry.nbytes
@@ -123,12 +128,6 @@ class _Job:
         if end > waited_until and "outcome" not in details:
             yield "moving data", waited_until, end, {}
             account.moving += end - waited_until
-
-    def _presumed_end(self, log: Log, entry: Entry, call: _Call) -> int:
-        """Return the first sign that a process had died: a peer gave up, or the job was over."""
-        restarts = [other.opened for other in self._logs if other.rank == log.rank]
-        signs = [call.last_end, *restarts, self._now]
-        return min(time for time in signs if time > entry.start)
 
     def summary(self) -> Iterator[str]:
         worst = sorted(self.accounts, key=lambda rank: -self.accounts[rank].caused.total())
