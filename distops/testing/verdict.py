@@ -1,5 +1,6 @@
 """Making one test's reports from what all of its ranks did."""
 
+import re
 import time
 from collections import defaultdict
 from typing import Literal, NamedTuple
@@ -13,6 +14,11 @@ from distops.testing import messages
 
 When = Literal["setup", "call", "teardown"]
 _PHASES: tuple[When, ...] = ("setup", "call", "teardown")
+# In the stack of a rank that was stopped, these would bury the few lines that are the test's.
+_RUNNER_FRAME = re.compile(
+    r'^  File "(.*/(_pytest/.*|pluggy/.*|distops/testing/worker.py)|<string>)", line \d+ in .*\n',
+    re.MULTILINE,
+)
 
 
 class _Entry(NamedTuple):
@@ -90,7 +96,7 @@ def _failures(record: Record, timeout: float) -> list[_Failure]:
     ]
     failures += [_describe(entry, record.size) for entry in failed if not _is_weak(entry)]
     if late := record.unfinished:
-        if failures:
+        if failures or record.skipping_ranks():
             fate = "had not finished and had to be stopped"
         elif record.started:
             fate = f"did not finish within timeout={timeout:g} s"
@@ -134,7 +140,7 @@ def _sections(record: Record) -> list[tuple[str, str]]:
     sections = [
         (
             f"Captured {'stdout' if stream == STDOUT else 'stderr'} rank {rank}",
-            text.decode(errors="replace"),
+            _RUNNER_FRAME.sub("", text.decode(errors="replace")),
         )
         for (rank, stream), text in sorted(record.output.items())
     ]

@@ -13,7 +13,7 @@ from _pytest.config import create_terminal_writer
 
 import distops
 from distops import job
-from distops.comm import world
+from distops.comm import departure, world
 from distops.launcher.channel import RankEnd
 from distops.testing import faults, messages, neighbours, plugin
 from distops.testing.messages import Address, Invocation, Task
@@ -96,6 +96,7 @@ class _Worker:
         self._tests = tests
         self._task: Task | None = None
         self._is_echo = False
+        self._made_by_test: list[distops.Communicator] = []
 
     def _send(self, message: object) -> None:
         self._launcher.send(pickle.dumps(message))
@@ -156,11 +157,21 @@ class _Worker:
         self._send(messages.Started())
         item.ihook.pytest_runtest_protocol(item=item, nextitem=following)
         world.leave()  # the test may have replaced its communicator
+        while self._made_by_test:  # a traceback keeps them open, and peers may be waiting in them
+            self._made_by_test.pop().close()
         return None
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self) -> Generator[None, None, None]:
-        yield
+        earlier = set(departure._enrolled)
+        try:
+            yield
+        finally:
+            self._made_by_test += (
+                comm
+                for comm in set(departure._enrolled) - earlier
+                if isinstance(comm, distops.Communicator) and comm.size > 1
+            )
         if faults.pending:
             pytest.fail(faults.pending[0].explain_absence(), pytrace=False)
 
@@ -179,6 +190,8 @@ class _Worker:
         )
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if hasattr(report, "context") and not report.failed:
+            return  # a subtest's pass or skip is not the test's
         data = self._config.hook.pytest_report_to_serializable(config=self._config, report=report)
         self._send(messages.Phase(data, self._is_echo))
         self._is_echo = False

@@ -104,6 +104,18 @@ FIRST = """
             comm.barrier()
         raise KeyError("later")
 
+    def test_in_a_group(comm):
+        group = comm.group([1, 0])
+        assert comm.rank == 0
+        group.barrier()
+
+    def test_subtest(comm, subtests):
+        with subtests.test():
+            if comm.rank == 0:
+                pytest.skip()
+        with subtests.test():
+            assert comm.rank == 0
+
     def test_exit(comm):
         if comm.rank == 0:
             os._exit(0)
@@ -206,6 +218,7 @@ def suite(tmp_path_factory):
         ("test_setup", "error", "rank 1 of 2: AssertionError: in setup"),
         ("test_teardown", "error", "rank 1 of 2: AssertionError: in teardown"),
         ("test_first_in_time", "failure", "rank 2 of 3: KeyError: 'first'"),
+        ("test_subtest", "failure", "rank 1 of 2: assert 1 == 0"),
         ("test_exit", "failure", "rank 0 of 2 exited with code 0"),
         ("test_all_hang", "failure", "ranks 0 and 1 of 2 did not finish within timeout=0.1 s"),
         ("test_unexpected_pass", "failure", "rank 0 of 2: [XPASS(strict)]"),
@@ -231,6 +244,7 @@ def test_hang_names_the_rank_and_shows_its_stack(suite):
     assert "CollectiveTimeout" in text
     assert "rank 1 of 2 had not finished" in text
     assert "in test_hang\n" in suite.output
+    assert "pluggy/" not in suite.output
 
 
 def test_skips_on_one_rank(suite):
@@ -248,11 +262,10 @@ def test_skips_on_one_rank(suite):
     assert "skipped the test, which hides: rank 0 of 2: KeyError: 'not hidden'" in suite.output
 
 
-def test_rank_waiting_in_a_collective_is_released_by_the_failure(suite):
-    text = suite.cases["test_assert"][1]
-    assert text.index("At index 0 diff: 1 != 0") < text.index(
-        "rank 0 of 2: distops.errors.PeerLost"
-    )
+@pytest.mark.parametrize("name", ["test_assert", "test_in_a_group"])
+def test_rank_waiting_in_a_collective_is_released_by_the_failure(suite, name):
+    text = suite.cases[name][1]
+    assert text.index("\nE       assert ") < text.index("rank 0 of 2: distops.errors.PeerLost")
     assert "had to be stopped" not in text
 
 
