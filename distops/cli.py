@@ -6,55 +6,8 @@ import signal
 import sys
 
 from distops import __version__
-from distops.errors import DistopsError
-from distops.launcher.ranks import check_size
-from distops.launcher.run import run, signal_exit_code
-
-
-def _size(text: str) -> int:
-    try:
-        size = int(text)
-    except ValueError:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of ranks") from None
-    try:
-        return check_size(size)
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
-
-
-def _run(argv: list[str]) -> int:
-    parser = argparse.ArgumentParser(
-        prog="distops run",
-        usage="%(prog)s -n N (script.py | -m module) [ARGS ...]",
-        description="Run a Python program on N ranks of this host. In each, distops.init() "
-        "returns the job's communicator. If a rank fails, the others are stopped and its exit "
-        "code becomes the job's.",
-        epilog="example: distops run -n 4 train.py --epochs 10",
-        allow_abbrev=False,
-    )
-    parser.add_argument("-n", type=_size, required=True, metavar="N", help="the number of ranks")
-    parser.add_argument(
-        "-m", dest="module", action="store_true", help="run a module, as python -m does"
-    )
-    parser.add_argument(
-        "program",
-        nargs=argparse.REMAINDER,
-        metavar="script.py ARGS",
-        help="the script or module; everything after it is passed to it",
-    )
-    options = parser.parse_args(argv)
-    program = options.program[1:] if options.program[:1] == ["--"] else options.program
-    if not program:
-        parser.error("name a script, or a module with -m")
-    if not options.module and not os.path.exists(program[0]):
-        parser.error(
-            f"there is no file {program[0]!r}. Name a Python script, without `python` before "
-            "it, or a module with -m."
-        )
-    try:
-        return run(["-m" if options.module else "--", *program], options.n)
-    except DistopsError as error:
-        parser.error(str(error))
+from distops.launcher.cli import main as _run
+from distops.launcher.run import signal_exit_code
 
 
 def _bench(argv: list[str]) -> int:
@@ -63,9 +16,16 @@ def _bench(argv: list[str]) -> int:
     return main(argv)
 
 
+def _doctor(argv: list[str]) -> int:
+    from distops.doctor import main
+
+    return main(argv)
+
+
 _COMMANDS = {
     "run": (_run, "run a Python program on several ranks"),
     "bench": (_bench, "measure a collective"),
+    "doctor": (_doctor, "show what is installed, and try a job of two ranks"),
 }
 
 
@@ -73,6 +33,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(
         prog="distops",
         description="Fast collectives for Python. `distops COMMAND --help` explains a command.",
+        epilog="To begin: `distops doctor`, then `distops run -n 2 script.py`.",
     )
     parser.add_argument("--version", action="version", version=f"distops {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")

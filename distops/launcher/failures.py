@@ -3,30 +3,74 @@
 import math
 import signal
 import time
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator
 
-from distops.launcher.ranks import GRACE_SECONDS, Event, Exited, Lost, Ranks
+from distops.launcher.ranks import (
+    GRACE_SECONDS,
+    Aborted,
+    Event,
+    Exited,
+    Late,
+    Lost,
+    Raised,
+    Ranks,
+    Recovered,
+)
 
-# How long a rank that its peers saw leave may take to exit and so give the job its code.
+# How long a rank that has raised, or that its peers saw leave, may take to exit.
 _SLOW_EXIT_SECONDS = 10.0
+_STACK_SECONDS = 0.3  # for ranks to write their stacks at the time limit
 
 
 class Supervisor:
-    """Follows a job to its end, and stops it after a failure or at its time limit."""
+    """Follows a job to its end, and stops it after a failure or at its time limit.
 
-    def __init__(self, ranks: Ranks, timeout: float = math.inf) -> None:
+    With `keep_going`, a failure stops nothing while a rank that may survive it is running.
+    """
+
+    def __init__(self, ranks: Ranks, timeout: float = math.inf, keep_going: bool = False) -> None:
         self.overdue: list[int] = []  # the ranks that were running at the time limit
+        self.abort: Aborted | None = None
+        self.exits: dict[int, Exited] = {}
+        self.raised: dict[int, Raised] = {}
+        self.late: dict[int, set[int]] = {}  # for each absent rank, those who gave up on it
+        self.was_stopped: set[int] = set()  # when their stacks were asked for
+        self.left_out: set[int] = set()  # by a shrink
+        self.failed: list[int] = []
         self._ranks = ranks
+        self._keep_going = keep_going
         self._deadline = time.monotonic() + timeout
-        self._failed: list[int] = []
         self._lost: dict[int, list[int]] = {}
+        self._exit_by: dict[int, float] = {}  # for ranks that have raised
+        self._shrinks: Counter[int] = Counter()
         self._stop_by = math.inf
         self._stopped_at = math.inf
 
     @property
     def first_failure(self) -> int | None:
-        causes = [rank for rank in self._failed if rank not in self._lost]
-        return next(iter(causes or self._failed), None)
+        """The rank whose failure is the job's, or None if the job has succeeded so far."""
+        failed = self.failed
+        if self._keep_going:
+            survivors = [rank for rank in failed if not self._is_casualty(rank)]
+            if not survivors and any(end.status == 0 for end in self.exits.values()):
+                return None
+            # What a shrink has overcome is not the cause of a later failure.
+            failed = [rank for rank in failed if rank not in self.left_out] or failed
+            if any(end.status == 0 for end in self.exits.values()):
+                failed = survivors
+        return self._cause(failed)
+
+    @property
+    def is_stopping(self) -> bool:
+        return self._stopped_at < math.inf
+
+    def _cause(self, failed: list[int]) -> int | None:
+        return next(iter([rank for rank in failed if rank not in self._lost] or failed), None)
+
+    def _is_casualty(self, rank: int) -> bool:
+        was_killed = rank in self.exits and self.exits[rank].status < 0
+        return was_killed or rank in self.left_out or rank == self._cause(self.failed)
 
     def note_loss(self, rank: int, peers: list[int]) -> None:
         """Count any failure of `rank` as an echo of the going of `peers`."""
@@ -36,40 +80,98 @@ class Supervisor:
         """Count `rank` as failed, which a non-zero exit does by itself."""
         now = time.monotonic()
         # Once signals may have been sent, an exit says nothing of the cause.
-        if rank not in self._failed and now < self._stopped_at:
-            self._failed.append(rank)
+        if rank not in self.failed and now < self._stopped_at:
+            self.failed.append(rank)
             self._stop_by = min(self._stop_by, now + _SLOW_EXIT_SECONDS)
 
-    def stop(self, first: int | None = None) -> None:
+    def stop(self, first: int | None = None, delay: float = 0.0) -> None:
         """Stop the job as `Ranks.stop` does. A signal handler may call this."""
-        delay = GRACE_SECONDS if first is None else 0
-        self._stopped_at = min(self._stopped_at, time.monotonic() + delay)
-        self._ranks.stop(first)
+        grace = GRACE_SECONDS if first is None else 0
+        self._stopped_at = min(self._stopped_at, time.monotonic() + grace)
+        # Only now, since a stopped rank cannot write its stack without going on with its work.
+        self._ranks.signal(signal.SIGCONT, self.was_stopped)
+        self._ranks.stop(first, delay)
 
-    def events(self) -> Iterator[Event]:
-        """Yield what happens until the last rank has exited."""
+    def events(self, chore: Callable[[], float] = lambda: math.inf) -> Iterator[Event]:
+        """Yield what happens until the last rank has exited.
+
+        `chore` is called before each wait, and returns the seconds until it is next due.
+        """
         while self._ranks.running:
-            for event in self._ranks.poll(self._enforce()):
-                if isinstance(event, Lost):
-                    self.note_loss(event.rank, event.peers)
-                elif isinstance(event, Exited) and event.status != 0:
-                    self.fail(event.rank)
+            for event in self._ranks.poll(min(self._enforce(), chore())):
+                self._record(event)
                 yield event
+
+    def _record(self, event: Event) -> None:
+        match event:
+            case Lost(rank, peers):
+                self.note_loss(rank, peers)
+            case Late(rank, peers) if not self.overdue:
+                self._take_stacks([peer for peer in peers if peer not in self.late])
+                for peer in peers:
+                    self.late.setdefault(peer, set()).add(rank)
+            case Recovered(rank):
+                self._recover(rank)
+            case Aborted() if self.abort is None and not self.overdue:
+                self.abort = event
+                self.stop()
+            case Raised(rank):
+                self.raised[rank] = event
+                self._exit_by[rank] = time.monotonic() + _SLOW_EXIT_SECONDS
+                if event.is_echo:
+                    self.note_loss(rank, [])
+                self.fail(rank)
+            case Exited(rank, status):
+                self.exits[rank] = event
+                if status != 0:
+                    self.fail(rank)
+
+    def _take_stacks(self, ranks: list[int]) -> None:
+        self.was_stopped -= set(ranks)
+        self.was_stopped |= self._ranks.stopped & set(ranks)
+        self._ranks.ask_for_stacks(ranks)
+
+    def _recover(self, rank: int) -> None:
+        self._shrinks[rank] += 1
+        self.left_out.discard(rank)
+        self.late.pop(rank, None)
+        late = [peer for peer, waiters in self.late.items() if rank in waiters]
+        absent = {*self._lost.pop(rank, []), *late, *self.failed}
+        self.left_out |= {peer for peer in absent if self._shrinks[peer] < self._shrinks[rank]}
 
     def _enforce(self) -> float:
         """Stop the job if it is time to, and return the seconds until the next look."""
         now = time.monotonic()
-        if self._stopped_at < math.inf:
+        if self.is_stopping:
             return math.inf
-        if self._failed:
+        if self.failed and not self._keep_going:
             if now >= self._stop_by or not self._cause_is_still_leaving():
                 self.stop()
+            return self._stop_by - now
+        running = sorted(self._ranks.running)
+        if all(map(self._is_given_up, running)):
+            for rank in self.left_out.intersection(running):
+                self.fail(rank)
+            self.stop()
         elif now >= self._deadline:
-            self.overdue = sorted(self._ranks.running)
-            self.stop(signal.SIGTERM)
-        return (self._stop_by if self._failed else self._deadline) - now
+            self.overdue = running
+            self._take_stacks(running)
+            self.stop(signal.SIGTERM, _STACK_SECONDS)
+        return min([self._deadline, *(by for by in self._exit_by.values() if by > now)]) - now
 
     def _cause_is_still_leaving(self) -> bool:
-        return self.first_failure in self._lost and any(
-            peer in self._ranks.running for rank in self._failed for peer in self._lost[rank]
+        cause, running = self.first_failure, self._ranks.running
+        if cause in self.raised and cause in running:
+            return True
+        return cause in self._lost and any(
+            peer in running for rank in self.failed for peer in self._lost[rank]
+        )
+
+    def _is_given_up(self, rank: int) -> bool:
+        """Tell whether `rank` is frozen for all we know, and the job has gone on without it."""
+        if time.monotonic() >= self._exit_by.get(rank, math.inf):
+            return True
+        waiters = self.late.get(rank)
+        return waiters is not None and (
+            rank in self.left_out or not waiters.isdisjoint(self.failed)
         )

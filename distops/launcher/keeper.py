@@ -7,11 +7,13 @@ It runs as a script, `keeper.py LINK SIZE COMMAND...`, on the standard library a
 starts quickly. LINK is a packet socket that carries marshalled values:
 
     from the launcher   (beacon, variables, cores, descriptors) for each rank in turn; later,
-                        lists of (seconds from now, signal) to send to the ranks
-    to the launcher     ("report", rank, words) and ("exited", rank, status)
+                        lists of (seconds from now, signal, ranks) to send
+    to the launcher     ("report", rank, words), ("stopped", rank, whether it is) and
+                        ("exited", rank, status)
 """
 
 import ctypes
+import fcntl
 import marshal
 import os
 import select
@@ -44,9 +46,10 @@ def _start(
     if pid:
         return pid
     try:
-        for target, source in descriptors.items():
+        # Out of the way first, since one's source may be another's target.
+        moved = {to: fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, 10) for to, fd in descriptors.items()}
+        for target, source in moved.items():
             os.dup2(source, target)
-            os.set_inheritable(target, True)
         os.setpgid(0, 0)
         _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # in case the keeper itself is killed
         if cores:
@@ -89,7 +92,7 @@ class _Keeper:
         self.launcher = os.getppid()
         self.beacons: list[socket.socket] = []
         self.running: dict[int, int] = {}  # process id to rank
-        self.signals: list[tuple[float, int]] = []  # when to send which, soonest first
+        self.signals: list[tuple[float, int, list[int]]] = []  # when, which and to whom
         self.poller = select.poll()
 
     def start(self, command: list[str], size: int) -> None:
@@ -123,7 +126,7 @@ class _Keeper:
                     self._forward_reports()
                 elif packet := self.link.recv(PACKET_BYTES):
                     now = time.monotonic()
-                    self.signals += [(now + delay, sig) for delay, sig in marshal.loads(packet)]
+                    self.signals += [(now + delay, *rest) for delay, *rest in marshal.loads(packet)]
                     self.signals.sort()
                 else:
                     return
@@ -131,10 +134,14 @@ class _Keeper:
     def _reap(self) -> bool:
         """Report the ranks that have ended, and tell whether any is left."""
         while self.running:
-            pid, status = os.waitpid(-1, os.WNOHANG)
+            pid, status = os.waitpid(-1, os.WNOHANG | os.WUNTRACED | os.WCONTINUED)
             if pid == 0:
                 return True
-            if pid in self.running:
+            if pid not in self.running:
+                continue
+            if os.WIFSTOPPED(status) or os.WIFCONTINUED(status):
+                self.link.send(marshal.dumps(("stopped", self.running[pid], os.WIFSTOPPED(status))))
+            else:
                 self._forward_reports()
                 rank = self.running.pop(pid)
                 self.poller.unregister(self.beacons[rank])
@@ -158,10 +165,13 @@ class _Keeper:
             wait = self.signals[0][0] - time.monotonic()
             if wait > 0:
                 return min(wait, _PARENT_CHECK_SECONDS)
-            _, sig = self.signals.pop(0)
-            for pid in self.running:
-                # To the group, as a terminal would, unless the rank does not lead one.
-                os.kill(-pid if os.getpgid(pid) == pid else pid, sig)
+            _, sig, ranks = self.signals.pop(0)
+            for pid, rank in self.running.items():
+                if rank in ranks:
+                    # To the group, as a terminal would, unless the rank does not lead one. A
+                    # request for a stack is not meant for its children.
+                    to_group = os.getpgid(pid) == pid and sig != signal.SIGURG
+                    os.kill(-pid if to_group else pid, sig)
         return _PARENT_CHECK_SECONDS
 
 

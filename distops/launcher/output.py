@@ -7,7 +7,7 @@ from fcntl import F_GETPIPE_SZ, fcntl
 
 STDOUT, STDERR = 1, 2
 
-Sink = Callable[[int, int, bytes], None]  # takes the rank, STDOUT or STDERR, and whole lines
+Sink = Callable[[int, int, bytes], None]  # takes the rank, STDOUT or STDERR, and the text
 
 
 def write_bytes(rank: int, stream: int, lines: bytes) -> None:
@@ -23,8 +23,8 @@ def write_text(rank: int, stream: int, lines: bytes) -> None:
     print(lines.decode(errors="replace"), end="", file=file, flush=True)
 
 
-class LinePipe:
-    """One output stream of one rank. A carriage return ends a line too, for progress bars."""
+class Pipe:
+    """One output stream of one rank, passed on as it comes."""
 
     def __init__(self, rank: int, stream: int, descriptor: int, sink: Sink) -> None:
         os.set_blocking(descriptor, False)
@@ -32,15 +32,31 @@ class LinePipe:
         self.ended = False
         self._capacity = fcntl(descriptor, F_GETPIPE_SZ)
         self._rank, self._stream, self._sink = rank, stream, sink
-        self._unfinished = bytearray()
 
     def read(self) -> None:
-        """Pass on the whole lines that the pipe holds."""
         try:
             chunk = os.read(self.descriptor, self._capacity)
         except BlockingIOError:
             return
         self.ended = not chunk
+        if chunk:
+            self._take(chunk)
+
+    def flush(self) -> None:
+        self.read()
+
+    def _take(self, chunk: bytes) -> None:
+        self._sink(self._rank, self._stream, chunk)
+
+
+class LinePipe(Pipe):
+    """Passes on whole lines. A carriage return ends a line too, for progress bars."""
+
+    def __init__(self, rank: int, stream: int, descriptor: int, sink: Sink) -> None:
+        super().__init__(rank, stream, descriptor, sink)
+        self._unfinished = bytearray()
+
+    def _take(self, chunk: bytes) -> None:
         end = max(chunk.rfind(b"\n"), chunk.rfind(b"\r")) + 1
         if end:
             lines = bytes(self._unfinished) + chunk[:end]

@@ -1,5 +1,6 @@
 """Each rank's share of the cores and of the BLAS threads."""
 
+import math
 import os
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -25,13 +26,18 @@ def _first_sibling(core: int) -> int:
         return core
 
 
-def shares(size: int, cores: list[int], environment: Mapping[str, str]) -> list[Share]:
-    """Divide `cores` equally, since a job runs at the pace of its slowest rank."""
+def shares(
+    size: int, cores: list[int], environment: Mapping[str, str], quota: float = math.inf
+) -> list[Share]:
+    """Divide `cores` equally, since a job runs at the pace of its slowest rank.
+
+    `quota` is the cores' worth of time that the job may use. Threads beyond it would be throttled.
+    """
     width = len(cores) // size
     chosen = {name: environment[name] for name in _THREAD_VARIABLES if environment.get(name)}
     # The BLAS libraries fall back on OMP_NUM_THREADS, so their own variables would override it.
     unset = [] if "OMP_NUM_THREADS" in chosen else [n for n in _THREAD_VARIABLES if n not in chosen]
-    variables = dict.fromkeys(unset, str(max(width, 1)))
+    variables = dict.fromkeys(unset, str(max(int(min(width, quota / size)), 1)))
     if any(count.isdecimal() and int(count) > width for count in chosen.values()):
         width = 0  # pinning would crowd the threads that the user asked for
     return [Share(cores[rank * width : (rank + 1) * width], variables) for rank in range(size)]

@@ -9,20 +9,21 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from typing import NamedTuple, Self
 
 from distops import job
+from distops.cores import cpu_quota
 from distops.errors import DistopsError
-from distops.launcher import channel, placement
-from distops.launcher.output import STDERR, STDOUT, LinePipe, Sink
+from distops.launcher import channel, notes, placement
+from distops.launcher.output import STDERR, STDOUT, LinePipe, Pipe, Sink
 
 GRACE_SECONDS = 1.0
 
 _KEEPER = os.path.join(os.path.dirname(__file__), "keeper.py")
 _PACKET_BYTES = 1 << 16
-_DESCRIPTORS_PER_RANK = 6  # both ends of two pipes and a channel
+_DESCRIPTORS_PER_RANK = 8  # both ends of three pipes and a channel
 _LONGEST_WAIT_SECONDS = 3600.0  # epoll refuses very long ones
 
 
@@ -44,12 +45,53 @@ class Lost(NamedTuple):
     peers: list[int]
 
 
+class Late(NamedTuple):
+    """`rank` gave up waiting for `peers`."""
+
+    rank: int
+    peers: list[int]
+
+
+class Recovered(NamedTuple):
+    """`rank` has shrunk a communicator."""
+
+    rank: int
+
+
+class Aborted(NamedTuple):
+    rank: int
+    code: int
+
+    def describe(self) -> str:
+        return f"called abort({self.code})"
+
+
+class Raised(NamedTuple):
+    """An uncaught exception is ending `rank`, which has not printed it."""
+
+    rank: int
+    traceback: str
+
+    @property
+    def kind(self) -> str:
+        """The class of the exception, without its module."""
+        lines = self.traceback.rpartition("Traceback (most recent call last):\n")[2].splitlines()
+        line = next((line for line in lines if not line.startswith(" ")), "")
+        return line.partition(":")[0].rpartition(".")[2]
+
+    @property
+    def is_echo(self) -> bool:
+        """Whether another rank may be the cause, and this one has no error of its own to show."""
+        is_alone = "During handling of the above exception" not in self.traceback
+        return is_alone and self.kind in ("PeerLostError", "MismatchError")
+
+
 class Message(NamedTuple):
     rank: int
     body: bytearray
 
 
-Event = Exited | Lost | Message
+Event = Exited | Lost | Late | Recovered | Aborted | Raised | Message
 
 
 def check_size(size: int) -> int:
@@ -80,8 +122,18 @@ def _allow_descriptors(count: int) -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (needed, hard))
 
 
+def _pipe(ours: ExitStack, theirs: ExitStack) -> tuple[int, int]:
+    near, far = os.pipe()
+    ours.callback(os.close, near)
+    theirs.callback(os.close, far)
+    return near, far
+
+
 class Ranks:
-    """`size` processes that run `command`. Closing kills what is left of them."""
+    """`size` processes that run `command`. Closing kills what is left of them.
+
+    `with_notes` is for a Python command: it gives `Raised` events and stacks.
+    """
 
     def __init__(
         self,
@@ -91,12 +143,20 @@ class Ranks:
         *,
         channels: bool = False,
         stdin: bool = False,
-        directory: os.PathLike[str] | None = None,
+        whole_lines: bool = True,
+        with_notes: bool = False,
+        directory: str | os.PathLike[str] | None = None,
+        environment: Mapping[str, str] | None = None,
     ) -> None:
         self.size = size
         self.running = set(range(size))
-        self._pipes: list[list[LinePipe]] = []
+        self.stopped: set[int] = set()  # by a signal such as SIGSTOP
+        self._pipe_type = LinePipe if whole_lines else Pipe
+        self._pipes: list[list[Pipe]] = []
+        self._notes: list[notes.NotePipe] = []
         self._channels: list[channel.LauncherEnd] = []
+        # Unbuffered, so that output is live and a crash loses none.
+        environment = {"PYTHONUNBUFFERED": "1", **os.environ, **(environment or {})}
         _allow_descriptors(size * _DESCRIPTORS_PER_RANK)
         with ExitStack() as ours, ExitStack() as theirs:
             self._selector = ours.enter_context(selectors.DefaultSelector())
@@ -105,13 +165,18 @@ class Ranks:
             theirs.enter_context(far_link).setblocking(True)
             self._selector.register(self._link, selectors.EVENT_READ)
             far_ends = [self._connect(rank, sink, channels, ours, theirs) for rank in range(size)]
+            if with_notes:
+                environment |= notes.variables(environment)
+                for rank, ends in enumerate(far_ends):
+                    near, ends[notes.DESCRIPTOR] = _pipe(ours, theirs)
+                    self._notes.append(notes.NotePipe(rank, near))
+                    self._selector.register(near, selectors.EVENT_READ, self._notes[rank])
             self._keeper = subprocess.Popen(
                 [sys.executable, "-I", "-S", _KEEPER, str(far_link.fileno()), str(size), *command],
                 stdin=None if stdin else subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 cwd=directory,
-                # Unbuffered, so that output is live and a crash loses none.
-                env={"PYTHONUNBUFFERED": "1", **os.environ},
+                env=environment,
                 pass_fds=[far_link.fileno(), *(fd for ends in far_ends for fd in ends.values())],
                 # Not only a process group: a background group may not read the terminal.
                 start_new_session=True,
@@ -119,10 +184,11 @@ class Ranks:
             ours.callback(self._end_keeper)
             theirs.close()
             nonce = job.new_nonce()
-            shares = placement.shares(size, placement.usable_cores(), os.environ)
+            shares = placement.shares(size, placement.usable_cores(), environment, cpu_quota())
             for rank, (share, ends) in enumerate(zip(shares, far_ends, strict=True)):
                 place = job.Job(nonce, rank, size)
                 variables = place.environment() | share.variables
+                variables |= {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(size)}
                 self._link.send(marshal.dumps((place.beacon(rank), variables, share.cores, ends)))
             self._resources = ours.pop_all()
 
@@ -133,10 +199,8 @@ class Ranks:
         far_ends = {}
         self._pipes.append([])
         for stream in (STDOUT, STDERR):
-            descriptor, far_ends[stream] = os.pipe()
-            ours.callback(os.close, descriptor)
-            theirs.callback(os.close, far_ends[stream])
-            pipe = LinePipe(rank, stream, descriptor, sink)
+            descriptor, far_ends[stream] = _pipe(ours, theirs)
+            pipe = self._pipe_type(rank, stream, descriptor, sink)
             self._pipes[rank].append(pipe)
             self._selector.register(descriptor, selectors.EVENT_READ, pipe)
         if with_channel:
@@ -167,12 +231,31 @@ class Ranks:
                 end.write()
                 self._watch(end)
 
-    def stop(self, first: int | None = None) -> None:
+    def stop(self, first: int | None = None, delay: float = 0.0) -> None:
         """Send the signal `first`, then SIGTERM and SIGKILL, each after a time of grace."""
         steps = [0 if first is None else int(first), int(signal.SIGTERM), int(signal.SIGKILL)]
         if first == signal.SIGTERM:
             del steps[0]
-        schedule = [(step * GRACE_SECONDS, sig) for step, sig in enumerate(steps) if sig]
+        everyone = list(range(self.size))
+        self._schedule(
+            [(delay + step * GRACE_SECONDS, sig, everyone) for step, sig in enumerate(steps) if sig]
+        )
+
+    def signal(self, sig: int, ranks: Iterable[int]) -> None:
+        self._schedule([(0.0, int(sig), list(ranks))])
+
+    def ask_for_stacks(self, ranks: Sequence[int]) -> None:
+        """Have `ranks` write their Python stacks, which `dump` returns after a little `poll`."""
+        if self._notes:
+            for rank in self.running.intersection(ranks):
+                self._notes[rank].dump = ""
+            self.signal(notes.STACK_SIGNAL, ranks)
+
+    def dump(self, rank: int) -> str:
+        """Return the stacks that `rank` wrote when it was last asked, or as it crashed."""
+        return self._notes[rank].dump if self._notes else ""
+
+    def _schedule(self, schedule: list[tuple[float, int, list[int]]]) -> None:
         with suppress(OSError):  # they have ended already
             self._link.send(marshal.dumps(schedule), socket.MSG_NOSIGNAL)
 
@@ -185,7 +268,11 @@ class Ranks:
         for key, _ in self._selector.select(min(seconds, _LONGEST_WAIT_SECONDS)):
             if key.data is None:
                 events += self._hear_keeper()
-            elif isinstance(key.data, LinePipe):
+            elif isinstance(key.data, notes.NotePipe):
+                events += self._read_notes(key.data)
+                if key.data.ended:
+                    self._selector.unregister(key.fd)
+            elif isinstance(key.data, Pipe):
                 key.data.read()
                 if key.data.ended:
                     self._selector.unregister(key.fd)
@@ -197,6 +284,9 @@ class Ranks:
         """Pass on all that `rank` has printed so far."""
         for pipe in self._pipes[rank]:
             pipe.flush()
+
+    def _read_notes(self, pipe: notes.NotePipe) -> list[Event]:
+        return [Raised(pipe.rank, traceback) for traceback in pipe.read()]
 
     def _exchange(self, rank: int) -> list[Event]:
         if not self._channels or (end := self._channels[rank]).ended:
@@ -225,10 +315,22 @@ class Ranks:
         kind, rank, detail = marshal.loads(packet)
         if kind == "exited":
             return self._end(rank, detail)
-        word, *numbers = detail.split()
-        return [Lost(rank, list(map(int, numbers)))] if word == b"lost" else []
+        if kind == "stopped":
+            (self.stopped.add if detail else self.stopped.discard)(rank)
+            return []
+        word, *words = detail.split()
+        numbers = list(map(int, words))
+        match word:
+            case b"lost":
+                return [Lost(rank, numbers)]
+            case b"late":
+                return [Late(rank, numbers)]
+            case b"abort":
+                return [Aborted(rank, *numbers)]
+        return [Recovered(rank)]
 
     def _end(self, rank: int, status: int) -> list[Event]:
         self.running.remove(rank)
         self.flush_output(rank)
-        return [*self._exchange(rank), Exited(rank, status)]
+        raised = self._read_notes(self._notes[rank]) if self._notes else []
+        return [*raised, *self._exchange(rank), Exited(rank, status)]

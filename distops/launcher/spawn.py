@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 from distops.errors import RankError, in_call, name_ranks
-from distops.launcher import channel, output, shipping, spawned
+from distops.launcher import channel, output, report, shipping, spawned
 from distops.launcher.failures import Supervisor
-from distops.launcher.ranks import Exited, Message, Ranks, check_size, check_timeout
+from distops.launcher.ranks import Exited, Message, Raised, Ranks, check_size, check_timeout
 
 Result = TypeVar("Result")
 
@@ -34,7 +34,7 @@ def spawn(
         in_call(error, "spawn")
         raise
     command = channel.command_for(spawned.__name__)
-    with Ranks(command, size, output.write_text, channels=True) as ranks:
+    with Ranks(command, size, output.write_text, channels=True, with_notes=True) as ranks:
         supervisor = Supervisor(ranks, limit)
         try:
             ranks.send(task)
@@ -43,11 +43,15 @@ def spawn(
             supervisor.stop(signal.SIGINT)  # so that the ranks' `finally` blocks run
             _gather(supervisor)
             raise
+    stacks = "".join(f"\n\n{stack}" for stack in report.stacks(supervisor, ranks))
+    if abort := supervisor.abort:
+        raise RankError(f"spawn: rank {abort.rank} of {size} {abort.describe()}", abort.rank)
     if late := supervisor.overdue:
         message = f"spawn: {name_ranks(late)} of {size} did not finish within timeout={limit:g} s"
-        raise _JobTimeout(message, late[0])
+        raise _JobTimeout(message + stacks, late[0])
     if (rank := supervisor.first_failure) is not None:
-        raise RankError(f"spawn: rank {rank} of {size} {failures[rank]}", rank)
+        crash = report.crash(ranks, rank)
+        raise RankError(f"spawn: rank {rank} of {size} {failures[rank]}{crash}{stacks}", rank)
     return [results[rank] for rank in range(size)]
 
 
@@ -77,6 +81,8 @@ def _gather(supervisor: Supervisor) -> tuple[dict[int, Any], dict[int, str]]:
                 failures[event.rank] = f"raised an exception:\n\n{answer.traceback.rstrip()}"
                 if answer.lost is not None:
                     supervisor.note_loss(event.rank, answer.lost)
+        elif isinstance(event, Raised):  # before it could answer
+            failures[event.rank] = f"raised an exception:\n\n{event.traceback.rstrip()}"
         elif isinstance(event, Exited):
             if event.rank not in results:
                 failures.setdefault(event.rank, f"{event.describe()} before it returned")

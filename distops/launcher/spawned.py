@@ -31,6 +31,8 @@ def main() -> None:
         if os.getpid() != pid:  # a child that the function forked
             raise
         lost = error.ranks if isinstance(error, distops.PeerLostError) else None
+        if isinstance(error, distops.MismatchError):  # a peer's own error may be the cause
+            lost = []
         launcher.send(pickle.dumps(Raised(traceback.format_exc(), lost)))
         sys.exit(1)
     finally:

@@ -1,0 +1,162 @@
+"""The command line of `distops run`."""
+
+import argparse
+import os
+from collections.abc import Callable
+from typing import Any
+
+from distops.errors import DistopsError
+from distops.launcher.ranks import check_size, check_timeout
+from distops.launcher.run import run
+from distops.launcher.settings import Settings, check_restarts
+
+_USAGE = """%(prog)s -n N [OPTIONS] (script.py | -m module) [ARGS ...]
+       %(prog)s job.toml [OPTIONS] [-- ARGS ...]"""
+
+_DESCRIPTION = """\
+Run a Python program on N processes of this host, its ranks. In each,
+distops.init() returns the job's communicator:
+
+    comm = distops.init()
+    print(comm.rank, comm.allreduce(comm.rank))
+
+If a rank fails, the others are stopped and the cause is reported last."""
+
+_EPILOG = """\
+examples:
+  distops run -n 4 train.py --epochs 10     options go before the script
+  distops run -n 4 --timeout 60 train.py    find where a job is stuck
+  distops run -n 4 --trace t.json train.py  find the rank that is slow
+  distops run job.toml -n 8                 options override the file
+
+a job file, whose paths are relative to it:
+  command = ["train.py", "--epochs", "10"]
+  ranks = 4
+  restarts = 2              # any option, with _ in place of -
+  collective_timeout = 60   # seconds that a call waits for a peer
+  [environment]
+  SEED = "1"
+
+Ranks find RANK, LOCAL_RANK and WORLD_SIZE set, and rank 0 gets standard input.
+The exit code is that of the first rank to fail (128 + N for signal N), or that
+given to comm.abort(), or 124 after --timeout."""
+
+
+def _number(kind: type, check: Callable[[Any], object], wanted: str) -> Callable[[str], object]:
+    def parse(text: str) -> object:
+        try:
+            number = kind(text)
+        except ValueError:
+            raise argparse.ArgumentTypeError(f"{text!r} is not {wanted}") from None
+        try:
+            return check(number)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    return parse
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="distops run",
+        usage=_USAGE,
+        description=_DESCRIPTION,
+        epilog=_EPILOG,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        argument_default=argparse.SUPPRESS,  # so that only what was typed overrides a job file
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add(
+        "-n",
+        dest="ranks",
+        type=_number(int, check_size, "a whole number of ranks"),
+        metavar="N",
+        help="the number of ranks, which may exceed the number of cores",
+    )
+    add("-m", dest="module", action="store_true", help="run a module, as python -m does")
+    add(
+        "--timeout",
+        type=_number(float, check_timeout, "a number of seconds"),
+        metavar="S",
+        help="stop the job after S seconds, and show each rank's Python stack",
+    )
+    add(
+        "--restarts",
+        type=_number(int, check_restarts, "a whole number of restarts"),
+        metavar="N",
+        help="start a failed job again up to N times; DISTOPS_RESTART counts from 0",
+    )
+    add(
+        "--keep-going",
+        action=argparse.BooleanOptionalAction,
+        help="when a rank fails, let the others call comm.shrink() and finish",
+    )
+    add(
+        "--tag-output",
+        action=argparse.BooleanOptionalAction,
+        help="start each line of output with [RANK]",
+    )
+    add("--log-dir", metavar="DIR", help="also write output to DIR/rank0.out, rank0.err, ...")
+    add(
+        "--trace",
+        metavar="FILE",
+        help="write a timeline for ui.perfetto.dev, and print who kept the others waiting",
+    )
+    add("command", nargs=argparse.REMAINDER, default=[], help=argparse.SUPPRESS)
+    return parser
+
+
+def _parse(parser: argparse.ArgumentParser, argv: list[str]) -> tuple[dict[str, Any], list[str]]:
+    """Return the options that were given, and the words after them."""
+    options = vars(parser.parse_args(argv))
+    words = options.pop("command")
+    words = words[1:] if words[:1] == ["--"] else words
+    return options, ["-m", *words] if options.pop("module", False) else words
+
+
+def _settings(parser: argparse.ArgumentParser, argv: list[str]) -> Settings:
+    fields, command = _parse(parser, argv)
+    if command in ([], ["-m"]):
+        raise ValueError("name a script, a module with -m, or a job file")
+    if command[0].lower().endswith(".toml"):
+        from distops.launcher import jobfile  # slow to import
+
+        later, arguments = _parse(parser, command[1:])
+        if arguments and "--" not in command:
+            raise ValueError(f"put -- before {arguments[0]!r} to pass it to the job's program")
+        fields = jobfile.load(command[0]) | fields | later
+        command = fields["command"] + arguments
+    if "ranks" not in fields:
+        raise ValueError("the number of ranks is required: -n N, or `ranks = N` in a job file")
+    settings = Settings(**fields | {"command": command})
+    _check_paths(settings)
+    return settings
+
+
+def _check_paths(settings: Settings) -> None:
+    script = os.path.join(settings.directory or "", settings.command[0])
+    if settings.command[0] != "-m" and not os.path.exists(script):
+        raise ValueError(
+            f"there is no file {script!r}. Name a Python script, without `python` before it, or "
+            "a module with -m."
+        )
+    if (trace := settings.trace) is not None:  # now, and not after hours of work
+        if not trace or os.path.isdir(trace):
+            raise ValueError(f"the trace needs the name of a file, not {trace!r}")
+        os.makedirs(os.path.dirname(trace) or ".", exist_ok=True)
+        open(trace, "a").close()
+
+
+def main(argv: list[str]) -> int:
+    parser = _parser()
+    try:
+        try:
+            settings = _settings(parser, argv)
+        except ValueError as error:
+            parser.error(str(error))
+        return run(settings)
+    except BrokenPipeError:
+        raise
+    except (DistopsError, OSError) as error:  # as for a log that cannot be written
+        parser.exit(2, f"{parser.prog}: error: {error}\n")
