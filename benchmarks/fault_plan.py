@@ -1,0 +1,115 @@
+"""What one run of the fault campaign does, drawn from its seed alone."""
+
+import random
+from typing import NamedTuple
+
+import numpy as np
+
+from distops.arrays import Array
+
+REDUCTIONS = ("allreduce", "reduce", "reduce_scatter", "scan")
+MOVES = ("allgather", "gather", "broadcast", "scatter", "alltoall")
+ROOTED = ("reduce", "gather", "broadcast", "scatter")
+DTYPES = ("int8", "int32", "int64", "float32", "float64")
+MISMATCHES = ("collective", "operation", "dtype", "shape", "argument")
+
+FREEZE_TIMEOUT = 1.0  # long enough that a healthy rank on a crowded host is not late
+_MOST_BYTES = 2 << 20  # a transfer of several steps
+_INIT_EVENTS = 400  # about as many calls and returns as `init` makes
+
+
+class Call(NamedTuple):
+    name: str
+    length: int
+    dtype: str
+    op: str
+    root: int  # modulo the size, which shrinks
+    salt: int
+
+    def input(self, world_rank: int) -> Array:
+        """Return values that vary with call, rank and position, and whose float sums round."""
+        period = (np.arange(8191) * (world_rank + 3) + self.salt) % 8191 - 4095
+        values = period if self.dtype.startswith("int") else period / 7
+        return np.resize(values.astype(self.dtype), self.length)
+
+    def result_length(self, rank: int, size: int) -> int | None:
+        if self.name == "barrier" or (
+            self.name in ("reduce", "gather") and rank != self.root % size
+        ):
+            return None
+        piece = self.length // size + (rank < self.length % size)
+        if self.name in ("reduce_scatter", "scatter"):
+            return piece
+        if self.name == "alltoall":
+            return piece * size
+        return self.length * size if self.name in ("allgather", "gather") else self.length
+
+
+class Plan(NamedTuple):
+    seed: int
+    size: int
+    calls: list[Call]
+    fault: str  # kill, freeze, exception or mismatch
+    victim: int
+    moment: str  # start-up, between calls or mid-transfer
+    at: int  # the call that the fault comes before or in
+    init_event: int  # at start-up, the calls and returns inside `init` that come first
+    depth: float  # in mid-transfer, the part of the array that is moved first
+    on_input: bool  # and whether that array is the input, where the victim has both
+    mismatch: str
+    shrinks: bool
+
+    @property
+    def kind(self) -> str:
+        fault = "kill and shrink" if self.shrinks else self.fault
+        return f"{fault}, {self.moment}"
+
+    @property
+    def survivors(self) -> list[int]:
+        return [rank for rank in range(self.size) if rank != self.victim]
+
+    def __str__(self) -> str:
+        call = self.calls[self.at]
+        where = f"call {self.at}, {call.name} of {call.length} {call.dtype}"
+        if self.moment == "start-up":
+            where = f"event {self.init_event} of init"
+        return f"{self.kind}: rank {self.victim} of {self.size} at {where}"
+
+
+def draw(seed: int) -> Plan:
+    rng = random.Random(seed)
+    size = rng.choice((2, 2, 2, 3, 3, 3, 4, 4, 5, 6, 7, 8))  # a run costs an import a rank
+    fault = rng.choice(("kill", "kill", "freeze", "exception", "mismatch"))
+    moment = rng.choice(("start-up", "between calls", "mid-transfer"))
+    mismatch = rng.choice(MISMATCHES)
+    calls = [_call(rng, (*REDUCTIONS, *MOVES, "barrier")) for _ in range(rng.randint(1, 6))]
+    at = rng.randrange(len(calls))
+    if fault == "mismatch":
+        moment = "between calls"
+        calls[at] = _call(rng, REDUCTIONS + MOVES if mismatch == "collective" else REDUCTIONS)
+    elif moment == "mid-transfer":
+        calls[at] = _call(rng, REDUCTIONS + MOVES, least_bytes=_MOST_BYTES // 4)
+    # Peers may complete the call that the victim fails in, so it is never the last.
+    calls.append(_call(rng, ("allreduce",)))
+    return Plan(
+        seed,
+        size,
+        calls,
+        fault,
+        victim=rng.randrange(size),
+        moment=moment,
+        at=at,
+        init_event=rng.choice((0, *(rng.randrange(_INIT_EVENTS) for _ in range(3)))),
+        depth=rng.random(),
+        on_input=rng.random() < 0.5,
+        mismatch=mismatch,
+        shrinks=fault == "kill" and moment != "start-up" and rng.random() < 0.5,
+    )
+
+
+def _call(rng: random.Random, names: tuple[str, ...], least_bytes: int = 1) -> Call:
+    dtype = rng.choice(DTYPES)
+    nbytes = int(least_bytes * (_MOST_BYTES / least_bytes) ** rng.random())
+    length = nbytes // np.dtype(dtype).itemsize
+    op = rng.choice(("sum", "sum", "max", "min"))
+    return Call(rng.choice(names), length, dtype, op, rng.randrange(840), rng.randrange(8191))
