@@ -129,7 +129,8 @@ def _settings(parser: argparse.ArgumentParser, argv: list[str]) -> Settings:
         command = fields["command"] + arguments
     if "ranks" not in fields:
         raise ValueError("the number of ranks is required: -n N, or `ranks = N` in a job file")
-    settings = Settings(**fields | {"command": command})
+    fields["command"] = command
+    settings = Settings(**fields)
     _check_paths(settings)
     return settings
 

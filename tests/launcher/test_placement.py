@@ -20,6 +20,12 @@ def test_equal_shares(size, cores, threads):
     assert {count for share in result for count in share.variables.values()} == {threads}
 
 
+@pytest.mark.parametrize(("quota", "threads"), [(100, "4"), (5, "2"), (0.5, "1")])
+def test_threads_stay_within_a_cgroup_quota(quota, threads):
+    share = shares(2, CORES, {}, quota)[1]
+    assert (share.cores, set(share.variables.values())) == ([2, 6, 3, 7], {threads})
+
+
 def test_chosen_threads_are_kept():
     assert shares(2, CORES, {"OMP_NUM_THREADS": "3"})[1] == ([2, 6, 3, 7], {})
     variables = shares(2, CORES, {"MKL_NUM_THREADS": "3"})[1].variables

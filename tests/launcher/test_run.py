@@ -6,78 +6,20 @@ import pty
 import signal
 import subprocess
 import sys
-import textwrap
-import time
 from collections import Counter
-from pathlib import Path
 
 import pytest
+from launcher.jobs import assert_all_end, distops, is_running
 
 from distops.job import MAX_RANKS
 
-COMMAND = [sys.executable, "-m", "distops"]
 THREADS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
-PRELUDE = """
-import json, os, pathlib, signal, subprocess, sys, time
-rank = int(os.environ["DISTOPS_RANK"])
-
-def wait_for(*names):
-    while not all(map(os.path.exists, names)):
-        time.sleep(0.005)
-"""
 # Each rank ignores SIGTERM and starts a child in another session, which no group signal reaches.
 STUBBORN = """
 signal.signal(signal.SIGTERM, signal.SIG_IGN)
 child = subprocess.Popen(["sleep", "60"], start_new_session=True)
 print(os.getppid(), os.getpid(), child.pid)
 """
-
-
-@pytest.fixture
-def start(tmp_path):
-    jobs = []
-
-    def start(n, *sources, args=(), **options):
-        script = tmp_path / f"job{len(jobs)}.py"
-        script.write_text(PRELUDE + "".join(map(textwrap.dedent, sources)))
-        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-        command = [*COMMAND, "run", "-n", str(n), script, *args]
-        jobs.append(subprocess.Popen(command, cwd=tmp_path, text=True, **pipes | options))
-        return jobs[-1]
-
-    yield start
-    for job in jobs:
-        with job:
-            job.kill()
-
-
-@pytest.fixture
-def run(start):
-    def run(*args, text=None, **options):
-        job = start(*args, **options)
-        out, err = job.communicate(text, timeout=60)
-        return subprocess.CompletedProcess(job.args, job.returncode, out, err)
-
-    return run
-
-
-def distops(*args, **options):
-    return subprocess.run([*COMMAND, *args], capture_output=True, text=True, timeout=60, **options)
-
-
-def is_running(pid):
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
-    except (FileNotFoundError, ProcessLookupError):
-        return False
-
-
-def assert_all_end(pids):
-    deadline = time.monotonic() + 10
-    while any(map(is_running, pids)) and time.monotonic() < deadline:
-        time.sleep(0.01)
-    assert pids
-    assert not list(filter(is_running, pids))
 
 
 def test_ranks_form_one_job(run):
@@ -107,6 +49,11 @@ def test_module(tmp_path):
         (["-n", "two", __file__], "'two' is not a whole number"),
         ([__file__], "required: -n"),
         (["-n", "2"], "name a script"),
+        (["-n", "2", "--timeout", "nan", __file__], "more than 0 seconds, not nan"),
+        (["-n", "2", "--timeout", "5m", __file__], "'5m' is not a number of seconds"),
+        (["-n", "2", "--restarts", "-1", __file__], "0 or more, not -1"),
+        (["-n", "2", "--log-dir", __file__, __file__], "File exists"),
+        (["-n", "2", "--trace", ".", __file__], "needs the name of a file"),
         (["-n", "2", "python", "train.py"], "there is no file 'python'"),
     ],
 )
@@ -269,9 +216,14 @@ def test_two_jobs_at_once(start):
     assert [job.communicate(timeout=60)[0] for job in jobs] == ["3\n3\n", "6\n6\n"]
 
 
-def test_ranks_inherit_only_the_standard_streams(run):
-    result = run(3, "print(*sorted(os.listdir('/proc/self/fd')))")
-    assert result.stdout == "0 1 2 3\n" * 3  # 3 is the listing's own
+def test_ranks_inherit_only_their_own_streams_and_pass_on_only_the_standard_ones(run):
+    source = """
+        print(*sorted(os.listdir("/proc/self/fd")))
+        os.system("echo $(ls /proc/self/fd) >&2")
+    """
+    result = run(3, source)
+    assert result.stdout == "0 1 2 3 4\n" * 3  # 3 is the listing's own, and 4 carries stacks
+    assert result.stderr == "0 1 2 3\n" * 3
 
 
 def test_ranks_get_their_own_cores_and_threads(run):
@@ -280,3 +232,29 @@ def test_ranks_get_their_own_cores_and_threads(run):
     source = f"print(*os.sched_getaffinity(0), *(os.environ[name] for name in {THREADS}))"
     result = run(len(cores), source, env=env, preexec_fn=lambda: os.sched_setaffinity(0, cores))
     assert sorted(result.stdout.splitlines()) == sorted(f"{core} 1 1 1" for core in cores)
+
+
+def test_ranks_learn_their_place_from_the_environment(run):
+    names = ["RANK", "LOCAL_RANK", "WORLD_SIZE", "DISTOPS_RESTART"]
+    result = run(2, f"print(rank, *map(os.getenv, {names}))", env=os.environ | {"RANK": "9"})
+    assert sorted(result.stdout.splitlines()) == ["0 0 0 2 0", "1 1 1 2 0"]
+
+
+@pytest.mark.parametrize("has_customisation", [False, True])
+def test_program_starts_as_under_plain_python(tmp_path, has_customisation):
+    env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    if has_customisation:
+        (tmp_path / "sitecustomize.py").write_text("print('customised')")
+        env["PYTHONPATH"] = str(tmp_path)
+    script = tmp_path / "show.py"
+    script.write_text("import os, sys; print(sys.path, os.getenv('PYTHONPATH'), sorted(globals()))")
+    plain = subprocess.check_output([sys.executable, script], env=env, text=True)
+    result = distops("run", "-n", "1", script, env=env)
+    assert result.stdout == "customised\n" * has_customisation + plain  # first, the launcher's own
+    assert result.stderr == ""
+
+
+def test_help_explains_every_option():
+    text = distops("run", "--help").stdout
+    options = ["--timeout", "--tag-output", "--log-dir", "--restarts", "--keep-going", "--trace"]
+    assert [word for word in [*options, "job.toml", "exit code"] if word not in text] == []

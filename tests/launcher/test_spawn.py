@@ -103,6 +103,43 @@ def test_timeout_limits_the_job():
     assert isinstance(caught.value, TimeoutError)
 
 
+def test_timeout_shows_the_stack_of_the_rank_that_did_not_arrive():
+    def dawdle(comm):
+        comm.timeout = 0.2
+        time.sleep(600) if comm.rank else comm.barrier()
+
+    pattern = r"(?s)CollectiveTimeout.*rank 1 did not arrive, and was here.*in dawdle"
+    with pytest.raises(distops.RankError, match=pattern):
+        distops.spawn(dawdle, 2)
+
+
+@pytest.mark.parametrize("code", [0, 3])
+def test_abort(code):
+    with pytest.raises(distops.RankError, match=rf"rank 1 of 2 called abort\({code}\)"):
+        distops.spawn(lambda comm: comm.abort(code) if comm.rank else comm.barrier(), 2)
+
+
+def test_from_a_notebook(tmp_path, monkeypatch):
+    from jupyter_client.manager import run_kernel
+
+    cells = [
+        "import distops\nscale = 10\ndef work(comm): return comm.allreduce(scale * comm.rank)",
+        "print(distops.spawn(work, 3))",
+        "distops.spawn(lambda comm: comm.rank and print('from rank 1'), 2);",
+        "def fail(comm):\n    return 1 / (1 - comm.rank)\ndistops.spawn(fail, 2)",
+    ]
+    monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
+    messages = []
+    with run_kernel(cwd=tmp_path) as kernel:
+        for cell in cells:
+            reply = kernel.execute_interactive(cell, output_hook=messages.append, timeout=60)
+    shown = [m["content"]["text"] for m in messages if m["content"].get("name") == "stdout"]
+    assert "".join(shown) == "[30, 30, 30]\nfrom rank 1\n"
+    assert reply["content"]["ename"] == "RankError"
+    assert "rank 1 of 2" in reply["content"]["evalue"]
+    assert "ZeroDivisionError" in reply["content"]["evalue"]
+
+
 def test_no_descriptor_or_process_is_left():
     before = os.listdir("/proc/self/fd")
     [pids] = distops.spawn(lambda comm: (os.getpid(), os.getppid()), 1)

@@ -1,0 +1,187 @@
+"""How `distops run` ends a job that goes wrong, and what it then says."""
+
+import json
+import signal
+
+import pytest
+from launcher.jobs import is_running
+
+JOIN = "import distops\ncomm = distops.init()\n"
+SURVIVE = """
+try:
+    comm.barrier()
+except distops.DistopsError:
+    comm.timeout = 0.5 if sys.argv[1:] else 60
+    comm = comm.shrink()
+print(comm.allgather_object(rank))
+"""
+
+
+def test_cause_comes_once_and_last(run):
+    result = run(3, JOIN, "if rank == 1:\n    raise KeyError('the cause')\ncomm.barrier()")
+    assert result.returncode == 1
+    assert result.stderr.splitlines()[:3] == [
+        "distops run: ranks 0 and 2 raised PeerLostError as a result",
+        "distops run: rank 1 of 3 raised an exception:",
+        "Traceback (most recent call last):",
+    ]
+    assert result.stderr.endswith("\nKeyError: 'the cause'\n")
+    assert result.stderr.count("Traceback") == 1
+
+
+def test_bad_argument_is_the_cause_of_the_mismatch_it_makes(run):
+    result = run(2, JOIN, "comm.allreduce(1, 'nonsense' if rank else 'sum')")
+    assert "rank 0 raised MismatchError as a result" in result.stderr
+    assert "rank 1 of 2 raised an exception" in result.stderr
+    assert result.stderr.count("Traceback") == 1
+
+
+def test_same_exception_is_shown_once_and_a_different_one_is_not_lost(run):
+    source = """
+        open(f"ready{rank}", "w")
+        wait_for("ready0", "ready1", "ready2")
+        time.sleep(0.2 * (rank > 0))
+        raise ValueError("another" if rank == 2 else "shared")
+    """
+    result = run(3, source)
+    assert result.stderr.count("ValueError: shared") == 1
+    assert "rank 1 raised the same exception as rank 0" in result.stderr
+    assert "ValueError: another" in result.stderr
+
+
+def test_syntax_error(run):
+    result = run(1, "def broken(:")
+    assert result.returncode == 1
+    assert "rank 0 of 1 raised" in result.stderr
+    assert result.stderr.splitlines()[-1].startswith("SyntaxError")
+
+
+def test_traceback_that_the_program_only_prints_is_no_failure(run):
+    source = """
+        try:
+            1 / 0
+        except ZeroDivisionError:
+            sys.excepthook(*sys.exc_info())
+    """
+    result = run(1, source)
+    assert result.returncode == 0
+    assert "ZeroDivisionError" in result.stderr
+
+
+def test_crash_shows_its_line(run):
+    source = """
+        import ctypes, resource
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        ctypes.string_at(0)
+    """
+    result = run(1, source)
+    assert result.returncode == 128 + signal.SIGSEGV
+    assert "rank 0 of 1 was killed by SIGSEGV" in result.stderr
+    assert "ctypes.string_at(0)" in result.stderr
+
+
+@pytest.mark.parametrize(("code", "flags"), [(0, []), (9, ["--keep-going", "--restarts", "1"])])
+def test_abort_ends_the_job(run, code, flags):
+    source = f"print('started')\ncomm.barrier()\ncomm.abort({code}) if rank else time.sleep(600)"
+    result = run(2, JOIN, source, flags=flags)
+    assert (result.returncode, result.stdout) == (code, "started\n" * 2)
+    assert result.stderr == f"distops run: rank 1 of 2 called abort({code})\n"
+
+
+STUCK = [
+    "time.sleep(600)",
+    "sum(range(10**15))",  # in C, with the GIL held
+    "os.kill(os.getpid(), signal.SIGSTOP); time.sleep(600)",
+]
+
+
+def test_collective_timeout_shows_the_stacks_of_ranks_that_never_imported_distops(run):
+    stuck = "".join(f"if rank == {rank}: {line}\n" for rank, line in enumerate(STUCK, 1))
+    ready = "open(f'ready{rank}', 'w')\nwait_for('ready1', 'ready2', 'ready3')\n"
+    result = run(4, ready, stuck, "import distops\ndistops.init(timeout=0.5)")
+    assert result.returncode == 1
+    *stacks, cause = result.stderr.split("distops run: ")[1:]
+    for rank, (stack, line) in enumerate(zip(stacks, STUCK, strict=True), 1):
+        assert stack.startswith(f"rank {rank} did not arrive")
+        assert line in stack
+        assert ("stopped by a signal" in stack) == ("SIGSTOP" in line)
+    assert cause.startswith("rank 0 of 4 raised")
+    assert "CollectiveTimeout" in cause
+
+
+def test_timeout_shows_stacks_then_lets_ranks_clean_up(run):
+    source = """
+        def étape():
+            time.sleep(600)
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(print("saved")))
+        rank == 1 or étape()
+    """
+    result = run(3, source, flags=["--timeout", "2", "--restarts", "1"])
+    assert (result.returncode, result.stdout) == (124, "saved\n" * 2)
+    assert "ranks 0 and 2 did not finish, and were here:" in result.stderr
+    assert result.stderr.index("in <module>") < result.stderr.index("in étape")
+    assert result.stderr.endswith("0 and 2 of 3 did not finish within the job's timeout of 2 s\n")
+
+
+@pytest.mark.parametrize(("restarts", "code"), [(1, 6), (5, 0)])
+def test_restarts(run, restarts, code):
+    source = """
+        restart = int(os.environ["DISTOPS_RESTART"])
+        total = comm.allreduce(restart)
+        if rank == 1:
+            print(total)
+            sys.exit([5, 6, 0][restart])
+    """
+    result = run(2, JOIN, source, flags=["--restarts", str(restarts)])
+    assert result.returncode == code
+    assert result.stdout.split() == ["0", "2", "4"][: restarts + 1]
+    assert f"exited with code 5\ndistops run: restart 1 of {restarts}\n" in result.stderr
+
+
+def test_signal_ends_the_restarts(start):
+    job = start(1, "print('started')\ntime.sleep(600)", flags=["--restarts", "3"])
+    assert job.stdout.readline() == "started\n"
+    job.terminate()
+    assert (job.wait(30), job.stdout.read()) == (128 + signal.SIGTERM, "")
+
+
+@pytest.mark.parametrize("end", ["os.kill(os.getpid(), signal.SIGKILL)", "1 / 0"])
+def test_keep_going_lets_survivors_finish(run, end):
+    source = f"if rank == 1: {end}\ntime.sleep(1.2)"  # past the usual time of grace
+    result = run(3, JOIN, source, SURVIVE, flags=["--keep-going"])
+    assert (result.returncode, result.stdout) == (0, "[0, 2]\n" * 2)
+    assert result.stderr.startswith("distops run: keep")
+    assert result.stderr.endswith("the job finished without rank 1\n")
+
+
+def test_keep_going_gives_the_code_of_a_survivor_that_fails(run):
+    result = run(
+        3, JOIN, "rank == 1 and os._exit(7)", SURVIVE, "sys.exit(2 * rank)", flags=["--keep-going"]
+    )
+    assert result.returncode == 4
+    assert result.stderr.endswith("rank 2 of 3 exited with code 4\n")
+
+
+def test_keep_going_fails_when_nobody_survives(run):
+    result = run(2, JOIN, "sys.exit(7) if rank else comm.barrier()", flags=["--keep-going"])
+    assert result.returncode == 7
+    assert result.stderr.endswith("rank 1 of 2 exited with code 7\n")
+
+
+def test_keep_going_does_not_wait_for_a_frozen_rank(run, tmp_path):
+    source = """
+        comm.timeout = 0.5
+        if rank == 1:
+            pathlib.Path("pid").write_text(str(os.getpid()))
+            time.sleep(600)
+    """
+    result = run(2, JOIN, source, SURVIVE, args=["impatient"], flags=["--keep-going"])
+    assert (result.returncode, result.stdout) == (0, "[0]\n")
+    assert "rank 1 did not arrive, and was here" in result.stderr
+    assert not is_running((tmp_path / "pid").read_text())
+
+
+def test_failed_job_still_writes_its_trace(run, tmp_path):
+    result = run(2, JOIN, "comm.allreduce(1)\nsys.exit(3 * rank)", flags=["--trace", "new/t.json"])
+    assert result.stderr.endswith("rank 1 of 2 exited with code 3\n")
+    assert "allreduce" in json.dumps(json.loads((tmp_path / "new/t.json").read_text()))
