@@ -84,15 +84,15 @@ class Optimizer:
     """Gradient descent with momentum, which changes `weights` in place."""
 
     def __init__(self, weights: Weights) -> None:
-        self._weights = weights
-        self._velocity = {name: np.zeros_like(array) for name, array in weights.items()}
+        self.weights = weights
+        self.velocity = {name: np.zeros_like(array) for name, array in weights.items()}
 
     def step(self, gradients: Weights, examples: int) -> None:
         """Take one step, given gradients that are summed over so many examples."""
-        for name, velocity in self._velocity.items():
+        for name, velocity in self.velocity.items():
             velocity *= MOMENTUM
             velocity += gradients[name] / examples
-            self._weights[name] -= LEARNING_RATE * velocity
+            self.weights[name] -= LEARNING_RATE * velocity
 
 
 def _activations(weights: Weights, images: Array) -> list[Array]:

@@ -3,12 +3,11 @@
 Start it with: distops run -n 2 launch/train_digits.py
 """
 
-import argparse
-import hashlib
 import sys
 from time import perf_counter
 
 import digits
+from console import is_milestone, parse_epochs, show, show_accuracy, show_agreement, show_data
 
 import distops
 
@@ -27,14 +26,8 @@ class Stopwatch:
 
 def train(comm: distops.Communicator, epochs: int) -> bool:
     """Train, test and report. Return whether all ranks end with the same bits."""
-
-    def show(text: str) -> None:
-        if comm.rank == 0:
-            print(text, flush=True)
-
     training, test = digits.load()
-    show(f"Data: {digits.CREDIT}")
-    show(f"Training on {len(training.labels)} images; ranks: {comm.size} ({comm.transport})")
+    show_data(comm, training)
     comm.barrier()  # so that a rank that is slow to load does not count as communication
     start, communicating = perf_counter(), Stopwatch()
 
@@ -53,37 +46,22 @@ def train(comm: distops.Communicator, epochs: int) -> bool:
             epoch_loss += loss
         with communicating:
             epoch_loss = comm.allreduce(epoch_loss) / len(training.labels)
-        if epoch == 1 or epoch == epochs or epoch % max(1, epochs // 10) == 0:
-            show(f"  epoch {epoch:3}/{epochs}  loss {epoch_loss:.4f}")
+        if is_milestone(epoch, epochs):
+            show(comm, f"  epoch {epoch:3}/{epochs}  loss {epoch_loss:.4f}")
 
     predictions = digits.predict(weights, test.piece(comm.rank, comm.size).images)
     with communicating:
         predictions = comm.allgather(predictions)
     seconds = perf_counter() - start
 
-    correct, total = int((predictions == test.labels).sum()), len(test.labels)
-    show(f"Test accuracy: {correct / total:.1%} ({correct} of {total} unseen images)")
+    show_accuracy(comm, predictions, test)
     share = comm.allreduce(communicating.seconds / seconds, "avg")
-    show(f"Time: {seconds:.2f} s, {share:.1%} of it communicating or waiting for other ranks")
-
-    digests = comm.allgather_object(digest(weights))
-    for rank, theirs in enumerate(digests):
-        show(f"  rank {rank} weights: sha256 {theirs}")
-    same = len(set(digests)) == 1
-    show("All ranks hold the same bits." if same else "The ranks hold DIFFERENT weights.")
-    return same
-
-
-def digest(weights: digits.Weights) -> str:
-    return hashlib.sha256(b"".join(weights[name].tobytes() for name in sorted(weights))).hexdigest()
+    show(comm, f"Time: {seconds:.2f} s, {share:.1%} of it communicating or waiting for other ranks")
+    return show_agreement(comm, weights)
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--epochs", type=int, default=100, help="passes over the data (100)")
-    epochs = parser.parse_args().epochs
-    if epochs < 1:
-        parser.error(f"--epochs is {epochs}, but it must be 1 or more.")
+    epochs = parse_epochs(__doc__)
     with distops.init() as comm:
         return 0 if train(comm, epochs) else 1
 

@@ -1,0 +1,49 @@
+"""What the training jobs take from the command line, and what they print."""
+
+import argparse
+import hashlib
+
+import digits
+
+import distops
+
+
+def parse_epochs(description: str) -> int:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--epochs", type=int, default=100, help="passes over the data (100)")
+    epochs: int = parser.parse_args().epochs
+    if epochs < 1:
+        parser.error(f"--epochs is {epochs}, but it must be 1 or more.")
+    return epochs
+
+
+def is_milestone(epoch: int, epochs: int) -> bool:
+    return epoch in (1, epochs) or epoch % max(1, epochs // 10) == 0
+
+
+def show(comm: distops.Communicator, text: str) -> None:
+    if comm.rank == 0:
+        print(text, flush=True)
+
+
+def show_data(comm: distops.Communicator, training: digits.Examples) -> None:
+    show(comm, f"Data: {digits.CREDIT}")
+    show(comm, f"Training on {len(training.labels)} images; ranks: {comm.size} ({comm.transport})")
+
+
+def show_accuracy(
+    comm: distops.Communicator, predictions: digits.Array, test: digits.Examples
+) -> None:
+    correct, total = int((predictions == test.labels).sum()), len(test.labels)
+    show(comm, f"Test accuracy: {correct / total:.1%} ({correct} of {total} unseen images)")
+
+
+def show_agreement(comm: distops.Communicator, weights: digits.Weights) -> bool:
+    """Compare the ranks' weights, and return whether they are the same bits. All ranks call it."""
+    digest = hashlib.sha256(b"".join(weights[name].tobytes() for name in sorted(weights)))
+    digests = comm.allgather_object(digest.hexdigest())
+    for rank, theirs in zip(comm.world_ranks, digests, strict=True):
+        show(comm, f"  rank {rank} weights: sha256 {theirs}")
+    same = len(set(digests)) == 1
+    show(comm, "All ranks hold the same bits." if same else "The ranks hold DIFFERENT weights.")
+    return same
