@@ -68,6 +68,7 @@ class Meeting(NamedTuple):
         poller = select.poll()
         poller.register(listener, select.POLLIN)
         while awaited and not channel.failure():
+            channel.enter("")  # a sign of life, for the members that are already in
             if poller.poll(_TICK * 1000):
                 with listener.accept()[0] as visitor, suppress(ConnectionError, TimeoutError):
                     if _same_user(visitor):

@@ -163,13 +163,19 @@ Status Channel::sleep(Caller& caller) {
     if (late.empty()) return Status::Ok;
     if (!gone.empty()) fail(Fault::Lost, gone);
     if (std::chrono::duration<double>(Clock::now() - start).count() >= timeout) {
-      // The first rank posts nothing until all have joined, and is not to blame for that.
-      const std::vector<int> absent =
-          ranks_where([this](int rank) { return presence(rank) == Presence::Expected; });
-      fail(Fault::Timeout, absent.empty() ? late : absent);
+      fail(Fault::Timeout, to_blame(late));
     }
     if (broken()) return Status::Broken;
   }
+}
+
+// Rank 0 posts nothing until it has let all the others in, and shows meanwhile that it is at work.
+// While it does, those who have not come are to blame; once it stops, they may be waiting for it.
+std::vector<int> Channel::to_blame(const std::vector<int>& late) const {
+  const std::vector<int> absent =
+      ranks_where([this](int rank) { return presence(rank) == Presence::Expected; });
+  if (absent.empty()) return late;
+  return activity(0).seconds_ago < timeout / 2 ? absent : std::vector{0};
 }
 
 void Channel::wake(uint64_t step) {

@@ -105,6 +105,7 @@ class Channel {
   bool stops(Caller& caller);
   bool spin(Caller& caller);
   Status sleep(Caller& caller);
+  std::vector<int> to_blame(const std::vector<int>& late) const;
   void wake(uint64_t step);
   template <class Test>
   std::vector<int> ranks_where(Test test) const;
