@@ -18,8 +18,9 @@ from distops.launcher.ranks import (
     Recovered,
 )
 
-# How long a rank that has raised, or that its peers saw leave, may take to exit.
+# How long a rank that its peers saw leave may take to exit and so give the job its code.
 _SLOW_EXIT_SECONDS = 10.0
+_RAISED_EXIT_SECONDS = 2.0  # shorter, since its code is known and a thread may hold it for ever
 _STACK_SECONDS = 0.3  # for ranks to write their stacks at the time limit
 
 
@@ -117,7 +118,7 @@ class Supervisor:
                 self.stop()
             case Raised(rank):
                 self.raised[rank] = event
-                self._exit_by[rank] = time.monotonic() + _SLOW_EXIT_SECONDS
+                self._exit_by[rank] = time.monotonic() + _RAISED_EXIT_SECONDS
                 if event.is_echo:
                     self.note_loss(rank, [])
                 self.fail(rank)
@@ -134,9 +135,8 @@ class Supervisor:
     def _recover(self, rank: int) -> None:
         self._shrinks[rank] += 1
         self.left_out.discard(rank)
-        self.late.pop(rank, None)
-        late = [peer for peer, waiters in self.late.items() if rank in waiters]
-        absent = {*self._lost.pop(rank, []), *late, *self.failed}
+        self.late.pop(rank, None)  # it came after all
+        absent = {*self._lost.pop(rank, []), *self.failed}
         self.left_out |= {peer for peer in absent if self._shrinks[peer] < self._shrinks[rank]}
 
     def _enforce(self) -> float:
@@ -144,34 +144,32 @@ class Supervisor:
         now = time.monotonic()
         if self.is_stopping:
             return math.inf
-        if self.failed and not self._keep_going:
-            if now >= self._stop_by or not self._cause_is_still_leaving():
-                self.stop()
-            return self._stop_by - now
         running = sorted(self._ranks.running)
-        if all(map(self._is_given_up, running)):
-            for rank in self.left_out.intersection(running):
-                self.fail(rank)
+        deadline = self._deadline
+        if self.failed and not self._keep_going:
+            deadline = self._stop_by
+            if now >= deadline or not self._cause_is_still_leaving(now):
+                self.stop()
+        elif all(self._is_given_up(rank, now) for rank in running):
             self.stop()
-        elif now >= self._deadline:
+        elif now >= deadline:
             self.overdue = running
             self._take_stacks(running)
             self.stop(signal.SIGTERM, _STACK_SECONDS)
-        return min([self._deadline, *(by for by in self._exit_by.values() if by > now)]) - now
+        return min([deadline, *(by for by in self._exit_by.values() if by > now)]) - now
 
-    def _cause_is_still_leaving(self) -> bool:
+    def _cause_is_still_leaving(self, now: float) -> bool:
         cause, running = self.first_failure, self._ranks.running
-        if cause in self.raised and cause in running:
+        if cause in running and now < self._exit_by.get(cause, 0):
             return True
         return cause in self._lost and any(
             peer in running for rank in self.failed for peer in self._lost[rank]
         )
 
-    def _is_given_up(self, rank: int) -> bool:
-        """Tell whether `rank` is frozen for all we know, and the job has gone on without it."""
-        if time.monotonic() >= self._exit_by.get(rank, math.inf):
-            return True
-        waiters = self.late.get(rank)
-        return waiters is not None and (
-            rank in self.left_out or not waiters.isdisjoint(self.failed)
-        )
+    def _is_given_up(self, rank: int, now: float) -> bool:
+        """Tell whether `rank` is stuck for all we know, and so is no survivor to wait for."""
+        return now >= self._exit_by.get(rank, math.inf) or self.made_others_fail(rank)
+
+    def made_others_fail(self, rank: int) -> bool:
+        """Tell whether a rank has failed after waiting in vain for `rank`."""
+        return not self.late.get(rank, set()).isdisjoint(self.failed)

@@ -17,8 +17,6 @@ def fate(job: Supervisor, ranks: Ranks, rank: int) -> str:
     """Return what became of `rank`, to follow its name."""
     if rank in job.raised:
         return f"raised an exception:\n{job.raised[rank].traceback.rstrip()}"
-    if rank in job.late and rank in job.left_out and job.is_stopping:
-        return "did not arrive, and the others went on without it"
     return job.exits[rank].describe() + crash(ranks, rank)
 
 
@@ -48,11 +46,7 @@ def _gist(text: str) -> str:
 
 def stacks(job: Supervisor, ranks: Ranks) -> list[str]:
     """Describe where the ranks were that ran past the time limit, or kept a failed rank waiting."""
-    late = [
-        rank
-        for rank, waiters in sorted(job.late.items())
-        if rank in job.left_out or job.abort or not waiters.isdisjoint(job.failed)
-    ]
+    late = [rank for rank in sorted(job.late) if job.abort or job.made_others_fail(rank)]
     groups = defaultdict(list)
     for rank in job.overdue or late:
         groups[rank in job.was_stopped, _format(ranks.dump(rank))].append(rank)

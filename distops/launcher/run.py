@@ -103,7 +103,8 @@ class _Launch:
     def _tell(self, job: Supervisor, ranks: Ranks, rank: int) -> None:
         """Report a failure at once if the job goes on, as it may for hours."""
         is_echo = rank in job.raised and job.raised[rank].is_echo
-        if ranks.running - set(job.failed) and not job.is_stopping and not is_echo:
+        survivors = [r for r in ranks.running if not (r in job.failed or job.made_others_fail(r))]
+        if survivors and not job.is_stopping and not is_echo:
             from distops.launcher import report
 
             self._told.add(rank)
@@ -140,7 +141,10 @@ class _Launch:
         if job.abort and cause == job.abort.rank:
             cause = None
         paragraphs = report.other_exceptions(job, cause, self._told) + report.stacks(job, ranks)
-        if cause is not None:
+        if cause in self._told and cause in job.raised:
+            kind = job.raised[cause].kind
+            paragraphs.append(f"rank {cause} of {ranks.size} raised the {kind} shown above")
+        elif cause is not None:
             paragraphs.append(f"rank {cause} of {ranks.size} {report.fate(job, ranks, cause)}")
         if job.abort:
             paragraphs.append(f"rank {job.abort.rank} of {ranks.size} {job.abort.describe()}")

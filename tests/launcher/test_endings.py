@@ -10,8 +10,7 @@ JOIN = "import distops\ncomm = distops.init()\n"
 SURVIVE = """
 try:
     comm.barrier()
-except distops.DistopsError:
-    comm.timeout = 0.5 if sys.argv[1:] else 60
+except distops.PeerLostError:
     comm = comm.shrink()
 print(comm.allgather_object(rank))
 """
@@ -168,6 +167,13 @@ def test_keep_going_fails_when_nobody_survives(run):
     assert result.stderr.endswith("rank 1 of 2 exited with code 7\n")
 
 
+def test_keep_going_shows_a_traceback_once(run):
+    source = "1 / (1 - rank)\ntime.sleep(0.5)\ncomm.barrier()"
+    result = run(2, JOIN, source, flags=["--keep-going"])
+    assert (result.returncode, result.stderr.count("Traceback")) == (1, 1)
+    assert "rank 1 of 2 raised" in result.stderr.split("distops run: ")[-1]
+
+
 def test_keep_going_does_not_wait_for_a_frozen_rank(run, tmp_path):
     source = """
         comm.timeout = 0.5
@@ -175,8 +181,9 @@ def test_keep_going_does_not_wait_for_a_frozen_rank(run, tmp_path):
             pathlib.Path("pid").write_text(str(os.getpid()))
             time.sleep(600)
     """
-    result = run(2, JOIN, source, SURVIVE, args=["impatient"], flags=["--keep-going"])
-    assert (result.returncode, result.stdout) == (0, "[0]\n")
+    result = run(2, JOIN, source, "comm.barrier()", flags=["--keep-going"])
+    assert result.returncode == 1
+    assert result.stderr.count("Traceback") == 1
     assert "rank 1 did not arrive, and was here" in result.stderr
     assert not is_running((tmp_path / "pid").read_text())
 
