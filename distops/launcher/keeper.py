@@ -17,10 +17,16 @@ import fcntl
 import marshal
 import os
 import select
-import signal
-import socket
 import sys
 import time
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    import signal
+    import socket
+else:  # their wrappers, which add only enums here, would double the keeper's start-up
+    import _signal as signal
+    import _socket as socket
 
 PACKET_BYTES = 1 << 16
 
@@ -178,7 +184,7 @@ class _Keeper:
 def main() -> None:
     descriptor, size, *command = sys.argv[1:]
     link = socket.socket(fileno=int(descriptor))
-    link.set_inheritable(False)
+    os.set_inheritable(link.fileno(), False)
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
     # The keeper outlives signals meant for the job. A handler, unlike SIG_IGN, ends at exec.
     for sig in (signal.SIGCHLD, signal.SIGHUP, signal.SIGINT, signal.SIGPIPE, signal.SIGTERM):
