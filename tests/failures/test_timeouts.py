@@ -1,0 +1,69 @@
+"""What a CollectiveTimeout and the job's report say of each rank."""
+
+import re
+
+import numpy as np
+import pytest
+
+import distops
+
+
+def timeout_message(comm, before, late):
+    """Return the error of an allreduce that the ranks in `late` miss, after `before(group)`."""
+    with comm.group(range(comm.size)) as group:
+        before(group)
+        comm.barrier()
+        group.timeout = 0.3
+        message = None
+        if comm.rank not in late:
+            with pytest.raises(distops.CollectiveTimeout) as caught:
+                group.allreduce(np.ones(3))
+            assert caught.value.ranks == late
+            message = str(caught.value)
+        return comm.broadcast_object(message)
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize(
+    ("name", "x"), [("broadcast", np.ones(3)), ("allgather_object", "text"), ("scan", 1)]
+)
+def test_it_names_each_ranks_last_call(comm, name, x):
+    message = timeout_message(comm, lambda group: getattr(group, name)(x), late=[1])
+    assert "ranks 0 and 2: waiting in allreduce" in message
+    age = re.search(rf"rank 1: last entered {name}, ([\d.]+) s ago", message)
+    assert age, message
+    assert 0.2 <= float(age[1]) < 30
+
+
+@pytest.mark.ranks(3)
+def test_it_names_every_late_rank(comm):
+    message = timeout_message(comm, lambda group: None, late=[1, 2])
+    assert "ranks 1 and 2 did not arrive within 0.3 s" in message
+    assert "ranks 1 and 2: joined, and has made no call" in message
+
+
+def test_it_names_a_rank_that_has_not_joined(job):
+    source = """
+        if RANK == 1:
+            wait_for("raised", [0])
+        else:
+            with telling():
+                distops.init(timeout=0.3)
+            mark("raised")
+    """
+    (error,) = job(2, source).seen[0]
+    assert "rank 1: has not joined" in error["message"]
+
+
+def test_the_report_shows_the_stack_of_a_sleeping_rank(job):
+    source = """
+        def read_the_next_batch():
+            time.sleep(60)
+
+        fail_at("between calls", 1, read_the_next_batch, timeout=0.5)
+    """
+    ended = job(3, source)
+    report = ended.stderr.partition("distops run:")[2]
+    assert ended.code == 1
+    assert "rank 1 did not arrive" in report
+    assert "in read_the_next_batch" in report
