@@ -10,7 +10,7 @@ from collections.abc import Mapping
 DESCRIPTOR = 4  # where a rank finds its end
 STACK_SIGNAL = signal.SIGURG  # ignored by default, so it cannot kill a rank that has no handler
 
-_STARTUP = os.path.join(os.path.dirname(__file__), "startup")
+_STARTUP = os.path.abspath(os.path.join(__file__, "..", "startup"))  # as sys.path will spell it
 _READ_BYTES = 1 << 16
 
 
