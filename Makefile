@@ -6,7 +6,7 @@ BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet
 CXX_FILES := $(shell find distops/csrc tests -name '*.cpp' -o -name '*.h')
 
-.PHONY: run test lint format bench build clean
+.PHONY: run test lint format bench faults build clean
 
 run: build .venv/.examples
 	$(BIN)/distops run -n $(RANKS) launch/train_digits.py
@@ -27,8 +27,12 @@ format: .venv/.lint
 bench: build
 	$(BIN)/python -m benchmarks.collectives
 
+faults: build
+	$(BIN)/python -m benchmarks.faults
+
+# Compiled now, so that ranks start quickly even where Python may not write bytecode.
 build: .venv/.core
-	@$(BIN)/python -m compileall -q distops
+	@$(BIN)/python -m compileall -q distops benchmarks
 
 clean:
 	rm -rf .venv build

@@ -1,15 +1,15 @@
 """How much processor a process may use."""
 
 import math
+import os
 from functools import cache
-from pathlib import Path
 
 
 @cache
-def cpu_quota(root: Path = Path("/")) -> float:
+def cpu_quota(root: str | os.PathLike[str] = "/") -> float:
     """Return the cores' worth of time that the process's cgroups allow, or infinity."""
     limits = [math.inf]
-    for line in _read(root / "proc/self/cgroup").splitlines():
+    for line in _read(root, "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if controllers == "":  # cgroup v2
             mount, files = "", ["cpu.max"]
@@ -17,15 +17,19 @@ def cpu_quota(root: Path = Path("/")) -> float:
             mount, files = controllers, ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
         else:
             continue
-        group = Path(path.lstrip("/"))
-        for ancestor in (group, *group.parents):
-            folder = root / "sys/fs/cgroup" / mount / ancestor
-            match " ".join(_read(folder / name) for name in files).split():
+        levels = path.split("/")
+        for depth in range(len(levels)):
+            folder = os.path.join(root, "sys/fs/cgroup", mount, *levels[: depth + 1])
+            match " ".join(_read(folder, name) for name in files).split():
                 case [quota, period] if quota.isdigit():
                     limits.append(int(quota) / int(period))
     return min(limits)
 
 
-def _read(path: Path) -> str:
+def _read(folder: str | os.PathLike[str], name: str) -> str:
     """A level of the hierarchy that sets no limit has no file."""
-    return path.read_text() if path.exists() else ""
+    try:
+        with open(os.path.join(folder, name)) as file:
+            return file.read()
+    except OSError:
+        return ""

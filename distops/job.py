@@ -52,10 +52,11 @@ class Job(NamedTuple):
 
     def has_exited(self, rank: int) -> bool:
         """Tell whether the launcher has seen `rank` end."""
-        if not self.has_beacons:
-            return False
-        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as probe:
-            return probe.connect_ex(self.beacon(rank)) != 0
+        return self.has_beacons and not _is_bound(self.beacon(rank))
+
+    def is_lost(self, rank: int) -> bool:
+        """Tell whether `rank` has ended, other than in the wake of a rank that ended before it."""
+        return self.has_exited(rank) and not _is_bound(self.beacon(rank) + "-echo")
 
     def report_lost(self, ranks: Iterable[int]) -> None:
         """Tell the launcher that this rank saw `ranks` of the job go.
@@ -81,6 +82,11 @@ class Job(NamedTuple):
             line.settimeout(_REPORT_SECONDS)
             line.connect(self.beacon(self.rank))  # fails when there is no launcher
             line.send(" ".join([kind, *(f"{number:d}" for number in numbers)]).encode())
+
+
+def _is_bound(address: str) -> bool:
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as probe:
+        return probe.connect_ex(address) == 0
 
 
 def new_nonce() -> str:

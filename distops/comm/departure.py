@@ -16,12 +16,12 @@ class _Closable(Protocol):
     def close(self) -> None: ...
 
 
-_enrolled: WeakSet[_Closable] = WeakSet()
+enrolled: WeakSet[_Closable] = WeakSet()
 
 
 def enrol(comm: _Closable) -> None:
     """Close `comm` on an uncaught exception, which other threads may keep from ending the rank."""
-    _enrolled.add(comm)
+    enrolled.add(comm)
     _hook_exceptions()
 
 
@@ -42,7 +42,7 @@ def _hook_exceptions() -> None:
     def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         report(kind, error, trace)
         if not hasattr(sys, "ps1") and not sys.flags.inspect:  # at a prompt, work goes on
-            for comm in list(_enrolled):
+            for comm in list(enrolled):
                 comm.close()
 
     sys.excepthook = hook

@@ -69,7 +69,7 @@ def _join(place: job.Job, timeout: float) -> Communicator:
     place.claim()
     _joins[place.nonce] += 1
     key = f"{place.nonce}#{_joins[place.nonce]}"
-    meeting = Meeting(key, place.rank, place.size, timeout, place.has_exited)
+    meeting = Meeting(key, place.rank, place.size, timeout, place.is_lost)
     return Communicator(SharedMemory(meeting), range(place.size))
 
 

@@ -99,6 +99,7 @@ class _Keeper:
         self.beacons: list[socket.socket] = []
         self.running: dict[int, int] = {}  # process id to rank
         self.signals: list[tuple[float, int, list[int]]] = []  # when, which and to whom
+        self.echoes: set[int] = set()  # the ranks that have seen a peer go
         self.poller = select.poll()
 
     def start(self, command: list[str], size: int) -> None:
@@ -150,10 +151,18 @@ class _Keeper:
             else:
                 self._forward_reports()
                 rank = self.running.pop(pid)
-                self.poller.unregister(self.beacons[rank])
-                self.beacons[rank].close()
+                self._put_out_beacon(rank)
                 self.link.send(marshal.dumps(("exited", rank, os.waitstatus_to_exitcode(status))))
         return False
+
+    def _put_out_beacon(self, rank: int) -> None:
+        beacon = self.beacons[rank]
+        if rank in self.echoes and len(self.running) + 1 < len(self.beacons):
+            # `Job.is_lost` reads this mark, so that a slow starter blames only the first to go.
+            self.beacons[rank] = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+            self.beacons[rank].bind(beacon.getsockname() + b"-echo")
+        self.poller.unregister(beacon)
+        beacon.close()
 
     def _forward_reports(self) -> None:
         """Pass on what the ranks' `Job.report_*` sent."""
@@ -161,6 +170,8 @@ class _Keeper:
             try:
                 while True:
                     report = self.beacons[rank].recv(PACKET_BYTES)
+                    if report.startswith(b"lost"):
+                        self.echoes.add(rank)
                     self.link.send(marshal.dumps(("report", rank, report)))
             except BlockingIOError:
                 pass

@@ -163,13 +163,13 @@ class _Worker:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self) -> Generator[None, None, None]:
-        earlier = set(departure._enrolled)
+        earlier = set(departure.enrolled)
         try:
             yield
         finally:
             self._made_by_test += (
                 comm
-                for comm in set(departure._enrolled) - earlier
+                for comm in set(departure.enrolled) - earlier
                 if isinstance(comm, distops.Communicator) and comm.size > 1
             )
         if faults.pending:
