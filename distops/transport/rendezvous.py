@@ -4,7 +4,6 @@ The first member makes a memfd and hands it out over an abstract Unix socket. So
 no file, and nothing left after `kill -9`.
 """
 
-import hashlib
 import os
 import select
 import socket
@@ -14,7 +13,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import NamedTuple
 
-from distops._core import Channel, Fault, Presence, segment_bytes
+from distops._core import Channel, Fault, Presence, digest, segment_bytes
 from distops.transport import failures
 
 _TICK = 0.02  # seconds between looks for lost members
@@ -34,7 +33,7 @@ class Meeting(NamedTuple):
 
     @property
     def _address(self) -> str:
-        return "\0distops-" + hashlib.blake2b(self.key.encode(), digest_size=16).hexdigest()
+        return f"\0distops-{digest(self.key.encode()):x}"
 
     def _attach(self, fd: int) -> Channel:
         channel = Channel(fd, self.rank, self.size)

@@ -102,6 +102,7 @@ void bind_channel(nb::module_& module) {
   const auto optional = nb::arg().none();
   module.def("thresholds", thresholds);
   module.attr("STREAM_BYTES") = kStreamBytes;
+  module.def("digest", hashed);
   module.def("segment_bytes", Segment::bytes);
 
   nb::enum_<Fault>(module, "Fault")
