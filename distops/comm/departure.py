@@ -25,6 +25,11 @@ def enrol(comm: _Closable) -> None:
     _hook_exceptions()
 
 
+def close_all() -> None:
+    for comm in list(enrolled):
+        comm.close()
+
+
 def abort(code: int, transport: Transport | None) -> NoReturn:
     for stream in (sys.stdout, sys.stderr):
         with suppress(Exception):  # nothing may keep the job from ending
@@ -42,7 +47,6 @@ def _hook_exceptions() -> None:
     def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         report(kind, error, trace)
         if not hasattr(sys, "ps1") and not sys.flags.inspect:  # at a prompt, work goes on
-            for comm in list(enrolled):
-                comm.close()
+            close_all()
 
     sys.excepthook = hook

@@ -3,6 +3,7 @@
 import math
 import pickle
 import signal
+import traceback
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
@@ -74,7 +75,7 @@ def _gather(supervisor: Supervisor) -> tuple[dict[int, Any], dict[int, str]]:
     failures: dict[int, str] = {}
     for event in supervisor.events():
         if isinstance(event, Message):
-            answer = pickle.loads(event.body)
+            answer = _unpack(event.body)
             if isinstance(answer, spawned.Returned):
                 results[event.rank] = answer.value
             else:
@@ -91,3 +92,11 @@ def _gather(supervisor: Supervisor) -> tuple[dict[int, Any], dict[int, str]]:
         if event.rank in failures:
             supervisor.fail(event.rank)
     return results, failures
+
+
+def _unpack(body: bytearray) -> Any:
+    try:
+        return pickle.loads(body)
+    except Exception:
+        reason = f"Its result cannot be unpickled by the caller.\n{traceback.format_exc()}"
+        return spawned.Raised(reason, None)

@@ -37,3 +37,6 @@ def main() -> None:
         sys.exit(1)
     finally:
         launcher.close()
+        # Threads that the function left may keep the process alive, but the rank is done.
+        if departure := sys.modules.get("distops.comm.departure"):
+            departure.close_all()

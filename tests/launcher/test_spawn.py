@@ -163,3 +163,32 @@ def test_no_descriptor_or_process_is_left():
 def test_bad_arguments(arguments, error, message):
     with pytest.raises(error, match=f"^spawn: .*{message}"):
         distops.spawn(**{"fn": print, "n": 2} | arguments)
+
+
+def test_a_rank_that_returns_is_gone_even_if_its_thread_runs_on(tmp_path):
+    def leave_early(comm):
+        if comm.rank == 1:
+            threading.Thread(target=wait_for_peer).start()
+            return None
+        try:
+            comm.barrier()
+        except distops.PeerLostError as error:
+            return error.ranks
+        finally:
+            (tmp_path / "seen").touch()
+
+    def wait_for_peer():
+        while not (tmp_path / "seen").exists():
+            time.sleep(0.01)
+
+    assert distops.spawn(leave_early, 2, timeout=30) == [[1], None]
+
+
+def test_a_result_that_cannot_be_unpickled_names_its_rank():
+    class Fragile:
+        def __reduce__(self):
+            return int, ("no number",)
+
+    with pytest.raises(distops.RankError, match="cannot be unpickled") as caught:
+        distops.spawn(lambda comm: Fragile() if comm.rank == 1 else 0, 2)
+    assert caught.value.rank == 1
