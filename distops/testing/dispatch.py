@@ -62,6 +62,9 @@ class Dispatcher:
 
     def _run_on_ranks(self, item: pytest.Item, settings: marks.Settings) -> list[pytest.TestReport]:
         size = settings.size
+        losses = self._pools[size].prepare() if size in self._pools else []
+        if losses:
+            self._pools.pop(size).close()
         if size not in self._pools:
             self._pools[size] = Pool(self._config, size, self._temporary)
         successor = self._successors.get(item)
@@ -74,7 +77,7 @@ class Dispatcher:
             self._pools.pop(size).close()
         line = (item.location[1] or 0) + 1
         overruled = verdict.overruled(record, settings.timeout)
-        notes = [Warned(text, UserWarning, str(item.path), line) for text in overruled]
+        notes = [Warned(text, UserWarning, str(item.path), line) for text in losses + overruled]
         for text, category, filename, lineno in [*record.warnings, *notes]:
             message = warnings.WarningMessage(category(text), category, filename, lineno)
             item.ihook.pytest_warning_recorded.call_historic(

@@ -25,6 +25,7 @@ class Pool:
         self._size = size
         self._record = Record(size)
         self._busy: set[int] = set()
+        self._last_test = ""
         self._ranks = Ranks(
             channel.command_for("distops.testing.worker"),
             size,
@@ -44,9 +45,21 @@ class Pool:
         else:
             self._record.output[rank, stream] += lines
 
+    def prepare(self) -> list[str]:
+        """Get ready for another test. Describe the ranks that have ended since the last one."""
+        self._record = Record(self._size)
+        exits: list[Exited] = []
+        while events := self._ranks.poll(0):
+            exits += (event for event in events if isinstance(event, Exited))
+        return [
+            f"rank {end.rank} of {self._size} {end.describe()} after {self._last_test} had ended"
+            for end in exits
+        ]
+
     def run(self, task: messages.Task) -> Record:
         """Run a test to its end, its timeout, or shortly after its first failure or skip."""
-        record = self._record = Record(self._size)
+        record = self._record
+        self._last_test = task.test.nodeid
         self._busy = set(range(self._size))
         self._ranks.send(pickle.dumps(task))
         # The ranks' own waits end at the timeout, and their errors name the absent rank.
@@ -97,5 +110,6 @@ class Pool:
         with self._ranks:
             self._ranks.send(pickle.dumps(None))
             if self._busy:
-                self._ranks.stop(signal.SIGINT)
+                self._ranks.stop()
+                self._ranks.signal(signal.SIGINT, self._busy)  # the rest are tearing down
             self._wait(_EXIT_SECONDS)

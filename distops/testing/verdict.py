@@ -14,6 +14,7 @@ from distops.testing import messages
 
 When = Literal["setup", "call", "teardown"]
 _PHASES: tuple[When, ...] = ("setup", "call", "teardown")
+_STOPPED = "had not finished and had to be stopped"
 # In the stack of a rank that was stopped, these would bury the few lines that are the test's.
 _RUNNER_FRAME = re.compile(
     r'^  File "(.*/(_pytest/.*|pluggy/.*|distops/testing/worker.py)|<string>)", line \d+ in .*\n',
@@ -56,10 +57,15 @@ class Record:
     def skipping_ranks(self) -> set[int]:
         return {e.rank for e in self.entries if _is_skip(e.report)}
 
+    def xfailing_ranks(self) -> set[int]:
+        """Return the ranks that gave the test up by calling `pytest.xfail()`."""
+        return {e.rank for e in self.entries if _is_xfail_call(e.report)}
+
     def deciding_ranks(self) -> set[int]:
         """Return the ranks whose end settles the test's outcome."""
         raised = {e.rank for e in self.entries if e.report.failed and not _is_weak(e)}
-        return raised | self.skipping_ranks() | {event.rank for event in self.exits}
+        exited = {event.rank for event in self.exits}
+        return raised | exited | self.skipping_ranks() | self.xfailing_ranks()
 
     def phase_of(self, rank: int) -> When:
         """Return the phase that `rank` was last in."""
@@ -71,6 +77,10 @@ class Record:
 
 def _is_skip(report: pytest.TestReport) -> bool:
     return report.skipped and report.when != "teardown" and not hasattr(report, "wasxfail")
+
+
+def _is_xfail_call(report: pytest.TestReport) -> bool:
+    return report.skipped and report.when != "teardown" and hasattr(report, "called_xfail")
 
 
 def _is_weak(entry: _Entry) -> bool:
@@ -95,9 +105,9 @@ def _failures(record: Record, timeout: float) -> list[_Failure]:
         for end in record.exits
     ]
     failures += [_describe(entry, record.size) for entry in failed if not _is_weak(entry)]
-    if late := record.unfinished:
+    if (late := record.unfinished) and (failures or not record.xfailing_ranks()):
         if failures or record.skipping_ranks():
-            fate = "had not finished and had to be stopped"
+            fate = _STOPPED
         elif record.started:
             fate = f"did not finish within timeout={timeout:g} s"
         else:
@@ -118,11 +128,16 @@ def _is_cut_short_by_skip(record: Record) -> bool:
 
 
 def overruled(record: Record, timeout: float) -> list[str]:
-    """Return a warning of the failure that a skip would otherwise hide, if there is one."""
-    if not _is_cut_short_by_skip(record):
-        return []
-    skip = f"{name_ranks(sorted(record.skipping_ranks()))} skipped the test"
-    return [f"{skip}, which hides: {each.summary}" for each in _failures(record, timeout)[:1]]
+    """Return a warning of the failure that a skip or an xfail would otherwise hide, if any."""
+    failures = _failures(record, timeout)
+    if _is_cut_short_by_skip(record) and failures:
+        skip = f"{name_ranks(sorted(record.skipping_ranks()))} skipped the test"
+        return [f"{skip}, which hides: {failures[0].summary}"]
+    if record.unfinished and not failures:
+        xfail = f"{name_ranks(sorted(record.xfailing_ranks()))} xfailed the test"
+        late = f"{name_ranks(record.unfinished)} of {record.size}"
+        return [f"{xfail}, which hides: {late} {_STOPPED}"]
+    return []
 
 
 def _join(failures: list[_Failure]) -> str:

@@ -89,6 +89,17 @@ class _Collection:
         )
 
 
+def _comes_from_lost_peer(error: BaseException | None) -> bool:
+    """Follow `raise ... from` only: an error that merely arose in a handler is the rank's own."""
+    seen = set()  # causes can form a loop
+    while error is not None and id(error) not in seen:
+        if isinstance(error, distops.PeerLostError):
+            return True
+        seen.add(id(error))
+        error = error.__cause__
+    return False
+
+
 class _Worker:
     def __init__(self, launcher: RankEnd, invocation: Invocation, tests: _Collection) -> None:
         self._launcher = launcher
@@ -183,11 +194,16 @@ class _Worker:
     def pytest_configure(self, config: pytest.Config) -> None:
         self._config = config
 
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> None:
-        self._is_echo = call.excinfo is not None and call.excinfo.errisinstance(
-            distops.PeerLostError
-        )
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(
+        self, call: pytest.CallInfo[None]
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report = yield
+        error = call.excinfo.value if call.excinfo else None
+        self._is_echo = _comes_from_lost_peer(error)
+        if isinstance(error, pytest.xfail.Exception):
+            vars(report)["called_xfail"] = True  # pytest's report does not tell it from the mark
+        return report
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if hasattr(report, "context") and not report.failed:

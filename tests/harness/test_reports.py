@@ -104,6 +104,32 @@ FIRST = """
             comm.barrier()
         raise KeyError("later")
 
+    def test_wrapped_echo(comm):
+        if comm.rank == 1:
+            try:
+                raise KeyError("cause")
+            finally:
+                comm.close()
+                time.sleep(0.2)
+        try:
+            comm.barrier()
+        except PeerLostError as error:
+            raise RuntimeError("wrapped") from error
+
+    def test_xfail_while_a_peer_sleeps(comm):
+        if comm.rank == 1:
+            pytest.xfail()
+        time.sleep(20)
+        log("overslept", comm.rank)
+
+    def test_xfail_and_failure(comm):
+        if comm.rank == 1:
+            pytest.xfail()
+        try:
+            comm.barrier()
+        except PeerLostError:
+            raise KeyError("its own")
+
     def test_in_a_group(comm):
         group = comm.group([1, 0])
         assert comm.rank == 0
@@ -218,6 +244,8 @@ def suite(tmp_path_factory):
         ("test_setup", "error", "rank 1 of 2: AssertionError: in setup"),
         ("test_teardown", "error", "rank 1 of 2: AssertionError: in teardown"),
         ("test_first_in_time", "failure", "rank 2 of 3: KeyError: 'first'"),
+        ("test_wrapped_echo", "failure", "rank 1 of 2: KeyError: 'cause'"),
+        ("test_xfail_and_failure", "failure", "rank 0 of 2: KeyError: 'its own'"),
         ("test_subtest", "failure", "rank 1 of 2: assert 1 == 0"),
         ("test_exit", "failure", "rank 0 of 2 exited with code 0"),
         ("test_all_hang", "failure", "ranks 0 and 1 of 2 did not finish within timeout=0.1 s"),
@@ -247,6 +275,33 @@ def test_hang_names_the_rank_and_shows_its_stack(suite):
     assert "pluggy/" not in suite.output
 
 
+def test_xfail_stops_a_busy_peer(suite):
+    assert "rank 1 xfailed the test, which hides: rank 0 of 2 had not finished" in suite.output
+    assert not (suite.directory / "overslept").exists()
+
+
+def test_rank_that_dies_between_tests_is_replaced(tmp_path):
+    source = """
+        import os, pathlib, signal, time
+
+        def test_earlier(comm):
+            pathlib.Path(f"pid{comm.rank}").write_text(str(os.getpid()))
+
+        def test_between():
+            pid = pathlib.Path("pid1").read_text()
+            os.kill(int(pid), signal.SIGKILL)
+            while os.path.exists(f"/proc/{pid}"):
+                time.sleep(0.01)
+            time.sleep(0.2)  # for the news to reach this process
+
+        def test_innocent(comm):
+            assert comm.allreduce(comm.rank + 1) == 3
+    """
+    suite = run_suite(tmp_path, {"test_a.py": source})
+    assert suite.cases["test_innocent"][0] == "passed"
+    assert "rank 1 of 2 was killed by SIGKILL after test_a.py::test_earlier" in suite.output
+
+
 def test_skips_on_one_rank(suite):
     assert "only rank 1 knows" in suite.cases["test_skip"][1]
     skipped = {name for name, (outcome, _) in suite.cases.items() if outcome == "skipped"}
@@ -257,8 +312,9 @@ def test_skips_on_one_rank(suite):
         "test_skip_while_a_peer_sleeps",
         "test_skipped_by_hook",
         "test_xfail",
+        "test_xfail_while_a_peer_sleeps",
     }
-    assert "5 skipped, 1 xfailed" in suite.output
+    assert "5 skipped, 2 xfailed" in suite.output
     assert "skipped the test, which hides: rank 0 of 2: KeyError: 'not hidden'" in suite.output
 
 
