@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -149,7 +150,17 @@ def _check_paths(settings: Settings) -> None:
         open(trace, "a").close()
 
 
+def _open_closed_streams() -> None:
+    """Put /dev/null in place of closed standard streams, or a socket would take their numbers."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
+    sys.stdout = sys.stdout or os.fdopen(1, "w", closefd=False)
+    sys.stderr = sys.stderr or os.fdopen(2, "w", closefd=False)
+
+
 def main(argv: list[str]) -> int:
+    _open_closed_streams()
     parser = _parser()
     try:
         try:

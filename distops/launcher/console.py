@@ -94,6 +94,7 @@ class Console:
 
     def __init__(self, size: int, tagged: bool, log_dir: str | None) -> None:
         self._log_dir = log_dir
+        self._has_warned = False
         files = {STDOUT: sys.stdout.buffer, STDERR: sys.stderr.buffer}
         self._screens = {STDOUT: _Screen(), STDERR: _Screen()}
         if os.path.sameopenfile(STDOUT, STDERR):
@@ -106,13 +107,21 @@ class Console:
         if log_dir is not None:
             os.makedirs(log_dir, exist_ok=True)
         for rank, stream in self._sources:
-            self.log(rank, stream, b"", "wb")
+            self._write_log(rank, stream, b"", "wb")
 
     def take(self, rank: int, stream: int, text: bytes) -> None:
         self.log(rank, stream, text)
         self._screens[stream].add(self._sources[rank, stream], text)
 
-    def log(self, rank: int, stream: int, text: bytes, mode: str = "ab") -> None:
+    def log(self, rank: int, stream: int, text: bytes) -> None:
+        try:
+            self._write_log(rank, stream, text, "ab")
+        except OSError as error:  # the job matters more than a copy of its output
+            if not self._has_warned:
+                self._has_warned = True
+                self.say(f"distops run: the logs in {self._log_dir} will be incomplete: {error}")
+
+    def _write_log(self, rank: int, stream: int, text: bytes, mode: str) -> None:
         if self._log_dir is not None:
             name = f"rank{rank}.{'out' if stream == STDOUT else 'err'}"
             with open(os.path.join(self._log_dir, name), mode) as log:

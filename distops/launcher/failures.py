@@ -22,6 +22,8 @@ from distops.launcher.ranks import (
 _SLOW_EXIT_SECONDS = 10.0
 _RAISED_EXIT_SECONDS = 2.0  # shorter, since its code is known and a thread may hold it for ever
 _STACK_SECONDS = 0.3  # for ranks to write their stacks at the time limit
+_FALLBACK_SECONDS = 0.5  # by which the launcher may miss a time before the keeper acts for it
+LATE_EXIT_SECONDS = 10.0  # for late ranks to end once they alone are left
 
 
 class Supervisor:
@@ -32,6 +34,7 @@ class Supervisor:
 
     def __init__(self, ranks: Ranks, timeout: float = math.inf, keep_going: bool = False) -> None:
         self.overdue: list[int] = []  # the ranks that were running at the time limit
+        self.stranded: list[int] = []  # late ranks that were stopped for outlasting all others
         self.abort: Aborted | None = None
         self.exits: dict[int, Exited] = {}
         self.raised: dict[int, Raised] = {}
@@ -47,6 +50,10 @@ class Supervisor:
         self._shrinks: Counter[int] = Counter()
         self._stop_by = math.inf
         self._stopped_at = math.inf
+        self._late_exit_by = math.inf
+        limit = timeout + _FALLBACK_SECONDS
+        after_failure = math.inf if keep_going else _SLOW_EXIT_SECONDS + _FALLBACK_SECONDS
+        ranks.set_fallback(limit, limit + _STACK_SECONDS, after_failure)
 
     @property
     def first_failure(self) -> int | None:
@@ -81,7 +88,7 @@ class Supervisor:
         """Count `rank` as failed, which a non-zero exit does by itself."""
         now = time.monotonic()
         # Once signals may have been sent, an exit says nothing of the cause.
-        if rank not in self.failed and now < self._stopped_at:
+        if rank not in self.failed and (now < self._stopped_at or rank in self.stranded):
             self.failed.append(rank)
             self._stop_by = min(self._stop_by, now + _SLOW_EXIT_SECONDS)
 
@@ -99,7 +106,8 @@ class Supervisor:
         `chore` is called before each wait, and returns the seconds until it is next due.
         """
         while self._ranks.running:
-            for event in self._ranks.poll(min(self._enforce(), chore())):
+            due = chore()  # first, since it may block past the time limit
+            for event in self._ranks.poll(min(self._enforce(), due)):
                 self._record(event)
                 yield event
 
@@ -107,7 +115,7 @@ class Supervisor:
         match event:
             case Lost(rank, peers):
                 self.note_loss(rank, peers)
-            case Late(rank, peers) if not self.overdue:
+            case Late(rank, peers) if not (self.overdue or self.stranded):
                 self._take_stacks([peer for peer in peers if peer not in self.late])
                 for peer in peers:
                     self.late.setdefault(peer, set()).add(rank)
@@ -153,10 +161,27 @@ class Supervisor:
         elif all(self._is_given_up(rank, now) for rank in running):
             self.stop()
         elif now >= deadline:
+            if self._ranks.is_behind():  # they may have finished in time
+                return 0.0
             self.overdue = running
-            self._take_stacks(running)
-            self.stop(signal.SIGTERM, _STACK_SECONDS)
-        return min([deadline, *(by for by in self._exit_by.values() if by > now)]) - now
+            self._stop_with_stacks(running)
+        elif not all(self._is_left_behind(r) or self._is_given_up(r, now) for r in running):
+            self._late_exit_by = math.inf
+        elif now < self._late_exit_by:
+            self._late_exit_by = min(self._late_exit_by, now + LATE_EXIT_SECONDS)
+        else:
+            self.stranded = list(filter(self._is_left_behind, running))
+            self._stop_with_stacks(self.stranded)
+        times = [self._late_exit_by, *self._exit_by.values()]
+        return min([deadline, *(by for by in times if by > now)]) - now
+
+    def _stop_with_stacks(self, ranks: list[int]) -> None:
+        self._take_stacks(ranks)
+        self.stop(signal.SIGTERM, _STACK_SECONDS)
+
+    def _is_left_behind(self, rank: int) -> bool:
+        """Tell whether a rank has exited after waiting in vain for `rank`."""
+        return not self.late.get(rank, set()).isdisjoint(self.exits)
 
     def _cause_is_still_leaving(self, now: float) -> bool:
         cause, running = self.first_failure, self._ranks.running

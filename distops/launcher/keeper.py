@@ -7,9 +7,11 @@ It runs as a script, `keeper.py LINK SIZE COMMAND...`, on the standard library a
 starts quickly. LINK is a packet socket that carries marshalled values:
 
     from the launcher   (beacon, variables, cores, descriptors) for each rank in turn; later,
-                        lists of (seconds from now, signal, ranks) to send
-    to the launcher     ("report", rank, words), ("stopped", rank, whether it is) and
-                        ("exited", rank, status)
+                        schedules, which are lists of (seconds from now, signal, ranks) to send,
+                        and fallbacks: a schedule, and one that a rank's failure starts. Each
+                        fallback replaces the last
+    to the launcher     ("report", rank, words), ("stopped", rank, whether it is),
+                        ("exited", rank, status) and, as a fallback begins, ("fallback", 0, 0)
 """
 
 import ctypes
@@ -29,6 +31,8 @@ else:  # their wrappers, which add only enums here, would double the keeper's st
     import _socket as socket
 
 PACKET_BYTES = 1 << 16
+
+Schedule = list[tuple[float, int, list[int]]]  # when, which signal and to whom
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
@@ -92,13 +96,20 @@ def _kill_descendants() -> None:
         pass
 
 
+def _from_now(schedule: Schedule) -> Schedule:
+    now = time.monotonic()
+    return [(now + delay, sig, ranks) for delay, sig, ranks in schedule]
+
+
 class _Keeper:
     def __init__(self, link: socket.socket) -> None:
         self.link = link
         self.launcher = os.getppid()
         self.beacons: list[socket.socket] = []
         self.running: dict[int, int] = {}  # process id to rank
-        self.signals: list[tuple[float, int, list[int]]] = []  # when, which and to whom
+        self.signals: Schedule = []
+        self.fallback: Schedule = []
+        self.after_failure: Schedule = []
         self.echoes: set[int] = set()  # the ranks that have seen a peer go
         self.poller = select.poll()
 
@@ -132,11 +143,15 @@ class _Keeper:
                 elif descriptor != self.link.fileno():
                     self._forward_reports()
                 elif packet := self.link.recv(PACKET_BYTES):
-                    now = time.monotonic()
-                    self.signals += [(now + delay, *rest) for delay, *rest in marshal.loads(packet)]
-                    self.signals.sort()
+                    self._obey(marshal.loads(packet))
                 else:
                     return
+
+    def _obey(self, order: Schedule | tuple[Schedule, Schedule]) -> None:
+        if isinstance(order, tuple):
+            self.fallback, self.after_failure = _from_now(order[0]), order[1]
+        else:
+            self.signals += _from_now(order)
 
     def _reap(self) -> bool:
         """Report the ranks that have ended, and tell whether any is left."""
@@ -152,6 +167,9 @@ class _Keeper:
                 self._forward_reports()
                 rank = self.running.pop(pid)
                 self._put_out_beacon(rank)
+                if status:
+                    self.fallback += _from_now(self.after_failure)
+                    self.after_failure = []
                 self.link.send(marshal.dumps(("exited", rank, os.waitstatus_to_exitcode(status))))
         return False
 
@@ -178,11 +196,17 @@ class _Keeper:
 
     def _send_due_signals(self) -> float:
         """Return the seconds until there is more to do."""
-        while self.signals:
-            wait = self.signals[0][0] - time.monotonic()
+        while entry := min(self.signals + self.fallback, default=None):
+            when, sig, ranks = entry
+            wait = when - time.monotonic()
             if wait > 0:
                 return min(wait, _PARENT_CHECK_SECONDS)
-            _, sig, ranks = self.signals.pop(0)
+            if entry in self.signals:
+                self.signals.remove(entry)
+            else:
+                self.fallback.remove(entry)
+                if sig == signal.SIGURG:
+                    self.link.send(marshal.dumps(("fallback", 0, 0)))
             for pid, rank in self.running.items():
                 if rank in ranks:
                     # To the group, as a terminal would, unless the rank does not lead one. A

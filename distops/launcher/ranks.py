@@ -26,6 +26,8 @@ _PACKET_BYTES = 1 << 16
 _DESCRIPTORS_PER_RANK = 8  # both ends of three pipes and a channel
 _LONGEST_WAIT_SECONDS = 3600.0  # epoll refuses very long ones
 
+_Schedule = list[tuple[float, int, list[int]]]  # seconds from now, signal and ranks
+
 
 class Exited(NamedTuple):
     rank: int
@@ -151,6 +153,7 @@ class Ranks:
         self.size = size
         self.running = set(range(size))
         self.stopped: set[int] = set()  # by a signal such as SIGSTOP
+        self._fell_back = False  # the keeper has met the time limit by itself
         self._pipe_type = LinePipe if whole_lines else Pipe
         self._pipes: list[list[Pipe]] = []
         self._notes: list[notes.NotePipe] = []
@@ -233,20 +236,38 @@ class Ranks:
 
     def stop(self, first: int | None = None, delay: float = 0.0) -> None:
         """Send the signal `first`, then SIGTERM and SIGKILL, each after a time of grace."""
+        self._schedule(([], []))  # in place of the fallback
+        self._schedule(self._stop_schedule(first, delay))
+
+    def set_fallback(self, stacks_at: float, stop_at: float, after_failure: float) -> None:
+        """Have the keeper stop the job by itself unless `stop` is called first.
+
+        This process cannot while it waits for a reader of its output. Times are seconds from now,
+        or from the first exit that is not with 0.
+        """
+        stacks = [(stacks_at, int(notes.STACK_SIGNAL), list(range(self.size)))]
+        at_limit = stacks + self._stop_schedule(signal.SIGTERM, stop_at)
+        self._schedule((at_limit, self._stop_schedule(signal.SIGTERM, after_failure)))
+
+    def is_behind(self) -> bool:
+        """Tell whether `poll` has yet to give events from before any fallback at the time limit."""
+        return not self._fell_back and any(key.data is None for key, _ in self._selector.select(0))
+
+    def _stop_schedule(self, first: int | None, delay: float) -> _Schedule:
         steps = [0 if first is None else int(first), int(signal.SIGTERM), int(signal.SIGKILL)]
         if first == signal.SIGTERM:
             del steps[0]
         everyone = list(range(self.size))
-        self._schedule(
-            [(delay + step * GRACE_SECONDS, sig, everyone) for step, sig in enumerate(steps) if sig]
-        )
+        return [
+            (delay + step * GRACE_SECONDS, sig, everyone) for step, sig in enumerate(steps) if sig
+        ]
 
     def signal(self, sig: int, ranks: Iterable[int]) -> None:
         self._schedule([(0.0, int(sig), list(ranks))])
 
     def ask_for_stacks(self, ranks: Sequence[int]) -> None:
         """Have `ranks` write their Python stacks, which `dump` returns after a little `poll`."""
-        if self._notes:
+        if self._notes and not self._fell_back:
             for rank in self.running.intersection(ranks):
                 self._notes[rank].dump = ""
             self.signal(notes.STACK_SIGNAL, ranks)
@@ -255,7 +276,7 @@ class Ranks:
         """Return the stacks that `rank` wrote when it was last asked, or as it crashed."""
         return self._notes[rank].dump if self._notes else ""
 
-    def _schedule(self, schedule: list[tuple[float, int, list[int]]]) -> None:
+    def _schedule(self, schedule: _Schedule | tuple[_Schedule, _Schedule]) -> None:
         with suppress(OSError):  # they have ended already
             self._link.send(marshal.dumps(schedule), socket.MSG_NOSIGNAL)
 
@@ -315,6 +336,9 @@ class Ranks:
         kind, rank, detail = marshal.loads(packet)
         if kind == "exited":
             return self._end(rank, detail)
+        if kind == "fallback":
+            self._fell_back = True
+            return []
         if kind == "stopped":
             (self.stopped.add if detail else self.stopped.discard)(rank)
             return []

@@ -48,7 +48,7 @@ def stacks(job: Supervisor, ranks: Ranks) -> list[str]:
     """Describe where the ranks were that ran past the time limit, or kept a failed rank waiting."""
     late = [rank for rank in sorted(job.late) if job.abort or job.made_others_fail(rank)]
     groups = defaultdict(list)
-    for rank in job.overdue or late:
+    for rank in job.overdue or job.stranded or late:
         groups[rank in job.was_stopped, _format(ranks.dump(rank))].append(rank)
     paragraphs = []
     for (was_stopped, stack), group in groups.items():

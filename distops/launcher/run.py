@@ -7,7 +7,7 @@ from contextlib import ExitStack
 
 from distops.errors import name_ranks
 from distops.launcher.console import Console
-from distops.launcher.failures import Supervisor
+from distops.launcher.failures import LATE_EXIT_SECONDS, Supervisor
 from distops.launcher.output import STDERR
 from distops.launcher.ranks import Exited, Raised, Ranks
 from distops.launcher.settings import Settings
@@ -43,7 +43,7 @@ class _Launch:
         while True:
             job, ranks = self._attempt(restart)
             code = self._exit_code(job)
-            if job.failed or job.raised or job.overdue or job.abort:
+            if job.failed or job.raised or job.overdue or job.stranded or job.abort:
                 self._report(job, ranks)
             is_final = job.overdue or job.abort or self._signals
             if code == 0 or is_final or restart == self._settings.restarts:
@@ -127,8 +127,8 @@ class _Launch:
             return _TIMED_OUT
         if self._signals and (self._settings.keep_going or not job.failed):
             return signal_exit_code(self._signals[0])
-        if (rank := job.first_failure) is None:
-            return 0
+        if (rank := job.first_failure) is None or rank in job.stranded:
+            return 1 if job.stranded else 0
         status = job.exits[rank].status
         if rank in job.raised and job.raised[rank].kind != "KeyboardInterrupt":
             return max(status, 1)  # a signal only ended its wait for threads
@@ -138,7 +138,7 @@ class _Launch:
         from distops.launcher import report  # a job that succeeds does without
 
         cause = None if job.overdue else job.first_failure
-        if job.abort and cause == job.abort.rank:
+        if cause in job.stranded or (job.abort and cause == job.abort.rank):
             cause = None
         paragraphs = report.other_exceptions(job, cause, self._told) + report.stacks(job, ranks)
         if cause in self._told and cause in job.raised:
@@ -152,6 +152,11 @@ class _Launch:
             paragraphs.append(
                 f"{name_ranks(job.overdue)} of {ranks.size} did not finish within the job's "
                 f"timeout of {self._settings.timeout:g} s"
+            )
+        elif cause is None and job.stranded:
+            paragraphs.append(
+                f"{name_ranks(job.stranded)} of {ranks.size} caused a CollectiveTimeout and did "
+                f"not finish within {LATE_EXIT_SECONDS:g} s of the other ranks"
             )
         elif cause is None and not self._signals:
             paragraphs.append(f"the job finished without {name_ranks(sorted(job.failed))}")

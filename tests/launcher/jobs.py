@@ -19,8 +19,8 @@ def is_running(pid):
         return False
 
 
-def assert_all_end(pids):
-    deadline = time.monotonic() + 10
+def assert_all_end(pids, seconds=10):
+    deadline = time.monotonic() + seconds
     while any(map(is_running, pids)) and time.monotonic() < deadline:
         time.sleep(0.01)
     assert pids

@@ -1,10 +1,12 @@
 """How `distops run` ends a job that goes wrong, and what it then says."""
 
 import json
+import os
 import signal
+import time
 
 import pytest
-from launcher.jobs import is_running
+from launcher.jobs import assert_all_end, is_running
 
 JOIN = "import distops\ncomm = distops.init()\n"
 SURVIVE = """
@@ -192,3 +194,72 @@ def test_failed_job_still_writes_its_trace(run, tmp_path):
     result = run(2, JOIN, "comm.allreduce(1)\nsys.exit(3 * rank)", flags=["--trace", "new/t.json"])
     assert result.stderr.endswith("rank 1 of 2 exited with code 3\n")
     assert "allreduce" in json.dumps(json.loads((tmp_path / "new/t.json").read_text()))
+
+
+@pytest.mark.parametrize(
+    ("flags", "end", "code", "words"),
+    [
+        (["--timeout", "2"], "time.sleep(600)", 124, "time.sleep(600)"),
+        ([], "time.sleep(0.5); sys.exit(7)", 7, "rank 1 of 2 exited with code 7"),
+    ],
+)
+def test_stalled_reader_does_not_keep_ranks_alive(start, tmp_path, flags, end, code, words):
+    source = f"""
+        os.symlink(str(os.getpid()), f"pid{{rank}}")
+        while rank == 0:
+            print("x" * 1000)
+        {end}
+    """
+    job = start(2, source, flags=flags)
+    links = [tmp_path / f"pid{rank}" for rank in range(2)]
+    while not all(link.is_symlink() for link in links):
+        assert job.poll() is None
+        time.sleep(0.01)
+    assert_all_end(list(map(os.readlink, links)), seconds=20)
+    assert job.poll() is None  # it is still waiting to write
+    _, err = job.communicate(timeout=30)
+    assert job.returncode == code
+    assert words in err
+
+
+def test_job_that_ends_in_time_succeeds_however_late_its_output_is_read(start):
+    job = start(2, "print('x' * 50_000)", flags=["--timeout", "3"])
+    time.sleep(4.5)
+    out, err = job.communicate(timeout=30)
+    assert (job.returncode, out.count("x"), err) == (0, 100_000, "")
+
+
+def test_frozen_rank_is_stopped_after_the_others_catch_the_timeout(start):
+    source = """
+        comm.timeout = 0.5
+        if rank == 1:
+            os.kill(os.getpid(), signal.SIGSTOP)
+        try:
+            comm.barrier()
+        except distops.CollectiveTimeout:
+            pass
+    """
+    # Side by side, since each waits for seconds.
+    for job in [start(2, JOIN, source, flags=flags) for flags in ([], ["--keep-going"])]:
+        _, err = job.communicate(timeout=40)
+        assert job.returncode == 1
+        assert "rank 1 did not arrive, and was stopped by a signal" in err
+        assert "signal.SIGSTOP" in err
+        assert "rank 1 of 2 caused a CollectiveTimeout" in err.splitlines()[-1]
+
+
+@pytest.mark.parametrize("closed", [[0], [1], [2], [0, 1, 2]])
+def test_closed_standard_streams(run, closed):
+    source = "print(sys.stdin.read(), comm.allreduce(rank))\nprint('note', file=sys.stderr)"
+    result = run(2, JOIN, source, preexec_fn=lambda: list(map(os.close, closed)))
+    assert result.returncode == 0
+    assert result.stdout == " 1\n" * 2 * (1 not in closed)
+    assert result.stderr == "note\n" * 2 * (2 not in closed)
+
+
+def test_failed_log_gives_one_warning(run):
+    source = "rank or os.rename('logs', 'gone')\ncomm.barrier()\nprint('trained')"
+    result = run(2, JOIN, source, flags=["--log-dir", "logs"])
+    assert (result.returncode, result.stdout) == (0, "trained\n" * 2)
+    [warning] = result.stderr.splitlines()
+    assert "will be incomplete: [Errno 2]" in warning
