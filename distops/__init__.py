@@ -38,16 +38,26 @@ __all__ = [
     "Network",
     "PeerLostError",
     "RankError",
+    "ReduceDescriptor",
     "ReduceExtremeOperation",
     "ReduceOperation",
     "UnaryOperation",
+    "elementwise",
     "init",
+    "matrix_multiply",
+    "reduce",
+    "reduce_extreme",
     "spawn",
 ]
 
 if TYPE_CHECKING:
     from distops.comm.communicator import Communicator
     from distops.comm.world import init
+    from distops.kernels.descriptor import ReduceDescriptor
+    from distops.kernels.elementwise import elementwise
+    from distops.kernels.extreme import reduce_extreme
+    from distops.kernels.matmul import matrix_multiply
+    from distops.kernels.reduce import reduce
     from distops.launcher.spawn import spawn
     from distops.network import Network
 else:
@@ -55,7 +65,12 @@ else:
     _HOMES = {
         "Communicator": "distops.comm.communicator",
         "Network": "distops.network",
+        "ReduceDescriptor": "distops.kernels.descriptor",
+        "elementwise": "distops.kernels.elementwise",
         "init": "distops.comm.world",
+        "matrix_multiply": "distops.kernels.matmul",
+        "reduce": "distops.kernels.reduce",
+        "reduce_extreme": "distops.kernels.extreme",
         "spawn": "distops.launcher.spawn",
     }
 

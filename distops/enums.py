@@ -137,6 +137,16 @@ def members_by_name(enum: type[Member]) -> dict[str, Member]:
     return {name.lower(): member for name, member in enum.__members__.items()}
 
 
+def spellings(enum: type[Member], but: Member | None = None) -> dict[object, int]:
+    """Return the numbers of the members and their usual names, for the core to read arguments."""
+    return {
+        spelling: int(member)
+        for name, member in members_by_name(enum).items()
+        for spelling in (member, name, name.upper())
+        if member is not but
+    }
+
+
 def as_member(enum: type[Member], value: object, argument: str) -> Member:
     """Return the member of `enum` that `value` is, names or numbers."""
     if isinstance(value, enum):

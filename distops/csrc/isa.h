@@ -23,7 +23,32 @@ struct Loops {
   void (*relay)(char* dst, char* staged, const char* src, size_t bytes);
 };
 
-const Loops& loops();
+// The position of the chosen set among baseline, avx2 and avx512.
+extern int chosen_instruction_set;
+
+// Declares the table `name`, which a file in loops/ defines once for each instruction set, and the
+// function that returns the chosen set's.
+#ifdef __x86_64__
+#define DISTOPS_VARIANTS(name) {&baseline::name, &avx2::name, &avx512::name}
+#else
+#define DISTOPS_VARIANTS(name) {&baseline::name}
+#endif
+#define DISTOPS_DECLARE_LOOPS(Table, name, getter)                     \
+  namespace baseline {                                                 \
+  extern const Table name;                                             \
+  }                                                                    \
+  namespace avx2 {                                                     \
+  extern const Table name;                                             \
+  }                                                                    \
+  namespace avx512 {                                                   \
+  extern const Table name;                                             \
+  }                                                                    \
+  inline const Table& getter() {                                       \
+    static constexpr const Table* variants[] = DISTOPS_VARIANTS(name); \
+    return *variants[chosen_instruction_set];                          \
+  }
+
+DISTOPS_DECLARE_LOOPS(Loops, kLoops, loops)
 
 // Those that this processor can run, the fastest last.
 std::vector<std::string> instruction_sets();

@@ -83,31 +83,51 @@ inline Half narrow<Half>(float x) {
 template <class T>
 using Widened = decltype(widen(T{}));
 
-template <class F>
-struct BitsOf;
+// The integer that holds a float's bits, and the bits of its infinity.
+template <class T>
+struct Format;
 template <>
-struct BitsOf<float> {
-  using type = u32;
+struct Format<Half> {
+  using Signed = i16;
+  using Unsigned = u16;
+  static constexpr Signed kInfinity = 0x7c00;
 };
 template <>
-struct BitsOf<double> {
-  using type = u64;
+struct Format<BFloat16> {
+  using Signed = i16;
+  using Unsigned = u16;
+  static constexpr Signed kInfinity = 0x7f80;
+};
+template <>
+struct Format<float> {
+  using Signed = i32;
+  using Unsigned = u32;
+  static constexpr Signed kInfinity = 0x7f800000;
+};
+template <>
+struct Format<double> {
+  using Signed = i64;
+  using Unsigned = u64;
+  static constexpr Signed kInfinity = 0x7ffLL << 52;
 };
 template <class T>
-concept Float = requires { typename BitsOf<T>::type; };
+concept Float = requires { Format<T>::kInfinity; };
+template <class S>
+constexpr S kHighest = static_cast<S>(~0ull >> (65 - 8 * sizeof(S)));
 
-// A reduction names its accumulator, combines two values, and finishes the result of `count`.
-struct Reduction {
-  template <class T>
+// An operation on elements of type Element: lift() makes an accumulator of one, apply() combines
+// two accumulators, and lower() gives the element for the combination of `count`.
+template <class T>
+struct Operation {
+  using Element = T;
   using Accumulator = Widened<T>;
-  template <class A>
-  static A finish(A total, i64 /*count*/) {
-    return total;
-  }
+  static Accumulator lift(T x) { return widen(x); }
+  static T lower(Accumulator total, i64 /*count*/) { return narrow<T>(total); }
 };
 
 // Sum and Prod take integers as unsigned, which wrap.
-struct Sum : Reduction {
+template <class T>
+struct Sum : Operation<T> {
   template <class A>
   static A apply(A a, A b) {
     return static_cast<A>(a + b);
@@ -118,7 +138,8 @@ struct Sum : Reduction {
   }
 };
 
-struct Prod : Reduction {
+template <class T>
+struct Prod : Operation<T> {
   // 1u keeps 16-bit operands from being promoted to int, whose overflow is undefined.
   template <class A>
   static A apply(A a, A b) {
@@ -131,56 +152,73 @@ struct Prod : Reduction {
   template <class F>
   static Complex<F> apply(Complex<F> a, Complex<F> b) {
     // Written as a subtraction, GCC fuses this into FMA instructions even with contraction off.
-    using Bits = typename BitsOf<F>::type;
+    using Bits = typename Format<F>::Unsigned;
     const F minus_im = bits_as<F>(bits_as<Bits>(a.im) ^ bits_as<Bits>(F{-0.0}));
     return {a.re * b.re + minus_im * b.im, a.re * b.im + a.im * b.re};
   }
 };
 
-// Equal floats differ at most in the sign of a zero, which "and" clears and "or" keeps.
-struct Max : Reduction {
+template <class T, bool kLargest>
+struct Extreme : Operation<T> {
   template <class A>
   static A apply(A a, A b) {
-    return a > b ? a : b;
-  }
-  template <Float F>
-  static F apply(F a, F b) {
-    using Bits = typename BitsOf<F>::type;
-    const F larger = (a > b) | (a != a) ? a : b;
-    return a == b ? bits_as<F>(bits_as<Bits>(a) & bits_as<Bits>(b)) : larger;
+    return (kLargest ? a > b : a < b) ? a : b;
   }
 };
 
-struct Min : Reduction {
-  template <class A>
-  static A apply(A a, A b) {
-    return a < b ? a : b;
+// Floats are compared as integers, in their own width. Flipping the magnitude of the negative ones
+// orders them -NaN, -inf, ..., -0, +0, ..., +inf, +NaN. A wrapping shift then carries the NaNs at
+// the losing end round to the winning one.
+template <Float T, bool kLargest>
+struct Extreme<T, kLargest> {
+  using Element = T;
+  using Accumulator = typename Format<T>::Signed;
+  static Accumulator lift(T x) {
+    return static_cast<A>(static_cast<U>(flip(bits_as<A>(x))) + kShift);
   }
-  template <Float F>
-  static F apply(F a, F b) {
-    using Bits = typename BitsOf<F>::type;
-    const F smaller = (a < b) | (a != a) ? a : b;
-    return a == b ? bits_as<F>(bits_as<Bits>(a) | bits_as<Bits>(b)) : smaller;
+  static Accumulator apply(Accumulator a, Accumulator b) {
+    return (kLargest ? a > b : a < b) ? a : b;
+  }
+  static T lower(Accumulator key, i64 /*count*/) {
+    return bits_as<T>(flip(static_cast<A>(static_cast<U>(key) - kShift)));
+  }
+
+ private:
+  using A = Accumulator;
+  using U = typename Format<T>::Unsigned;
+  static constexpr U kNans = kHighest<A> - Format<T>::kInfinity;
+  static constexpr U kShift = static_cast<U>(kLargest ? -kNans : kNans);
+  static A flip(A bits) {
+    return static_cast<A>(bits ^ ((bits >> (8 * sizeof(A) - 1)) & kHighest<A>));
   }
 };
 
-struct FloatAvg : Sum {
+template <class T>
+using Max = Extreme<T, true>;
+template <class T>
+using Min = Extreme<T, false>;
+
+template <class T>
+struct FloatAvg : Sum<T> {
+  static T lower(Widened<T> total, i64 count) { return narrow<T>(divide(total, count)); }
   template <Float F>
-  static F finish(F total, i64 count) {
+  static F divide(F total, i64 count) {
     return total / static_cast<F>(count);
   }
   template <class F>
-  static Complex<F> finish(Complex<F> total, i64 count) {
-    return {finish(total.re, count), finish(total.im, count)};
+  static Complex<F> divide(Complex<F> total, i64 count) {
+    return {divide(total.re, count), divide(total.im, count)};
   }
 };
 
 // `Exact` must hold the whole sum; its division truncates toward zero.
-template <class Exact>
-struct IntegerAvg : Sum {
-  template <class T>
+template <class T, class Exact>
+struct IntegerAvg : Sum<T> {
   using Accumulator = Exact;
-  static Exact finish(Exact total, i64 count) { return total / static_cast<Exact>(count); }
+  static Exact lift(T x) { return x; }
+  static T lower(Exact total, i64 count) {
+    return static_cast<T>(total / static_cast<Exact>(count));
+  }
 };
 
 }  // namespace distops::DISTOPS_ISA

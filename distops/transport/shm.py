@@ -5,24 +5,18 @@ import os
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 from distops import dtypes
 from distops._core import Express, Fault, Gate
 from distops.arrays import Array
 from distops.cores import cpu_quota
-from distops.enums import ReduceOperation, members_by_name
+from distops.enums import ReduceOperation, spellings
 from distops.errors import CollectiveTimeout, DistopsError, PeerLostError
 from distops.transport import failures, survivors
 from distops.transport.contract import Counts
 from distops.transport.rendezvous import Meeting
 
-_EXPRESS_OPS: dict[Any, int] = {
-    spelling: int(op)
-    for name, op in members_by_name(ReduceOperation).items()
-    for spelling in (op, name, name.upper())
-    if op is not ReduceOperation.NONE
-}
+_EXPRESS_OPS = spellings(ReduceOperation, but=ReduceOperation.NONE)
 
 
 class _ParentBroken(Exception):
@@ -52,7 +46,7 @@ class SharedMemory:
         self._channel.timeout = seconds
 
     def express(self, gate: Gate) -> Express:
-        return Express(self._channel, gate, _EXPRESS_OPS, ReduceOperation)
+        return Express(self._channel, gate, _EXPRESS_OPS)
 
     def enter(self, call: str) -> None:
         self._channel.enter(call)

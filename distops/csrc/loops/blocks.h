@@ -6,6 +6,8 @@
 #include <immintrin.h>
 #endif
 
+#include <type_traits>
+
 #include "ops.h"
 
 namespace distops::DISTOPS_ISA {
@@ -59,5 +61,34 @@ inline void store(Half* __restrict stored, const float* __restrict wide) {
   }
 }
 #endif
+
+// Whether Op computes in float on halves, which have instructions of their own for converting.
+template <class Op>
+constexpr bool kWidensHalves =
+    std::is_same_v<typename Op::Element, Half> && std::is_same_v<typename Op::Accumulator, float>;
+
+template <int N, class Op>
+inline void lift(typename Op::Accumulator* __restrict lifted,
+                 const typename Op::Element* __restrict stored) {
+  if constexpr (kWidensHalves<Op>) {
+    load<N>(lifted, stored);
+  } else {
+    for (int i = 0; i < N; ++i) lifted[i] = Op::lift(stored[i]);
+  }
+}
+
+template <int N, class Op>
+inline void lower(typename Op::Element* __restrict stored,
+                  const typename Op::Accumulator* __restrict totals, i64 count) {
+  if constexpr (kWidensHalves<Op>) {
+    float finished[N];
+    for (int i = 0; i < N; ++i)
+      finished[i] =
+          std::is_same_v<Op, FloatAvg<Half>> ? FloatAvg<float>::lower(totals[i], count) : totals[i];
+    store<N>(stored, finished);
+  } else {
+    for (int i = 0; i < N; ++i) stored[i] = Op::lower(totals[i], count);
+  }
+}
 
 }  // namespace distops::DISTOPS_ISA

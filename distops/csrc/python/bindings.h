@@ -17,5 +17,8 @@ namespace nb = nanobind;
 
 void bind_channel(nb::module_& module);
 void bind_express(nb::module_& module);
+void bind_reduce(nb::module_& module);
+void bind_elementwise(nb::module_& module);
+void bind_matmul(nb::module_& module);
 
 }  // namespace distops::python

@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "python/caller.h"
+#include "python/enums.h"
 #include "python/ndarray.h"
 #include "shm/move.h"
 #include "shm/reductions.h"
@@ -39,8 +40,6 @@ enum class Call {
 constexpr CallName kCallNames[] = {{"barrier"},        {"allreduce"}, {"allreduce"}, {"reduce"},
                                    {"reduce_scatter"}, {"scan"},      {"allgather"}, {"gather"},
                                    {"broadcast"},      {"scatter"},   {"alltoall"}};
-
-nb::object declined() { return nb::borrow(Py_NotImplemented); }
 
 Signature layout_of(DType dtype, Shape shape) {
   Signature signature;
@@ -115,12 +114,10 @@ static_assert(sizeof(Description) <= sizeof(Slot::description));
 
 class Express {
  public:
-  // `ops` maps the names of the reductions, and the members themselves, to their numbers.
-  Express(Channel& channel, Gate& gate, nb::dict ops, nb::handle op_type)
+  Express(Channel& channel, Gate& gate, nb::dict ops)
       : channel_(channel),
         gate_(gate),
         ops_(ops),
-        op_type_(op_type),
         me_(channel.rank()),
         size_(channel.size()),
         outgoing_(size_),
@@ -236,17 +233,9 @@ class Express {
   bool splits_evenly(const Plain& x) const { return !x.shape.empty() && x.shape[0] % size_ == 0; }
   Rows piece_shape(const Plain& x) const { return {x.shape[0] / size_, x.shape.subspan(1)}; }
 
-  std::optional<ReduceOp> reduction(nb::handle op) const {
-    // By exact type, because the members of other enums compare equal to these.
-    if (!PyUnicode_CheckExact(op.ptr()) && !op.type().is(op_type_)) return std::nullopt;
-    PyObject* const number = PyDict_GetItem(ops_.ptr(), op.ptr());
-    if (!number) return std::nullopt;
-    return static_cast<ReduceOp>(PyLong_AsLong(number));
-  }
-
   std::optional<Reducible> reducible(nb::handle object, nb::handle op_object) const {
     const std::optional<Plain> x = Plain::from(object);
-    const std::optional<ReduceOp> op = reduction(op_object);
+    const std::optional<ReduceOp> op = ops_.read<ReduceOp>(op_object);
     const Fold fold = x && op ? loops().find_fold(x->dtype, *op) : nullptr;
     if (!fold) return std::nullopt;
     return Reducible{*x, *op, fold};
@@ -279,7 +268,7 @@ class Express {
   }
 
   nb::object allreduce_number(nb::handle object, nb::handle op_object) {
-    const std::optional<ReduceOp> op = reduction(op_object);
+    const std::optional<ReduceOp> op = ops_.read<ReduceOp>(op_object);
     if (op && PyFloat_CheckExact(object.ptr())) {
       double value = PyFloat_AS_DOUBLE(object.ptr());
       if (allreduce_in_place(value, DType::Float64, *op, Call::Allreduce)) return nb::float_(value);
@@ -390,8 +379,7 @@ class Express {
 
   Channel& channel_;
   Gate& gate_;
-  const nb::dict ops_;
-  const nb::handle op_type_;  // kept alive by its members in ops_
+  const Spellings ops_;
   const int me_, size_;
   std::vector<Piece> outgoing_, incoming_;
   std::vector<size_t> bounds_;
@@ -413,8 +401,7 @@ void bind_express(nb::module_& module) {
       .def("leave", &Gate::leave);
 
   nb::class_<Express> type(module, "Express");
-  type.def(nb::init<Channel&, Gate&, nb::dict, nb::handle>(), nb::keep_alive<1, 2>(),
-           nb::keep_alive<1, 3>());
+  type.def(nb::init<Channel&, Gate&, nb::dict>(), nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>());
   bind(type, "barrier", &Express::barrier);
   bind(type, "allreduce", &Express::allreduce);
   bind(type, "scan", &Express::scan);

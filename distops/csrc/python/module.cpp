@@ -3,6 +3,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "isa.h"
+#include "parallel.h"
 #include "python/bindings.h"
 
 NB_MODULE(_core, module) {
@@ -14,6 +15,11 @@ NB_MODULE(_core, module) {
   module.def("instruction_sets", instruction_sets);
   module.def("instruction_set", instruction_set);
   module.def("use_instruction_set", use_instruction_set);
+  module.def("threads", threads);
+  module.def("set_threads", set_threads);
   python::bind_channel(module);
   python::bind_express(module);
+  python::bind_reduce(module);
+  python::bind_elementwise(module);
+  python::bind_matmul(module);
 }

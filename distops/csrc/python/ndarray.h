@@ -1,11 +1,12 @@
 // NumPy arrays that the core can use as they are.
 #pragma once
 
+#include <algorithm>
 #include <cstring>
 #include <optional>
 #include <span>
 
-#include "dtypes.h"
+#include "kernels/view.h"
 #include "python/bindings.h"
 
 namespace distops::python {
@@ -13,7 +14,6 @@ namespace distops::python {
 using Shape = std::span<const npy_intp>;
 
 inline std::optional<DType> arithmetic_dtype(const PyArray_Descr* descr) {
-  if (!PyArray_ISNBO(descr->byteorder)) return std::nullopt;
   switch (descr->type_num) {
     case NPY_BOOL:
       return DType::Bool;
@@ -62,7 +62,8 @@ struct Plain {
     if (!PyArray_CheckExact(object.ptr())) return std::nullopt;
     auto* array = reinterpret_cast<PyArrayObject*>(object.ptr());
     const std::optional<DType> dtype = arithmetic_dtype(PyArray_DESCR(array));
-    if (!dtype || !PyArray_CHKFLAGS(array, flags)) return std::nullopt;
+    if (!dtype || !PyArray_CHKFLAGS(array, flags) || PyArray_ISBYTESWAPPED(array))
+      return std::nullopt;
     const Shape shape(PyArray_DIMS(array), PyArray_NDIM(array));
     size_t bytes = itemsize(*dtype);
     for (npy_intp length : shape) bytes *= length;
@@ -75,6 +76,33 @@ struct Plain {
     return data < other.data + other.bytes && other.data < data + bytes;
   }
 };
+
+// A borrowed ndarray of an arithmetic dtype, in any layout.
+inline std::optional<View> view_of(nb::handle object) {
+  if (!PyArray_CheckExact(object.ptr())) return std::nullopt;
+  auto* array = reinterpret_cast<PyArrayObject*>(object.ptr());
+  const std::optional<DType> dtype = arithmetic_dtype(PyArray_DESCR(array));
+  if (!dtype) return std::nullopt;
+  const size_t ndim = PyArray_NDIM(array);
+  return View{PyArray_BYTES(array),         *dtype,
+              {PyArray_DIMS(array), ndim},  {PyArray_STRIDES(array), ndim},
+              PyArray_ISBYTESWAPPED(array), PyArray_ISALIGNED(array) != 0};
+}
+
+// An `out` that can take a result of this dtype and shape.
+inline std::optional<View> out_view(nb::handle object, DType dtype, Shape shape) {
+  const std::optional<View> out = view_of(object);
+  if (!out || out->dtype != dtype || !std::ranges::equal(out->shape, shape) ||
+      !PyArray_ISWRITEABLE(reinterpret_cast<PyArrayObject*>(object.ptr())))
+    return std::nullopt;
+  for (int dim = 0; dim < out->ndim(); ++dim) {
+    if (shape[dim] > 1 && out->strides[dim] == 0) return std::nullopt;
+  }
+  return out;
+}
+
+// What a native entry returns, having done nothing, for Python to check and convert the arguments.
+inline nb::object declined() { return nb::borrow(Py_NotImplemented); }
 
 // Null, with the Python error set, when there is no memory.
 inline nb::object new_array(PyArray_Descr* descr, Shape shape) {

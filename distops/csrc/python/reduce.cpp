@@ -1,0 +1,7 @@
+#include "python/bindings.h"
+
+namespace distops::python {
+
+void bind_reduce(nb::module_&) {}
+
+}  // namespace distops::python
