@@ -221,4 +221,28 @@ struct IntegerAvg : Sum<T> {
   }
 };
 
+// What ARGMAX and ARGMIN seek the greatest of: a signed integer as wide as the element. The two
+// zeros tie, and so do all NaNs, which beat any number.
+template <bool kLargest>
+struct Merit {
+  template <class S>
+  static S of_signed(S x) { return kLargest ? x : static_cast<S>(~x); }
+  static i8 of(Bool x) { return of_signed<i8>(x.byte != 0); }
+  static i8 of(u8 x) { return of_signed(static_cast<i8>(x ^ 0x80u)); }
+  static i16 of(u16 x) { return of_signed(static_cast<i16>(x ^ 0x8000u)); }
+  static i32 of(u32 x) { return of_signed(static_cast<i32>(x ^ 0x80000000u)); }
+  static i64 of(u64 x) { return of_signed(static_cast<i64>(x ^ 1ull << 63)); }
+  template <class S>
+  static S of(S x) { return of_signed(x); }
+
+  template <Float F>
+  static auto of(F x) {
+    using S = typename Format<F>::Signed;
+    const S bits = bits_as<S>(x), magnitude = bits & kHighest<S>;
+    const S negate = of_signed<S>(bits >> (8 * sizeof(S) - 1));
+    const S number = static_cast<S>((magnitude ^ negate) - negate);
+    return magnitude > Format<F>::kInfinity ? kHighest<S> : number;
+  }
+};
+
 }  // namespace distops::DISTOPS_ISA

@@ -1,0 +1,98 @@
+"""The local reduce."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from distops import _core, dtypes
+from distops.arrays import Array, Shape, as_array, as_axis, as_flag, as_kind, as_out
+from distops.enums import ReduceExtremeOperation, ReduceOperation, as_reduction, spellings
+from distops.errors import in_call
+from distops.kernels.descriptor import ReduceDescriptor
+
+native = _core.Reductions(
+    spellings(ReduceOperation, but=ReduceOperation.NONE), spellings(ReduceExtremeOperation)
+)
+
+
+def reduce(
+    x: Any,
+    op: ReduceOperation | str | ReduceDescriptor = "sum",
+    axis: int | Sequence[int] | None = None,
+    *,
+    keepdims: bool = False,
+    scale: float | None = None,
+    out: Any = None,
+) -> Any:
+    """Reduce `x` along `axis`, or as a `ReduceDescriptor` says. The result has the dtype of `x`.
+
+    With `scale`, int8 data is quantized: it is reduced in float32, then rounded and saturated.
+    """
+    if scale is None and (result := native.reduce(x, op, axis, keepdims, 0.0, out)) is not NotImplemented:
+        return result
+    try:
+        return _reduce(x, op, axis, keepdims, scale, out)
+    except (TypeError, ValueError) as error:
+        raise in_call(error, "reduce") from None
+
+
+def as_axes(axis: Any, ndim: int, argument: str = "axis") -> tuple[int, ...]:
+    """Return distinct axes, counted from the front. None means all."""
+    if axis is None:
+        return tuple(range(ndim))
+    axes = tuple(as_axis(each, ndim, argument) for each in (axis if np.iterable(axis) else [axis]))
+    if len(set(axes)) < len(axes):
+        raise ValueError(f"{argument} is {axis}, which repeats an axis. Name each axis once.")
+    return axes
+
+
+def reduced_shape(shape: Shape, axes: Sequence[int], keepdims: bool) -> Shape:
+    return tuple(1 if dim in axes else n for dim, n in enumerate(shape) if keepdims or dim not in axes)
+
+
+def _reduce(x: Any, op: Any, axis: Any, keepdims: Any, scale: Any, out: Any) -> Any:
+    array, kind = as_array(x)
+    descriptor = op if isinstance(op, ReduceDescriptor) else None
+    if descriptor is not None:
+        if axis is not None or keepdims:
+            raise ValueError(
+                f"axis is {axis!r} and keepdims is {keepdims!r}, but a ReduceDescriptor has its "
+                "own. Set its axes and keep_dims instead."
+            )
+        op, axis, keepdims = descriptor.op, descriptor.axes or None, descriptor.keep_dims
+    op, axes = as_reduction(op), as_axes(axis, array.ndim)
+    dtype = dtypes.native(array.dtype)
+    dtypes.check_reducible(dtype, op)
+    step = 0.0 if scale is None else _as_scale(scale, array)
+    keepdims = as_flag(keepdims, "keepdims")
+    exact = reduced_shape(array.shape, axes, keepdims)
+    shape = exact or ((1,) if descriptor else ())
+
+    result = np.empty(shape, dtype) if out is None else as_out(out, shape, dtype)
+    target = result if shape == exact else result.reshape(exact)
+    if array.size == 0:
+        _fill_empty(target, op, step)
+    elif np.may_share_memory(array, target):
+        target[...] = native.reduce(array, op, axes, keepdims, step, None)
+    else:
+        native.reduce(array, op, axes, keepdims, step, target)
+    return out if out is not None else as_kind(result, "scalar" if kind == "numpy" else kind)
+
+
+def _fill_empty(result: Array, op: ReduceOperation, scale: float) -> None:
+    if scale:
+        result.fill(native.quantize(dtypes.empty_value(np.dtype(np.float32), op), scale))
+    else:
+        result.fill(dtypes.empty_value(dtypes.native(result.dtype), op))
+
+
+def _as_scale(scale: Any, array: Array) -> float:
+    if array.dtype != np.int8:
+        raise TypeError(f"scale is {scale!r}, but x has dtype {array.dtype}. Only int8 takes one.")
+    if isinstance(scale, bool) or not hasattr(scale, "__float__"):
+        raise TypeError(f"scale is {scale!r}. Pass a positive number.")
+    limits = np.finfo(np.float32)
+    if not float(limits.smallest_subnormal) <= float(scale) <= float(limits.max):
+        raise ValueError(f"scale is {scale!r}. Pass a positive number that float32 can hold.")
+    return float(scale)
