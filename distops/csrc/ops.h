@@ -226,14 +226,18 @@ struct IntegerAvg : Sum<T> {
 template <bool kLargest>
 struct Merit {
   template <class S>
-  static S of_signed(S x) { return kLargest ? x : static_cast<S>(~x); }
+  static S of_signed(S x) {
+    return kLargest ? x : static_cast<S>(~x);
+  }
   static i8 of(Bool x) { return of_signed<i8>(x.byte != 0); }
   static i8 of(u8 x) { return of_signed(static_cast<i8>(x ^ 0x80u)); }
   static i16 of(u16 x) { return of_signed(static_cast<i16>(x ^ 0x8000u)); }
   static i32 of(u32 x) { return of_signed(static_cast<i32>(x ^ 0x80000000u)); }
   static i64 of(u64 x) { return of_signed(static_cast<i64>(x ^ 1ull << 63)); }
   template <class S>
-  static S of(S x) { return of_signed(x); }
+  static S of(S x) {
+    return of_signed(x);
+  }
 
   template <Float F>
   static auto of(F x) {

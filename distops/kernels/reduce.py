@@ -29,7 +29,10 @@ def reduce(
 
     With `scale`, int8 data is quantized: it is reduced in float32, then rounded and saturated.
     """
-    if scale is None and (result := native.reduce(x, op, axis, keepdims, 0.0, out)) is not NotImplemented:
+    if (
+        scale is None
+        and (result := native.reduce(x, op, axis, keepdims, 0.0, out)) is not NotImplemented
+    ):
         return result
     try:
         return _reduce(x, op, axis, keepdims, scale, out)
@@ -48,7 +51,9 @@ def as_axes(axis: Any, ndim: int, argument: str = "axis") -> tuple[int, ...]:
 
 
 def reduced_shape(shape: Shape, axes: Sequence[int], keepdims: bool) -> Shape:
-    return tuple(1 if dim in axes else n for dim, n in enumerate(shape) if keepdims or dim not in axes)
+    return tuple(
+        1 if dim in axes else n for dim, n in enumerate(shape) if keepdims or dim not in axes
+    )
 
 
 def _reduce(x: Any, op: Any, axis: Any, keepdims: Any, scale: Any, out: Any) -> Any:

@@ -65,8 +65,11 @@ class Cascade {
 class Plan {
  public:
   explicit Plan(const Reduction& reduction)
-      : call_(reduction), reducer_(reduction.reducer), walk_(reduction.x, reduction.axes, reduction.out),
-        item_(itemsize(reduction.x.dtype)), loop_item_(reduction.scale ? sizeof(float) : item_) {
+      : call_(reduction),
+        reducer_(reduction.reducer),
+        walk_(reduction.x, reduction.axes, reduction.out),
+        item_(itemsize(reduction.x.dtype)),
+        loop_item_(reduction.scale ? sizeof(float) : item_) {
     const size_t run = walk_.run.length, tile = walk_.tile.length;
     leaf_length_ = std::min(run, walk_.by_columns ? reducer_.most_rows : reducer_.longest_run);
     leaves_per_run_ = leaf_length_ == run ? 1 : divide_up(run, leaf_length_);
@@ -74,12 +77,15 @@ class Plan {
 
     const Dim& along = walk_.by_columns ? walk_.tile : walk_.run;
     const Dim& across = walk_.by_columns ? walk_.run : walk_.tile;
-    gathers_ = !call_.x.loops_can_use_it() || call_.scale || (along.length > 1 && along.stride != item_) || across.stride % item_ != 0;
+    gathers_ = !call_.x.loops_can_use_it() || call_.scale ||
+               (along.length > 1 && along.stride != item_) || across.stride % item_ != 0;
     width_ = std::min(tile, kMaxTile);
     if (tile > 1 && (gathers_ || !walk_.by_columns)) {
       // Runs that follow one another are taken whole and singly, so that memory is read in order.
       const size_t bytes = gathers_ ? kGatherBytes : kTaskBytes;
-      width_ = leaves_per_run_ > 1 && !gathers_ ? 1 : std::clamp<size_t>(bytes / (leaf_length_ * loop_item_), 1, width_);
+      width_ = leaves_per_run_ > 1 && !gathers_
+                   ? 1
+                   : std::clamp<size_t>(bytes / (leaf_length_ * loop_item_), 1, width_);
     }
     tiles_per_row_ = width_ == tile ? 1 : divide_up(tile, width_);
     tiles_ = tiles_per_row_ * walk_.other_kept.volume();
@@ -114,10 +120,12 @@ class Plan {
 
   Scratch scratch() const {
     thread_local std::vector<Line> lines;
-    const size_t cascade = (std::bit_width(leaves_) + 1) * slot_bytes_, results = width_ * kLargestItem;
+    const size_t cascade = (std::bit_width(leaves_) + 1) * slot_bytes_,
+                 results = width_ * kLargestItem;
     const bool may_gather = gathers_ || !walk_.by_columns;
     const size_t length = gathers_ ? leaf_length_ : std::min(leaf_length_, kShortRun);
-    char* const room = room_in(lines, cascade + results + may_gather * width_ * length * loop_item_);
+    char* const room =
+        room_in(lines, cascade + results + may_gather * width_ * length * loop_item_);
     return {room, room + cascade, room + cascade + results};
   }
 
@@ -125,18 +133,21 @@ class Plan {
     const size_t row = tiles_per_row_ == 1 ? index : index / tiles_per_row_;
     const intptr_t first = (index - row * tiles_per_row_) * width_;
     const Offsets at = walk_.other_kept.locate(row);
-    return {call_.x.data + at.in + first * walk_.tile.stride, call_.out.data + at.out + first * walk_.tile.out_stride,
+    return {call_.x.data + at.in + first * walk_.tile.stride,
+            call_.out.data + at.out + first * walk_.tile.out_stride,
             std::min<size_t>(width_, walk_.tile.length - first)};
   }
 
   // Few results with many elements each: threads take subtrees of a power of two of leaves.
   void run_by_subtrees(size_t wanted) const {
-    const size_t span = std::bit_ceil(divide_up(leaves_, wanted)), subtrees = divide_up(leaves_, span);
+    const size_t span = std::bit_ceil(divide_up(leaves_, wanted)),
+                 subtrees = divide_up(leaves_, span);
     std::vector<Line> lines;
     char* const totals = room_in(lines, tiles_ * subtrees * slot_bytes_);
     parallel_for(tiles_ * subtrees, [&](size_t task) {
       const size_t first = task % subtrees * span;
-      const char* const total = subtree(locate(task / subtrees), first, std::min(leaves_, first + span), scratch());
+      const char* const total =
+          subtree(locate(task / subtrees), first, std::min(leaves_, first + span), scratch());
       std::memcpy(totals + task * slot_bytes_, total, slot_bytes_);
     });
     parallel_for(tiles_, [&](size_t index) {
@@ -157,9 +168,12 @@ class Plan {
     for (size_t index = first_leaf; index < end; ++index) {
       const size_t run = leaves_per_run_ == 1 ? index : index / leaves_per_run_;
       const intptr_t first = (index - run * leaves_per_run_) * leaf_length_;
-      const char* const data = tile.data + walk_.other_reduced.locate(run).in + first * walk_.run.stride;
-      Leaf leaf{data, stride, tile.width, std::min<size_t>(leaf_length_, walk_.run.length - first), static_cast<size_t>(first)};
-      const bool has_gaps = !walk_.by_columns && leaf.length < kShortRun && leaf.count > 1 && stride != static_cast<intptr_t>(leaf.length) * item_;
+      const char* const data =
+          tile.data + walk_.other_reduced.locate(run).in + first * walk_.run.stride;
+      Leaf leaf{data, stride, tile.width, std::min<size_t>(leaf_length_, walk_.run.length - first),
+                static_cast<size_t>(first)};
+      const bool has_gaps = !walk_.by_columns && leaf.length < kShortRun && leaf.count > 1 &&
+                            stride != static_cast<intptr_t>(leaf.length) * item_;
       if (gathers_ || has_gaps) gather(leaf, room.gathered);
       (walk_.by_columns ? reducer_.columns : reducer_.runs)(leaf, cascade.next());
       cascade.push();
@@ -181,7 +195,8 @@ class Plan {
       if (call_.scale) {
         dequantize(to, from, inner);
       } else {
-        copy_strided(to, inner.out_stride, from, inner.stride, inner.length, call_.x.dtype, call_.x.swapped);
+        copy_strided(to, inner.out_stride, from, inner.stride, inner.length, call_.x.dtype,
+                     call_.x.swapped);
       }
     }
     leaf.data = room;
@@ -191,17 +206,20 @@ class Plan {
   void dequantize(char* to, const char* from, Dim dim) const {
     const float scale = call_.scale;
     for (intptr_t i = 0; i < dim.length; ++i) {
-      *reinterpret_cast<float*>(to + i * dim.out_stride) = static_cast<int8_t>(from[i * dim.stride]) * scale;
+      *reinterpret_cast<float*>(to + i * dim.out_stride) =
+          static_cast<int8_t>(from[i * dim.stride]) * scale;
     }
   }
 
   void finish(const Tile& tile, const char* totals, const Scratch& room) const {
     const View& out = call_.out;
     const intptr_t out_item = itemsize(out.dtype), out_stride = walk_.tile.out_stride;
-    const bool direct = out.loops_can_use_it() && !call_.scale && (tile.width == 1 || out_stride == out_item);
+    const bool direct =
+        out.loops_can_use_it() && !call_.scale && (tile.width == 1 || out_stride == out_item);
     char* const results = direct ? tile.out : room.results;
     reducer_.finish(results, totals, tile.width, walk_.run.length * walk_.other_reduced.volume());
-    if (!direct && !call_.scale) copy_strided(tile.out, out_stride, results, out_item, tile.width, out.dtype, out.swapped);
+    if (!direct && !call_.scale)
+      copy_strided(tile.out, out_stride, results, out_item, tile.width, out.dtype, out.swapped);
 
     for (intptr_t i = 0; call_.scale && i < static_cast<intptr_t>(tile.width); ++i) {
       tile.out[i * out_stride] = quantize(reinterpret_cast<const float*>(results)[i], call_.scale);
@@ -209,7 +227,9 @@ class Plan {
     for (intptr_t i = 0; call_.values && i < static_cast<intptr_t>(tile.width); ++i) {
       const intptr_t index = reinterpret_cast<const int32_t*>(results)[i];
       const intptr_t place = (tile.out + i * out_stride - out.data) / out_item;
-      copy_strided(call_.values + place * item_, 0, tile.data + i * walk_.tile.stride + index * walk_.run.stride, 0, 1, call_.x.dtype, call_.x.swapped);
+      copy_strided(call_.values + place * item_, 0,
+                   tile.data + i * walk_.tile.stride + index * walk_.run.stride, 0, 1,
+                   call_.x.dtype, call_.x.swapped);
     }
   }
 

@@ -13,7 +13,9 @@ constexpr intptr_t kNarrowTile = 16;
 // A broadcast dimension counts as outermost, so that the others stay contiguous.
 size_t distance(const Dim& dim) { return static_cast<size_t>(std::abs(dim.stride)) - 1; }
 
-bool is_small(const Dim& a, const Dim& b) { return a.length < kSmallLeaf && a.length * std::min(b.length, kSmallLeaf) < kSmallLeaf; }
+bool is_small(const Dim& a, const Dim& b) {
+  return a.length < kSmallLeaf && a.length * std::min(b.length, kSmallLeaf) < kSmallLeaf;
+}
 
 }  // namespace
 
@@ -27,7 +29,8 @@ void Dims::add(Dim dim) {
 void Dims::merge_neighbours() {
   for (int outer = count_ - 1; outer > 0; --outer) {
     Dim& inner = dims_[outer - 1];
-    if (dims_[outer].stride == inner.stride * inner.length && dims_[outer].out_stride == inner.out_stride * inner.length) {
+    if (dims_[outer].stride == inner.stride * inner.length &&
+        dims_[outer].out_stride == inner.out_stride * inner.length) {
       inner.length *= take(outer).length;
     }
   }
@@ -42,7 +45,8 @@ Dim Dims::take(int which) {
 }
 
 int Dims::longest() const {
-  return static_cast<int>(std::ranges::max_element(dims_, dims_ + count_, {}, &Dim::length) - dims_);
+  return static_cast<int>(std::ranges::max_element(dims_, dims_ + count_, {}, &Dim::length) -
+                          dims_);
 }
 
 size_t Dims::volume() const {
@@ -65,7 +69,8 @@ Offsets Dims::locate(size_t index) const {
 Dim Dims::innermost_of_input() const {
   if (empty()) return {1, 0, 0};
   Dim inner = dims_[0];
-  for (int i = 1; i < count_ && dims_[i].stride == inner.stride * inner.length; ++i) inner.length *= dims_[i].length;
+  for (int i = 1; i < count_ && dims_[i].stride == inner.stride * inner.length; ++i)
+    inner.length *= dims_[i].length;
   return inner;
 }
 
@@ -73,7 +78,8 @@ Walk::Walk(const View& x, uint64_t axes, const View& out) {
   const bool keeps_dims = out.ndim() == x.ndim();
   for (int dim = 0, out_dim = 0; dim < x.ndim(); ++dim) {
     const bool is_reduced = axes >> dim & 1;
-    (is_reduced ? other_reduced : other_kept).add({x.shape[dim], x.strides[dim], is_reduced ? 0 : out.strides[out_dim]});
+    (is_reduced ? other_reduced : other_kept)
+        .add({x.shape[dim], x.strides[dim], is_reduced ? 0 : out.strides[out_dim]});
     out_dim += keeps_dims || !is_reduced;
   }
   other_reduced.merge_neighbours();

@@ -51,7 +51,8 @@ struct Search {
     M best = -kHighest<M> - 1;
     size_t start = 0;
     for (size_t block = 0; block < length; block += kBlock) {
-      const M found = block + kBlock <= length ? best_of(run + block, kBlock) : best_of(run + block, length - block);
+      const M found = block + kBlock <= length ? best_of(run + block, kBlock)
+                                               : best_of(run + block, length - block);
       start = found > best ? block : start;
       best = found > best ? found : best;
     }
@@ -74,13 +75,15 @@ struct Search {
   static void runs(const Leaf& leaf, void* totals) {
     Candidate* const out = static_cast<Candidate*>(totals);
     for (size_t run = 0; run < leaf.count; ++run) {
-      out[run] = leaf.length < kShortRun ? short_run(at(leaf, run), leaf.length) : long_run(at(leaf, run), leaf.length);
+      out[run] = leaf.length < kShortRun ? short_run(at(leaf, run), leaf.length)
+                                         : long_run(at(leaf, run), leaf.length);
       out[run].index += leaf.first;
     }
   }
 
   template <int K>
-  [[gnu::noinline]] static void challenge(M* __restrict best, Position* __restrict where, const Leaf& leaf, size_t row) {
+  [[gnu::noinline]] static void challenge(M* __restrict best, Position* __restrict where,
+                                          const Leaf& leaf, size_t row) {
     const T* rows[K];
     for (int k = 0; k < K; ++k) rows[k] = at(leaf, row + k);
     const size_t count = leaf.count;
@@ -117,38 +120,62 @@ void combine(void* earlier, const void* later, size_t count) {
   Candidate* __restrict const a = static_cast<Candidate*>(earlier);
   const Candidate* __restrict const b = static_cast<const Candidate*>(later);
   for (size_t i = 0; i < count; ++i) {
-    const i64 wins = -static_cast<i64>(b[i].merit > a[i].merit);  // a mask, as a branch would be a coin toss
+    const i64 wins =
+        -static_cast<i64>(b[i].merit > a[i].merit);  // a mask, as a branch would be a coin toss
     a[i] = {(b[i].merit & wins) | (a[i].merit & ~wins), (b[i].index & wins) | (a[i].index & ~wins)};
   }
 }
 
 void finish(char* results, const void* totals, size_t count, size_t) {
   i32* const indices = reinterpret_cast<i32*>(results);
-  for (size_t i = 0; i < count; ++i) indices[i] = static_cast<i32>(static_cast<const Candidate*>(totals)[i].index);
+  for (size_t i = 0; i < count; ++i)
+    indices[i] = static_cast<i32>(static_cast<const Candidate*>(totals)[i].index);
 }
 
 template <class T, bool kLargest>
-constexpr Reducer kSearcher{sizeof(Candidate), 32768, Search<T, kLargest>::kMostRows, Search<T, kLargest>::runs, Search<T, kLargest>::columns, combine, finish};
+constexpr Reducer kSearcher{sizeof(Candidate),
+                            32768,
+                            Search<T, kLargest>::kMostRows,
+                            Search<T, kLargest>::runs,
+                            Search<T, kLargest>::columns,
+                            combine,
+                            finish};
 
 template <class T>
-const Reducer* searcher(bool largest) { return largest ? &kSearcher<T, true> : &kSearcher<T, false>; }
+const Reducer* searcher(bool largest) {
+  return largest ? &kSearcher<T, true> : &kSearcher<T, false>;
+}
 
 const Reducer* find_searcher(DType dtype, bool largest) {
   switch (dtype) {
-    case DType::Bool: return searcher<Bool>(largest);
-    case DType::Int8: return searcher<i8>(largest);
-    case DType::Int16: return searcher<i16>(largest);
-    case DType::Int32: return searcher<i32>(largest);
-    case DType::Int64: return searcher<i64>(largest);
-    case DType::UInt8: return searcher<u8>(largest);
-    case DType::UInt16: return searcher<u16>(largest);
-    case DType::UInt32: return searcher<u32>(largest);
-    case DType::UInt64: return searcher<u64>(largest);
-    case DType::Float16: return searcher<Half>(largest);
-    case DType::BFloat16: return searcher<BFloat16>(largest);
-    case DType::Float32: return searcher<float>(largest);
-    case DType::Float64: return searcher<double>(largest);
-    default: return nullptr;
+    case DType::Bool:
+      return searcher<Bool>(largest);
+    case DType::Int8:
+      return searcher<i8>(largest);
+    case DType::Int16:
+      return searcher<i16>(largest);
+    case DType::Int32:
+      return searcher<i32>(largest);
+    case DType::Int64:
+      return searcher<i64>(largest);
+    case DType::UInt8:
+      return searcher<u8>(largest);
+    case DType::UInt16:
+      return searcher<u16>(largest);
+    case DType::UInt32:
+      return searcher<u32>(largest);
+    case DType::UInt64:
+      return searcher<u64>(largest);
+    case DType::Float16:
+      return searcher<Half>(largest);
+    case DType::BFloat16:
+      return searcher<BFloat16>(largest);
+    case DType::Float32:
+      return searcher<float>(largest);
+    case DType::Float64:
+      return searcher<double>(largest);
+    default:
+      return nullptr;
   }
 }
 

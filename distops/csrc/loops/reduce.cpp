@@ -60,15 +60,18 @@ struct Leaves {
     const bool starts_with_four = length >= 4 * kLanes;
     starts_with_four ? tree<kLanes, 4>(lanes, run, kLanes) : tree<kLanes, 1>(lanes, run, 0);
     size_t done = starts_with_four ? 4 * kLanes : kLanes;
-    for (; done + 4 * kLanes <= length; done += 4 * kLanes) add_tree<kLanes, 4>(lanes, run + done, kLanes);
+    for (; done + 4 * kLanes <= length; done += 4 * kLanes)
+      add_tree<kLanes, 4>(lanes, run + done, kLanes);
     for (; done + kLanes <= length; done += kLanes) add_tree<kLanes, 1>(lanes, run + done, 0);
     A kept[kLanes];  // the loops below index it freely, which would keep `lanes` out of registers
     for (int i = 0; i < kLanes; ++i) kept[i] = lanes[i];
-    for (size_t i = 0; i < (length - done) % kLanes; ++i) kept[i] = Op::apply(kept[i], Op::lift(run[done + i]));
+    for (size_t i = 0; i < (length - done) % kLanes; ++i)
+      kept[i] = Op::apply(kept[i], Op::lift(run[done + i]));
     return across_lanes<kLanes>(kept);
   }
 
-  [[gnu::noinline]] static void lift_all(A* __restrict lifted, const T* __restrict elements, size_t count) {
+  [[gnu::noinline]] static void lift_all(A* __restrict lifted, const T* __restrict elements,
+                                         size_t count) {
     size_t i = 0;
     if constexpr (kWidensHalves<Op>) {
       for (; i + kLanes <= count; i += kLanes) lift<kLanes, Op>(lifted + i, elements + i);
@@ -76,7 +79,8 @@ struct Leaves {
     for (; i < count; ++i) lifted[i] = Op::lift(elements[i]);
   }
 
-  [[gnu::noinline]] static void join_neighbours(A* __restrict joined, const A* __restrict values, size_t pairs) {
+  [[gnu::noinline]] static void join_neighbours(A* __restrict joined, const A* __restrict values,
+                                                size_t pairs) {
     for (size_t i = 0; i < pairs; ++i) joined[i] = Op::apply(values[2 * i], values[2 * i + 1]);
   }
 
@@ -86,7 +90,8 @@ struct Leaves {
     A *values = front, *spare = back;
     if (std::is_same_v<T, A> && length % 2 == 0) {
       length /= 2;
-      join_neighbours(length == 1 ? totals : values, reinterpret_cast<const A*>(elements), count * length);
+      join_neighbours(length == 1 ? totals : values, reinterpret_cast<const A*>(elements),
+                      count * length);
     } else {
       lift_all(length == 1 ? totals : values, elements, count * length);
     }
@@ -116,7 +121,8 @@ struct Leaves {
     for (size_t run = 0; run < leaf.count; run += batch) {
       const T* const elements = at(leaf.data, leaf.stride, run);
       if (are_short) {
-        short_runs(elements, leaf.count - run < batch ? leaf.count - run : batch, leaf.length, out + run);
+        short_runs(elements, leaf.count - run < batch ? leaf.count - run : batch, leaf.length,
+                   out + run);
       } else {
         out[run] = long_run(elements, leaf.length);
       }
@@ -124,7 +130,8 @@ struct Leaves {
   }
 
   template <int K, bool kStarts>
-  [[gnu::noinline]] static void add_rows(A* __restrict totals, const T* __restrict rows, intptr_t step, size_t count) {
+  [[gnu::noinline]] static void add_rows(A* __restrict totals, const T* __restrict rows,
+                                         intptr_t step, size_t count) {
     const auto add = [&]<int N>(size_t i) {
       kStarts ? tree<N, K>(totals + i, rows + i, step) : add_tree<N, K>(totals + i, rows + i, step);
     };
@@ -145,7 +152,8 @@ struct Leaves {
     for (; row + 4 <= leaf.length; row += 4) {
       add_rows<4, false>(out, at(leaf.data, leaf.stride, row), step, leaf.count);
     }
-    for (; row < leaf.length; ++row) add_rows<1, false>(out, at(leaf.data, leaf.stride, row), 0, leaf.count);
+    for (; row < leaf.length; ++row)
+      add_rows<1, false>(out, at(leaf.data, leaf.stride, row), 0, leaf.count);
   }
 
   static void combine(void* earlier, const void* later, size_t count) {
@@ -165,13 +173,16 @@ struct Leaves {
   }
 
   static constexpr size_t kBatch = 2048;
-  // Where rounding occurs, chains of additions are about as short as the 16 of NumPy's pairwise sum.
+  // Where rounding occurs, chains of additions are about as short as the 16 of NumPy's pairwise
+  // sum.
   static constexpr bool kRounds = !std::is_integral_v<A> && !std::is_same_v<A, i128>;
-  static constexpr Reducer kReducer{sizeof(A), kRounds ? 64 * kLanes : 32768, kRounds ? 32 : 128, runs, columns, combine, finish};
+  static constexpr Reducer kReducer{
+      sizeof(A), kRounds ? 64 * kLanes : 32768, kRounds ? 32 : 128, runs, columns, combine, finish};
 };
 
 struct Reducers {
-  template <class Op> static constexpr const Reducer* of = &Leaves<Op>::kReducer;
+  template <class Op>
+  static constexpr const Reducer* of = &Leaves<Op>::kReducer;
 };
 
 const Reducer* find_reducer(DType dtype, ReduceOp op, size_t volume) {

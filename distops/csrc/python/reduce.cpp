@@ -27,7 +27,8 @@ bool add_axis(uint64_t& axes, nb::handle axis, int ndim) {
 std::optional<uint64_t> axes_of(nb::handle axis, int ndim) {
   if (axis.is_none()) return ~uint64_t{0};
   uint64_t axes = 0;
-  if (!PyTuple_CheckExact(axis.ptr())) return add_axis(axes, axis, ndim) ? std::optional(axes) : std::nullopt;
+  if (!PyTuple_CheckExact(axis.ptr()))
+    return add_axis(axes, axis, ndim) ? std::optional(axes) : std::nullopt;
   for (nb::handle each : nb::borrow<nb::tuple>(axis)) {
     if (!add_axis(axes, each, ndim)) return std::nullopt;
   }
@@ -56,7 +57,8 @@ class ReducedShape {
 class Fresh {
  public:
   Fresh(int type_number, DType dtype, Shape shape)
-      : descr_(nb::steal(reinterpret_cast<PyObject*>(PyArray_DescrFromType(type_number)))), view{scalar_, dtype, {}, {}, false, true} {
+      : descr_(nb::steal(reinterpret_cast<PyObject*>(PyArray_DescrFromType(type_number)))),
+        view{scalar_, dtype, {}, {}, false, true} {
     if (shape.empty()) return;
     array_ = new_array(descr(), shape);
     if (!array_.is_valid()) throw nb::python_error();
@@ -80,7 +82,9 @@ class Fresh {
   View view;
 };
 
-int type_number(nb::handle array) { return PyArray_TYPE(reinterpret_cast<PyArrayObject*>(array.ptr())); }
+int type_number(nb::handle array) {
+  return PyArray_TYPE(reinterpret_cast<PyArrayObject*>(array.ptr()));
+}
 
 void run(const Reduction& reduction) {
   if (reduction.x.size() < kLongWorkElements) return distops::reduce(reduction);
@@ -88,7 +92,8 @@ void run(const Reduction& reduction) {
   std::vector<intptr_t> kept;
   kept.reserve(4 * kMaxDims);
   Reduction own = reduction;
-  for (std::span<const intptr_t>* numbers : {&own.x.shape, &own.x.strides, &own.out.shape, &own.out.strides}) {
+  for (std::span<const intptr_t>* numbers :
+       {&own.x.shape, &own.x.strides, &own.out.shape, &own.out.strides}) {
     *numbers = {kept.insert(kept.end(), numbers->begin(), numbers->end()), numbers->size()};
   }
   PythonCaller caller;
@@ -101,14 +106,16 @@ class Reductions {
   Reductions(nb::dict ops, nb::dict extreme_ops) : ops_(ops), extreme_ops_(extreme_ops) {}
 
   // `scale` is 0 unless Python has checked it.
-  nb::object reduce(nb::handle object, nb::handle op_object, nb::handle axis, nb::handle keepdims, float scale, nb::handle out) const {
+  nb::object reduce(nb::handle object, nb::handle op_object, nb::handle axis, nb::handle keepdims,
+                    float scale, nb::handle out) const {
     const std::optional<View> x = view_of(object);
     const std::optional<ReduceOp> op = ops_.read<ReduceOp>(op_object);
     if (!x || !op || x->size() == 0 || !PyBool_Check(keepdims.ptr())) return declined();
     const std::optional<uint64_t> axes = axes_of(axis, x->ndim());
     if (!axes) return declined();
     const ReducedShape shape(*x, *axes, keepdims.is(Py_True));
-    const Reducer* const reducer = reducer_finder()(scale ? DType::Float32 : x->dtype, *op, shape.volume);
+    const Reducer* const reducer =
+        reducer_finder()(scale ? DType::Float32 : x->dtype, *op, shape.volume);
     if (!reducer) return declined();
     if (out.is_none()) {
       Fresh result(type_number(object), x->dtype, shape);
@@ -121,13 +128,17 @@ class Reductions {
     return nb::borrow(out);
   }
 
-  nb::object extreme(nb::handle object, nb::handle dim, nb::handle op_object, nb::handle keepdims) const {
+  nb::object extreme(nb::handle object, nb::handle dim, nb::handle op_object,
+                     nb::handle keepdims) const {
     const std::optional<View> x = view_of(object);
     const std::optional<ExtremeOp> op = extreme_ops_.read<ExtremeOp>(op_object);
     uint64_t axes = 0;
-    if (!x || !op || x->size() == 0 || !PyBool_Check(keepdims.ptr()) || !add_axis(axes, dim, x->ndim())) return declined();
+    if (!x || !op || x->size() == 0 || !PyBool_Check(keepdims.ptr()) ||
+        !add_axis(axes, dim, x->ndim()))
+      return declined();
     const ReducedShape shape(*x, axes, keepdims.is(Py_True));
-    const Reducer* const searcher = searcher_finder()(x->dtype, op == ExtremeOp::Argmax || op == ExtremeOp::Max);
+    const Reducer* const searcher =
+        searcher_finder()(x->dtype, op == ExtremeOp::Argmax || op == ExtremeOp::Max);
     if (!searcher || shape.volume > INT32_MAX) return declined();
     Fresh indices(NPY_INT32, DType::Int32, shape);
     if (op <= ExtremeOp::Argmax) {
