@@ -1,11 +1,12 @@
-"""Each rank's share of the cores and of the BLAS threads."""
+"""Each rank's share of the cores, and its number of threads."""
 
 import math
 import os
 from collections.abc import Mapping
 from typing import NamedTuple
 
-_THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
+_BLAS_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
+_THREAD_VARIABLES = (*_BLAS_VARIABLES, "DISTOPS_NUM_THREADS")
 
 
 class Share(NamedTuple):
@@ -36,7 +37,8 @@ def shares(
     width = len(cores) // size
     chosen = {name: environment[name] for name in _THREAD_VARIABLES if environment.get(name)}
     # The BLAS libraries fall back on OMP_NUM_THREADS, so their own variables would override it.
-    unset = [] if "OMP_NUM_THREADS" in chosen else [n for n in _THREAD_VARIABLES if n not in chosen]
+    implied = _BLAS_VARIABLES if "OMP_NUM_THREADS" in chosen else ()
+    unset = [name for name in _THREAD_VARIABLES if name not in chosen and name not in implied]
     variables = dict.fromkeys(unset, str(max(int(min(width, quota / size)), 1)))
     if any(count.isdecimal() and int(count) > width for count in chosen.values()):
         width = 0  # pinning would crowd the threads that the user asked for

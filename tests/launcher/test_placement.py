@@ -26,11 +26,19 @@ def test_threads_stay_within_a_cgroup_quota(quota, threads):
     assert (share.cores, set(share.variables.values())) == ([2, 6, 3, 7], {threads})
 
 
-def test_chosen_threads_are_kept():
-    assert shares(2, CORES, {"OMP_NUM_THREADS": "3"})[1] == ([2, 6, 3, 7], {})
-    variables = shares(2, CORES, {"MKL_NUM_THREADS": "3"})[1].variables
-    assert variables == {"OMP_NUM_THREADS": "4", "OPENBLAS_NUM_THREADS": "4"}
+@pytest.mark.parametrize(
+    ("chosen", "set_by_the_launcher"),
+    [
+        ("OMP", ["DISTOPS"]),
+        ("MKL", ["OMP", "OPENBLAS", "DISTOPS"]),
+        ("DISTOPS", ["OMP", "OPENBLAS", "MKL"]),
+    ],
+)
+def test_chosen_threads_are_kept(chosen, set_by_the_launcher):
+    variables = {f"{library}_NUM_THREADS": "4" for library in set_by_the_launcher}
+    assert shares(2, CORES, {f"{chosen}_NUM_THREADS": "3"})[1] == ([2, 6, 3, 7], variables)
 
 
-def test_more_chosen_threads_than_the_share_means_no_pinning():
-    assert [share.cores for share in shares(2, CORES, {"OMP_NUM_THREADS": "5"})] == [[], []]
+@pytest.mark.parametrize("name", ["OMP_NUM_THREADS", "DISTOPS_NUM_THREADS"])
+def test_more_chosen_threads_than_the_share_means_no_pinning(name):
+    assert [share.cores for share in shares(2, CORES, {name: "5"})] == [[], []]

@@ -13,7 +13,7 @@ from launcher.jobs import assert_all_end, distops, is_running
 
 from distops.job import MAX_RANKS
 
-THREADS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
+THREADS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "DISTOPS_NUM_THREADS")
 # Each rank ignores SIGTERM and starts a child in another session, which no group signal reaches.
 STUBBORN = """
 signal.signal(signal.SIGTERM, signal.SIG_IGN)
@@ -231,7 +231,7 @@ def test_ranks_get_their_own_cores_and_threads(run):
     env = {name: value for name, value in os.environ.items() if name not in THREADS}
     source = f"print(*os.sched_getaffinity(0), *(os.environ[name] for name in {THREADS}))"
     result = run(len(cores), source, env=env, preexec_fn=lambda: os.sched_setaffinity(0, cores))
-    assert sorted(result.stdout.splitlines()) == sorted(f"{core} 1 1 1" for core in cores)
+    assert sorted(result.stdout.splitlines()) == sorted(f"{core} 1 1 1 1" for core in cores)
 
 
 def test_ranks_learn_their_place_from_the_environment(run):
