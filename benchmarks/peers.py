@@ -1,4 +1,4 @@
-"""The MPIs that distops is measured against: installing them, and their best settings."""
+"""Installing the libraries that distops is measured against, and the MPIs' best settings."""
 
 import os
 import platform
@@ -11,11 +11,25 @@ from pathlib import Path
 import numpy as np
 
 ROOT = Path(__file__).resolve().parent.parent
+HOMES = ROOT / "build" / "peers"
 
 Environment = dict[str, str]
 
 # MPIs allocate scratch space in each call. Were malloc to hand it back, it would fault in anew.
 _KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
+
+
+def install(name: str, home: Path, requirements: list[str]) -> None:
+    """Make an environment with these wheels and our NumPy, unless it is there already."""
+    wanted = [*requirements, f"numpy=={np.__version__}"]
+    receipt, description = home / "installed.txt", f"{sys.version}\n{wanted}\n"
+    if receipt.exists() and receipt.read_text() == description:
+        return
+    print(f"Installing {name} in {home.relative_to(ROOT)}", file=sys.stderr)
+    venv.create(home, clear=True, symlinks=True, with_pip=True)
+    pip = [home / "bin" / "python", "-m", "pip", "--disable-pip-version-check"]
+    subprocess.run([*pip, "install", "--quiet", "--only-binary", ":all:", *wanted], check=True)
+    receipt.write_text(description)
 
 
 @dataclass(frozen=True)
@@ -31,7 +45,7 @@ class Peer:
 
     @property
     def home(self) -> Path:
-        return ROOT / "build" / "peers" / self.wheel
+        return HOMES / self.wheel
 
     @property
     def python(self) -> Path:
@@ -42,15 +56,7 @@ class Peer:
 
     def install(self) -> None:
         """Give the peer an environment of its own, since the wheels' files have the same names."""
-        wanted = [self.wheel, "mpi4py", f"numpy=={np.__version__}"]
-        receipt, description = self.home / "installed.txt", f"{sys.version}\n{wanted}\n"
-        if receipt.exists() and receipt.read_text() == description:
-            return
-        print(f"Installing {self.name} in {self.home.relative_to(ROOT)}", file=sys.stderr)
-        venv.create(self.home, clear=True, symlinks=True, with_pip=True)
-        pip = [str(self.python), "-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
-        subprocess.run([*pip, "--only-binary", ":all:", *wanted], check=True)
-        receipt.write_text(description)
+        install(self.name, self.home, [self.wheel, "mpi4py"])
 
     def launcher(self, ranks: int) -> list[str]:
         return [str(self.home / "bin" / "mpiexec"), "-n", str(ranks), str(self.python)]
