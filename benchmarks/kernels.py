@@ -1,5 +1,6 @@
 """Time the local kernels beside NumPy and PyTorch, in turns, and measure their overheads."""
 
+import math
 import platform
 import subprocess
 import sys
@@ -42,14 +43,17 @@ def compare_speed(args: Namespace) -> None:
     pytorch = libraries.PyTorch()
     print(f"\n{ELEMENTS:,} elements, in microseconds; PyTorch {pytorch.version}")
     print_row("", "threads", "read once", "distops", "NumPy", "PyTorch", "speed-up")
-    speedups: dict[int, dict[str, float]] = {threads: {} for threads in args.threads}
+    speedups: dict[int, dict[str, float]] = {threads: {} for threads in sorted(args.threads)}
     for dtype in args.dtypes:
         values = random_values(DTYPES[dtype])
         for case in args.cases:
             problem, label = Problem(CASES[case], values), f"{dtype} {case}"
+            pytorch_best = math.inf
             for threads, ratios in speedups.items():
                 libraries.set_threads(pytorch, threads)
                 seconds = time_problem(problem, pytorch, label)
+                # Where more threads slow PyTorch down, it keeps its time with fewer.
+                seconds["PyTorch"] = pytorch_best = min(seconds["PyTorch"], pytorch_best)
                 ratios[label] = min(seconds["NumPy"], seconds["PyTorch"]) / seconds["distops"]
                 times = (seconds[name] * 1e6 for name in ("read", "distops", "NumPy", "PyTorch"))
                 print_row(label, threads, *map(round, times), f"{ratios[label]:.2f}")

@@ -1,8 +1,9 @@
 """Timing calls of one process in turns."""
 
+import math
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from statistics import median
 from timeit import Timer
@@ -17,23 +18,17 @@ _PATIENCE = 5  # seconds for idle threads to stop spinning
 def race(libraries: Mapping[str, Sequence[Timer]]) -> dict[str, float]:
     """Return each library's median seconds for a call, by the fastest of its timers."""
     timers = [timer for ways in libraries.values() for timer in ways]
-    calls = {timer: _calls_in_a_batch(timer.timeit) for timer in timers}
-    seconds: dict[Timer, list[float]] = {timer: [] for timer in timers}
+    seconds = {timer: [timer.timeit(1)] for timer in timers}  # only to size the first batch
     for turn in range(TURNS):
         first = turn % len(timers)
         for timer in timers[first:] + timers[:first]:
+            calls = math.ceil(BATCH_SECONDS / min(seconds[timer]))
             _await_idle_threads()
-            timer.timeit(calls[timer] // 2)  # wakes its threads; a slow call would not notice
-            seconds[timer].append(timer.timeit(calls[timer]) / calls[timer])
-    return {name: min(median(seconds[timer]) for timer in ways) for name, ways in libraries.items()}
-
-
-def _calls_in_a_batch(time_calls: Callable[[int], float]) -> int:
-    _await_idle_threads()
-    calls = 1
-    while time_calls(calls) < BATCH_SECONDS * 2 / 3:
-        calls *= 2
-    return calls
+            timer.timeit(calls // 2)  # wakes its threads; a slow call would not notice
+            seconds[timer].append(timer.timeit(calls) / calls)
+    return {
+        name: min(median(seconds[timer][1:]) for timer in ways) for name, ways in libraries.items()
+    }
 
 
 def _await_idle_threads() -> None:
