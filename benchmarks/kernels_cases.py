@@ -70,7 +70,8 @@ class Problem:
             return np.array_equal(result, self._expected)
         # Orders of summation differ. Partial sums of normal values grow as the root of the count.
         typical_sum = math.sqrt(ELEMENTS / result.size)
-        tolerance = typical_sum * max(4 * float(ml_dtypes.finfo(self.dtype).eps), 1e-4)
+        epsilon = float(np.spacing(self.dtype.type(1)))
+        tolerance = typical_sum * max(4 * epsilon, 1e-4)
         return bool(np.all(abs(result.astype(float) - self._expected.astype(float)) <= tolerance))
 
     def _solve(self) -> Array:

@@ -48,7 +48,7 @@ def numpy_calls(problem: Problem) -> list[Call]:
 
 def _sum_in_float32(x: Array, axis: int | None, sums: Array, out: Array) -> Array:
     """Left to itself, NumPy rounds 16-bit floats after each addition and fails the check."""
-    out[...] = np.add.reduce(x, axis, sums.dtype, sums)
+    out[...] = np.add.reduce(x, axis, sums.dtype, out=sums)
     return out
 
 

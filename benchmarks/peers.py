@@ -27,7 +27,7 @@ def install(name: str, home: Path, requirements: list[str]) -> None:
         return
     print(f"Installing {name} in {home.relative_to(ROOT)}", file=sys.stderr)
     venv.create(home, clear=True, symlinks=True, with_pip=True)
-    pip = [home / "bin" / "python", "-m", "pip", "--disable-pip-version-check"]
+    pip = [str(home / "bin" / "python"), "-m", "pip", "--disable-pip-version-check"]
     subprocess.run([*pip, "install", "--quiet", "--only-binary", ":all:", *wanted], check=True)
     receipt.write_text(description)
 
