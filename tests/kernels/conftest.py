@@ -3,6 +3,8 @@ import pytest
 import distops.kernels  # noqa: F401  (sets the threads once, which must not undo a fixture's choice)
 from distops import _core
 
+ENGINES = [(name, threads) for name in _core.instruction_sets() for threads in (1, 2)]
+
 
 @pytest.fixture
 def use_engine():
@@ -17,11 +19,20 @@ def use_engine():
     use(usual_set, usual_threads)
 
 
-@pytest.fixture(
-    params=[(name, threads) for name in _core.instruction_sets() for threads in (1, 2)],
-    ids=lambda engine: "{}-{}".format(*engine),
-)
+@pytest.fixture(params=ENGINES, ids=lambda engine: "{}-{}".format(*engine))
 def every_engine(request, use_engine):
     """Run the test on every instruction set of this machine, with one thread and with two."""
     use_engine(*request.param)
     return request.param
+
+
+@pytest.fixture
+def engines(use_engine):
+    """The same as a generator, for tests whose inputs and oracle cost more than the kernel."""
+
+    def select_in_turn():
+        for engine in ENGINES:
+            use_engine(*engine)
+            yield engine
+
+    return select_in_turn
