@@ -1,0 +1,173 @@
+#include "loops/elementwise.h"
+
+#include "elementwise_ops.h"
+#include "loops/blocks.h"
+
+namespace distops::DISTOPS_ISA {
+namespace {
+
+template <class Op, class T = typename Op::Element>
+inline auto result_of(T a, T b) {
+  return Op::lower(Op::apply(Op::lift(a), Op::lift(b)), 2);
+}
+
+// Converts whole blocks of halves with the instructions made for it, and returns where it stopped.
+template <class Op, class Result>
+inline size_t combine_halves(const Half* a, const Half* b, Result* out, size_t count) {
+  constexpr int kBlock = 32;
+  size_t at = 0;
+  for (; at + kBlock <= count; at += kBlock) {
+    float left[kBlock], right[kBlock];
+    lift<kBlock, Op>(left, a + at);
+    lift<kBlock, Op>(right, b + at);
+    decltype(Op::apply(0.0f, 0.0f)) results[kBlock];
+    for (int i = 0; i < kBlock; ++i) results[i] = Op::apply(left[i], right[i]);
+    store<kBlock>(out + at, results);
+  }
+  return at;
+}
+
+template <class Op>
+void combine(const char* a_bytes, const char* b_bytes, char* out_bytes, size_t count) {
+  using T = typename Op::Element;
+  const T* const a = reinterpret_cast<const T*>(a_bytes);
+  const T* const b = reinterpret_cast<const T*>(b_bytes);
+  auto* const out = reinterpret_cast<decltype(result_of<Op>(*a, *b))*>(out_bytes);
+  size_t at = 0;
+  if constexpr (kWidensHalves<Op>) at = combine_halves<Op>(a, b, out, count);
+#pragma GCC ivdep
+  for (; at < count; ++at) out[at] = result_of<Op>(a[at], b[at]);
+}
+
+ElementwiseLoop find_logical(ElementwiseOp op) {
+  switch (op) {
+    case ElementwiseOp::And:
+      return combine<Min<Bool>>;
+    case ElementwiseOp::Or:
+      return combine<Max<Bool>>;
+    case ElementwiseOp::Xor:
+      return combine<Xor>;
+    default:
+      return nullptr;
+  }
+}
+
+// Signed integers share the loops of their unsigned kin, `Wrapping`, where the bits are the same.
+template <class T, class Wrapping = T>
+ElementwiseLoop find_unordered(ElementwiseOp op) {
+  switch (op) {
+    case ElementwiseOp::Sum:
+      return combine<Sum<Wrapping>>;
+    case ElementwiseOp::Prod:
+      return combine<Prod<Wrapping>>;
+    case ElementwiseOp::Sub:
+      return combine<Sub<Wrapping>>;
+    case ElementwiseOp::Div:
+      return combine<Div<T>>;
+    case ElementwiseOp::Pow:
+      return combine<Pow<T>>;
+    case ElementwiseOp::Equal:
+      return combine<Equal<Wrapping>>;
+    default:
+      return nullptr;
+  }
+}
+
+template <class T, class Wrapping = T>
+ElementwiseLoop find_ordered(ElementwiseOp op) {
+  switch (op) {
+    case ElementwiseOp::Max:
+      return combine<Max<T>>;
+    case ElementwiseOp::Min:
+      return combine<Min<T>>;
+    case ElementwiseOp::FloorDiv:
+      return combine<FloorDiv<T>>;
+    case ElementwiseOp::Greater:
+      return combine<Greater<T>>;
+    case ElementwiseOp::Less:
+      return combine<Less<T>>;
+    default:
+      return find_unordered<T, Wrapping>(op);
+  }
+}
+
+ElementwiseLoop find(DType dtype, ElementwiseOp op) {
+  switch (dtype) {
+    case DType::Bool:
+      return find_logical(op);
+    case DType::Int8:
+      return find_ordered<i8, u8>(op);
+    case DType::Int16:
+      return find_ordered<i16, u16>(op);
+    case DType::Int32:
+      return find_ordered<i32, u32>(op);
+    case DType::Int64:
+      return find_ordered<i64, u64>(op);
+    case DType::UInt8:
+      return find_ordered<u8>(op);
+    case DType::UInt16:
+      return find_ordered<u16>(op);
+    case DType::UInt32:
+      return find_ordered<u32>(op);
+    case DType::UInt64:
+      return find_ordered<u64>(op);
+    case DType::Float16:
+      return find_ordered<Half>(op);
+    case DType::BFloat16:
+      return find_ordered<BFloat16>(op);
+    case DType::Float32:
+      return find_ordered<float>(op);
+    case DType::Float64:
+      return find_ordered<double>(op);
+    case DType::Complex64:
+      return find_unordered<Complex<float>>(op);
+    case DType::Complex128:
+      return find_unordered<Complex<double>>(op);
+  }
+  return nullptr;
+}
+
+#ifdef __AVX512F__
+constexpr size_t kVectorBytes = 64;
+#elif defined(__AVX2__)
+constexpr size_t kVectorBytes = 32;
+#else
+constexpr size_t kVectorBytes = 16;
+#endif
+static_assert(kVectorBytes <= kRepeatOverrun);
+
+// Stores whole vectors. The next element's stores cover what one element's wrote too far.
+template <class T>
+void repeat(char* dst, const char* src, intptr_t stride, size_t count, size_t times) {
+  typedef T Vector __attribute__((vector_size(kVectorBytes)));
+  const size_t bytes = times * sizeof(T);
+  for (intptr_t i = 0; i < static_cast<intptr_t>(count); ++i, dst += bytes) {
+    T element;
+    __builtin_memcpy(&element, src + i * stride, sizeof(T));
+    const Vector copies = Vector{} + element;
+    for (size_t at = 0; at < bytes; at += kVectorBytes) {
+      __builtin_memcpy(dst + at, &copies, kVectorBytes);
+    }
+  }
+}
+
+Repeat find_repeat(DType dtype) {
+  switch (itemsize(dtype)) {
+    case 1:
+      return repeat<u8>;
+    case 2:
+      return repeat<u16>;
+    case 4:
+      return repeat<u32>;
+    case 8:
+      return repeat<u64>;
+    default:
+      return nullptr;
+  }
+}
+
+}  // namespace
+
+const ElementwiseLoops kElementwiseLoops{find, find_repeat};
+
+}  // namespace distops::DISTOPS_ISA

@@ -1,0 +1,153 @@
+"""An operation on the matching elements of two broadcast arrays."""
+
+import math
+import sys
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from distops import _core, dtypes
+from distops.arrays import Array, Kind, Shape, as_array, as_kind, as_out
+from distops.dtypes import DType
+from distops.enums import ElementWiseOperation, as_member, spellings
+from distops.errors import DistopsError, in_call
+from distops.kernels.elementwise_overlap import make_safe
+
+_Op = ElementWiseOperation
+_LOGICAL = (_Op.AND, _Op.OR, _Op.XOR)
+_COMPARISONS = (_Op.EQUAL, _Op.GREATER, _Op.LESS)
+_NEED_ORDER = (_Op.MAX, _Op.MIN, _Op.FLOOR_DIV, _Op.GREATER, _Op.LESS)
+_NUMBERS = (bool, int, float, complex)  # each fits where a later one does
+_KINDS: tuple[Kind, ...] = ("number", "scalar", "numpy", "torch")  # the later decides the result's
+
+_run = _core.Elementwise(spellings(ElementWiseOperation)).run
+
+
+def elementwise(a: Any, b: Any, op: ElementWiseOperation | str, *, out: Any = None) -> Any:
+    """Return `op` of each pair of elements, broadcasting as NumPy does.
+
+    `a` and `b` have one dtype; a Python number takes the other's, and must fit it. AND, OR and XOR
+    take only bool, and the rest anything but bool. Comparisons give bool. Integers wrap, DIV
+    truncates them, and dividing them by zero gives 0. Nothing traps or warns.
+    """
+    result = _run(a, b, op, out, None)
+    if result is not NotImplemented:
+        return result
+    try:
+        return _convert_and_run(a, b, op, out)
+    except (TypeError, ValueError, DistopsError) as error:
+        raise in_call(error, "elementwise") from None
+
+
+def result_dtype(a: DType, b: DType, op: ElementWiseOperation) -> DType:
+    """Return the dtype of the result, or raise TypeError if `op` does not take these."""
+    dtypes.check_arithmetic(a, "a")
+    dtypes.check_arithmetic(b, "b")
+    a, b = dtypes.native(a), dtypes.native(b)
+    if a != b:
+        raise TypeError(
+            f"a has dtype {a} and b has dtype {b}, but they must have one dtype. "
+            "Convert one of them."
+        )
+    if op in _LOGICAL and a.kind != "b":
+        raise TypeError(
+            f"the operands are {a}, but {op.name} takes only bool. Compare them with 0 first."
+        )
+    if op not in _LOGICAL and a.kind == "b":
+        raise TypeError(
+            f"the operands are bool, which {op.name} does not take. Use AND, OR or XOR, or convert "
+            "them to an integer dtype."
+        )
+    if op in _NEED_ORDER and a.kind == "c":
+        raise TypeError(
+            f"the operands are {a}, which has no order and so no {op.name}. Use the real parts or "
+            "the magnitudes."
+        )
+    return np.dtype(bool) if op in _COMPARISONS else a
+
+
+def result_shape(a: Shape, b: Shape) -> Shape:
+    """Return the shape that both broadcast to, or raise ValueError."""
+    pairs = list(zip((1,) * (len(b) - len(a)) + a, (1,) * (len(a) - len(b)) + b, strict=True))
+    for m, n in pairs:
+        if m != n and 1 not in (m, n):
+            raise ValueError(
+                f"a has shape {a} and b has shape {b}, which do not broadcast: {m} meets {n}. "
+                "Counted from the end, lengths must be equal, or one of them 1."
+            )
+    return tuple(n if m == 1 else m for m, n in pairs)
+
+
+def _convert_and_run(a: Any, b: Any, op: Any, out: Any) -> Any:
+    if type(a) is np.ndarray and type(b) in _NUMBERS:  # common enough to spare it the checks below
+        result = _run(a, _number_as(b, a.dtype, "b", "a"), op, out, None)
+        if result is not NotImplemented:
+            return result
+    op = as_member(ElementWiseOperation, op, "op")
+    left, right, kind = _operands(a, b)
+    dtype = result_dtype(left.dtype, right.dtype, op)
+    shape = result_shape(left.shape, right.shape)
+    if out is None:
+        return as_kind(_run(left, right, op, None, None), kind)
+    target = as_out(out, shape, dtype)
+    if target.size:
+        (left, right), order = make_safe((left, right), target)
+        _run(left, right, op, target, order)
+    return out
+
+
+def _operands(a: Any, b: Any) -> tuple[Array, Array, Kind]:
+    if _is_number(a) and _is_number(b):
+        dtype = np.dtype(_NUMBERS[max(_rank(a), _rank(b))])
+        return _number_as(a, dtype, "a", "b"), _number_as(b, dtype, "b", "a"), "number"
+    if _is_number(a):
+        right, kind = as_array(b, "b")
+        return _number_as(a, right.dtype, "a", "b"), right, kind
+    left, kind = as_array(a, "a")
+    if _is_number(b):
+        return left, _number_as(b, left.dtype, "b", "a"), kind
+    right, other_kind = as_array(b, "b")
+    return left, right, max(kind, other_kind, key=_KINDS.index)
+
+
+def _is_number(value: Any) -> bool:
+    # numpy.float64 is a float too, but has a dtype of its own.
+    return isinstance(value, _NUMBERS) and not isinstance(value, np.generic)
+
+
+def _rank(number: complex) -> int:
+    return next(rank for rank, kind in enumerate(_NUMBERS) if isinstance(number, kind))
+
+
+def _number_as(number: Any, dtype: DType, argument: str, other: str) -> Array:
+    """Return a Python number as an array of the other operand's dtype, which it must fit."""
+    dtype, takes, lowest, highest = _capacity(dtype, other)
+    if not isinstance(number, takes):
+        raise TypeError(
+            f"{argument} is the {type(number).__name__} {number!r}, which does not fit {dtype}. "
+            f"Pass a Python {takes[-1].__name__}, or convert {other} to another dtype."
+        )
+    for part in (number.real, number.imag):
+        if (part < lowest or part > highest) and abs(part) != math.inf:
+            raise ValueError(
+                f"{argument} is {number!r}, which does not fit {dtype}. Pass a number from "
+                f"{lowest} to {highest}, or convert {other} to a wider dtype."
+            )
+    if float in takes and isinstance(number, int):
+        number = float(number)  # bfloat16 takes no int beyond 64 bits
+    return np.array(number, dtype)
+
+
+@cache
+def _capacity(dtype: DType, argument: str) -> tuple[DType, tuple[type, ...], float, float]:
+    """Return the native dtype, the types of number that it takes, and its finite range."""
+    dtypes.check_arithmetic(dtype, argument)
+    dtype = dtypes.native(dtype)
+    if dtype.kind == "b":
+        return dtype, _NUMBERS[:1], False, True
+    if dtype.kind in "iu":
+        return dtype, _NUMBERS[:2], np.iinfo(dtype).min, np.iinfo(dtype).max
+    finfo = sys.modules["ml_dtypes"].finfo if dtype.name == "bfloat16" else np.finfo
+    highest = float(finfo(dtype).max)
+    return dtype, _NUMBERS if dtype.kind == "c" else _NUMBERS[:3], -highest, highest
