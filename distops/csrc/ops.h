@@ -245,7 +245,9 @@ struct Merit {
     const S bits = bits_as<S>(x), magnitude = bits & kHighest<S>;
     const S negate = of_signed<S>(bits >> (8 * sizeof(S) - 1));
     const S number = static_cast<S>((magnitude ^ negate) - negate);
-    return magnitude > Format<F>::kInfinity ? kHighest<S> : number;
+    // A mask, because GCC does not vectorise a maximum over selections.
+    const S nan = static_cast<S>(Format<F>::kInfinity - magnitude) >> (8 * sizeof(S) - 1);
+    return static_cast<S>((number & ~nan) | (kHighest<S> & nan));
   }
 };
 

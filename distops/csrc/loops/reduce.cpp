@@ -144,16 +144,16 @@ struct Leaves {
 
   static void columns(const Leaf& leaf, void* totals) {
     A* const out = static_cast<A*>(totals);
-    const bool by_fours = leaf.length >= 4;
-    const intptr_t step = leaf.stride / static_cast<intptr_t>(sizeof(T));
-    size_t row = by_fours ? 4 : 1;
-    const T* const top = at(leaf.data, 0, 0);
-    by_fours ? add_rows<4, true>(out, top, step, leaf.count) : lift_all(out, top, leaf.count);
-    for (; row + 4 <= leaf.length; row += 4) {
-      add_rows<4, false>(out, at(leaf.data, leaf.stride, row), step, leaf.count);
-    }
-    for (; row < leaf.length; ++row)
-      add_rows<1, false>(out, at(leaf.data, leaf.stride, row), 0, leaf.count);
+    // Four rows at a time, one from each quarter, so that narrow rows are read as four long
+    // streams.
+    const size_t quarter = leaf.length / 4;
+    const intptr_t step =
+        leaf.stride / static_cast<intptr_t>(sizeof(T)) * static_cast<intptr_t>(quarter);
+    const auto row = [&](size_t index) { return at(leaf.data, leaf.stride, index); };
+    quarter ? add_rows<4, true>(out, row(0), step, leaf.count) : lift_all(out, row(0), leaf.count);
+    for (size_t i = 1; i < quarter; ++i) add_rows<4, false>(out, row(i), step, leaf.count);
+    for (size_t i = quarter ? 4 * quarter : 1; i < leaf.length; ++i)
+      add_rows<1, false>(out, row(i), 0, leaf.count);
   }
 
   static void combine(void* earlier, const void* later, size_t count) {
