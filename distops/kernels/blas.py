@@ -12,7 +12,7 @@ from distops._core import Matmul
 from distops.arrays import Array
 
 # Converted operands are made a tile at a time. A tile is halved until it has this few elements,
-# but not below an edge at which converting takes a noticeable share of the time.
+# but a wide one not below this edge: each cut converts the other operand once more.
 _TILE_ELEMENTS = 1 << 20
 _TILE_EDGE = 1024
 
@@ -41,7 +41,8 @@ def _in_tiles(
     *batches, rows, columns = out.shape
     is_small = max(a.size, b.size, out.size) <= _TILE_ELEMENTS
     axis = next((axis for axis, length in enumerate(batches) if length > 1), None)
-    if is_small or (axis is None and max(rows, columns) <= _TILE_EDGE):
+    edge = min(_TILE_EDGE, 4 * min(rows, columns))
+    if is_small or (axis is None and max(rows, columns) <= edge):
         product(a, b, out)
         return
     if axis is None:

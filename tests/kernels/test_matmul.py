@@ -72,10 +72,8 @@ def test_random_shapes_layouts_and_outs(dtype):
             axis = rng.integers(x.ndim)
             x = np.broadcast_to(x.take([0], axis), x.shape)
             return x, x
-        return x, pick(layouts)(x)
+        return x, pick(LAYOUTS)(x)
 
-    # ml_dtypes' casts ignore byte order.
-    layouts = [f for f in LAYOUTS if dtype != "bfloat16" or f.__name__ != "swapped"]
     for seed in range(150):
         ops, batch = pick(PAIRS), [pick([0, 1, 2, 2, 3, 3, 5, 9]) for _ in range(2)]
         size = [pick([0, 1, 1, 2, 5, 17, 32, 33, 40, 65]) for _ in range(3)]
@@ -86,7 +84,7 @@ def test_random_shapes_layouts_and_outs(dtype):
         )
         wanted = expected(a, b, *ops)
         assert_same(matrix_multiply(given_a, given_b, *ops), wanted)
-        out = pick([f for f in WRITABLE_LAYOUTS if f in layouts])(np.ones_like(wanted))
+        out = pick(WRITABLE_LAYOUTS)(np.ones_like(wanted))
         assert matrix_multiply(given_a, given_b, *ops, out=out) is out
         assert_same(out, wanted)
         assert_same(given_a, a)
@@ -97,9 +95,9 @@ def test_random_shapes_layouts_and_outs(dtype):
     ("a_shape", "b_shape"),
     [
         ((1100, 3), (3, 1050)),
-        ((5, 300), (300, 4200)),
-        ((4200, 300), (300, 5)),
-        ((3, 1, 400, 5), (5, 5, 200)),
+        ((13, 300), (300, 3600)),
+        ((3600, 300), (300, 13)),
+        ((3, 1, 400, 3), (5, 3, 200)),
         ((2, 40), (40, 9001)),
         ((9001, 40), (40, 1)),
         ((9001, 2, 4), (9001, 4, 5)),
@@ -137,9 +135,9 @@ def test_integers_of_every_magnitude_are_exact_and_wrap(dtype):
         return ~x if rng.random() < 0.5 else x
 
     for a_bits, b_bits, k in itertools.product(widths, widths, [127, 128, 129]):
-        a, b = near_limit(a_bits, (12, k)), near_limit(b_bits, (k, 12))
+        a, b = near_limit(a_bits, (13, k)), near_limit(b_bits, (k, 13))
         assert_same(matrix_multiply(a, b), expected(a, b))
-    lowest = np.full((12, 129), limits.min or limits.max, dtype)
+    lowest = np.full((13, 129), limits.min or limits.max, dtype)
     wrapped = (129 * int(lowest[0, 0]) ** 2 - limits.min) % 2**limits.bits + limits.min
     assert (matrix_multiply(lowest, lowest, "none", "transpose") == wrapped).all()
 

@@ -14,7 +14,7 @@ constexpr double kCallWork = 512;            // less than a call of NumPy
 constexpr double kConversionWork = 1 << 14;  // less than the calls that convert for BLAS
 constexpr double kTaskWork = 1 << 18;
 // With this few rows, reading the other operand for each costs less than converting it.
-constexpr intptr_t kThinRows = 4;
+constexpr intptr_t kThinFloatRows = 4, kThinIntegerRows = 12;
 constexpr intptr_t kTaskColumns = 2048;  // long runs, which the hardware prefetches
 
 // An operand as its MatrixOp reads it. A vector is one row, or with `as_column` one column.
@@ -114,7 +114,8 @@ bool Matmul::suits_blas() const {
   const MatrixProduct p = with_fewer_rows(first_);
   const intptr_t item = itemsize(dtype_);
   const bool vectorises = p.b.column == item || (p.a.column == item && p.b.row == item);
-  return work > kConversionWork && !(p.m <= kThinRows && vectorises);
+  const bool thin = p.m <= (dtype_ >= DType::Float16 ? kThinFloatRows : kThinIntegerRows);
+  return work > kConversionWork && !(thin && vectorises);
 }
 
 bool Matmul::is_brief() const {
