@@ -10,9 +10,9 @@ import numpy as np
 from distops import job
 from distops._core import Gate
 from distops.arrays import as_int
-from distops.comm import departure, moves, reductions
+from distops.comm import departure, extreme, moves, reductions
 from distops.comm.call import Call, Deliver, as_rank
-from distops.enums import ReduceOperation
+from distops.enums import ReduceExtremeOperation, ReduceOperation
 from distops.errors import CollectiveTimeout, DistopsError, PeerLostError, in_call, name_ranks
 from distops.transport.contract import NoExpress, Transport
 
@@ -110,6 +110,10 @@ class Communicator:
         if (result := self._express.scan(x, op, exclusive, out)) is not NotImplemented:
             return result
         return self._general(reductions.scan, x, op, exclusive, out)
+
+    def reduce_extreme(self, x: Any, dim: int, op: ReduceExtremeOperation | str) -> Any:
+        """Return `distops.reduce_extreme` of the inputs joined along `dim`, with int64 indices."""
+        return self._general(extreme.reduce_extreme, x, dim, op)
 
     def allgather(self, x: Any, *, axis: int = 0, stack: bool = False, out: Any = None) -> Any:
         """Return the inputs joined along `axis` in rank order, or stacked on a new `axis`."""

@@ -6,7 +6,7 @@ from typing import Any
 
 COLLECTIVES = (
     "allreduce", "reduce", "reduce_scatter", "scan", "allgather", "gather", "broadcast", "scatter",
-    "alltoall", "barrier", "broadcast_object", "allgather_object",
+    "alltoall", "reduce_extreme", "barrier", "broadcast_object", "allgather_object",
 )  # fmt: skip
 
 

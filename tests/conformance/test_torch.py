@@ -73,3 +73,11 @@ def test_tensors_in_structures(comm):
     received = comm.alltoall([torch.tensor([10 * comm.rank + dst]) for dst in range(2)])
     for src, piece in enumerate(received):
         assert_tensor(piece, torch.tensor([10 * src + comm.rank]))
+
+
+def test_extremes_of_a_sharded_tensor(comm):
+    pieces = [torch.tensor(x).bfloat16() for x in every_rank(comm.size, (4, 5))]
+    best, indices = comm.reduce_extreme(pieces[comm.rank], 1, "min")
+    wanted = torch.cat(pieces, 1).min(1)
+    assert_tensor(best, wanted.values)
+    assert_tensor(indices, wanted.indices)
