@@ -7,7 +7,12 @@ from distops.comm.callsite import call_site
 from distops.comm.communicator import Communicator
 from distops.comm.world import solo
 from distops.dtypes import as_dtype
-from distops.enums import CollectiveOperation, ReduceOperation
+from distops.enums import (
+    CollectiveOperation,
+    ElementWiseOperation,
+    MatrixOperation,
+    ReduceOperation,
+)
 from distops.errors import BackendUnavailable
 from distops.network.deadlock import check_exchanges, exchanges
 from distops.network.engine import Engine
@@ -15,7 +20,10 @@ from distops.network.graph import Graph, Node, as_name
 from distops.network.handles import Layer, Tensor, named_call, tensor_index
 from distops.network.ops.base import Op
 from distops.network.ops.collective import DistCollective
-from distops.network.ops.constant import Constant, as_weights
+from distops.network.ops.constant import Constant
+from distops.network.ops.elementwise import ElementWise
+from distops.network.ops.matmul import MatrixMultiply
+from distops.network.ops.reduce import Reduce
 from distops.network.plan import by_name, make_plan
 from distops.network.spec import Spec, as_shape
 
@@ -43,7 +51,38 @@ class Network:
     def add_constant(self, shape: Iterable[int], weights: Any) -> Layer:
         """Add a copy of `weights`, read in C order into `shape`."""
         with named_call("add_constant"):
-            return self._add(Constant(as_shape(shape), as_weights(weights)))
+            return self._add(Constant.with_attributes(shape=shape, weights=weights))
+
+    def add_reduce(
+        self,
+        input: Tensor | Layer,
+        op: ReduceOperation | str,
+        axes: int | Iterable[int],
+        keep_dims: bool,
+    ) -> Layer:
+        """Add `distops.reduce`. `axes` is a bitmask, in which bit 0 is axis 0, or a tuple."""
+        with named_call("add_reduce"):
+            layer = Reduce.with_attributes(op=op, axes=axes, keep_dims=keep_dims)
+            return self._add(layer, input=input)
+
+    def add_elementwise(
+        self, input1: Tensor | Layer, input2: Tensor | Layer, op: ElementWiseOperation | str
+    ) -> Layer:
+        """Add `distops.elementwise` of two tensors of one dtype, which broadcast as in NumPy."""
+        with named_call("add_elementwise"):
+            return self._add(ElementWise.with_attributes(op=op), input1=input1, input2=input2)
+
+    def add_matrix_multiply(
+        self,
+        input0: Tensor | Layer,
+        op0: MatrixOperation | str,
+        input1: Tensor | Layer,
+        op1: MatrixOperation | str,
+    ) -> Layer:
+        """Add `distops.matrix_multiply` of two tensors of one dtype."""
+        with named_call("add_matrix_multiply"):
+            op = MatrixMultiply.with_attributes(op0=op0, op1=op1)
+            return self._add(op, input0=input0, input1=input1)
 
     def add_dist_collective(
         self,

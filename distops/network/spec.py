@@ -4,8 +4,7 @@ from typing import Any, NamedTuple
 
 from distops.arrays import Shape, as_int
 from distops.dtypes import DType
-
-DYNAMIC = -1
+from distops.kernels.shapes import DYNAMIC
 
 
 class Spec(NamedTuple):

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 from distops.arrays import Array
 from distops.comm.communicator import Communicator
@@ -20,6 +20,11 @@ class Op(ABC):
     kind: ClassVar[str]
     output_count: ClassVar[int] = 1
     attributes: ClassVar[Mapping[str, Converter]] = {}  # the fields that users may set later
+
+    @classmethod
+    def with_attributes(cls, **values: Any) -> Self:
+        """Return the op for a user's values, which are checked as when they are set later."""
+        return cls(**{name: cls.attributes[name](value, name) for name, value in values.items()})
 
     def placed(self, rank: int, size: int) -> "Op":
         """Return what `rank` of a communicator of `size` ranks does for this layer."""

@@ -11,9 +11,10 @@ from distops.comm.communicator import Communicator
 from distops.dtypes import check_reducible
 from distops.enums import CollectiveOperation as Collective
 from distops.enums import ReduceOperation, as_member, as_reduction
+from distops.kernels.shapes import DYNAMIC
 from distops.network.ops.base import Converter, Group, Op
 from distops.network.ops.copy import Copy
-from distops.network.spec import DYNAMIC, Spec, as_ints
+from distops.network.spec import Spec, as_ints
 
 _REDUCING = {Collective.ALL_REDUCE, Collective.REDUCE, Collective.REDUCE_SCATTER}
 _ROOTED = {Collective.BROADCAST, Collective.REDUCE, Collective.GATHER, Collective.SCATTER}

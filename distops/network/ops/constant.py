@@ -8,8 +8,9 @@ from typing import Any, ClassVar
 from distops.arrays import Array, Shape, as_array
 from distops.comm.communicator import Communicator
 from distops.dtypes import native
+from distops.kernels.shapes import DYNAMIC
 from distops.network.ops.base import Converter, Op
-from distops.network.spec import DYNAMIC, Spec, as_shape
+from distops.network.spec import Spec, as_shape
 
 
 def as_weights(value: Any, argument: str = "weights") -> Array:
