@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from multiprocessing import get_context
 from pathlib import Path
 from timeit import Timer
 from typing import Any
@@ -86,7 +87,9 @@ LARGE_CALLS: dict[str, Callable[[], Pair]] = {
 
 def scratch() -> Iterator[tuple[str, int]]:
     """Yield each large call with its scratch bytes. A fresh process has no buffers to reuse."""
-    with ProcessPoolExecutor(1, max_tasks_per_child=1) as pool:
+    context = get_context("forkserver")
+    context.set_forkserver_preload([__name__])  # or the imports would take most of the time
+    with ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
         yield from zip(LARGE_CALLS, pool.map(_scratch_bytes, LARGE_CALLS), strict=True)
 
 
