@@ -62,6 +62,22 @@ def test_volumes_that_threads_share(engines, shape, axis):
             check(engines, layout(x), op, axis)
 
 
+@pytest.mark.parametrize("dtype", ["int8", "float16", "float32", "int64", "complex64"])
+def test_overlapping_windows_and_fields_of_records(engines, dtype):
+    rng = np.random.default_rng(0)
+    line = rng.integers(-9, 10, 700).astype(dtype)
+    views = [np.lib.stride_tricks.sliding_window_view(line, width) for width in (3, 8, 65)]
+    for padding in (1, 4):  # strides that are no multiple of the element's size
+        records = np.zeros((20, 35), [("field", dtype), ("padding", "u1", padding)])
+        records["field"] = line.reshape(20, 35)
+        rows = np.zeros(20, [("field", dtype, 35), ("padding", "u1", padding)])
+        rows["field"] = line.reshape(20, 35)
+        views += [records["field"], rows["field"]]
+    for x in views:
+        for axis in (None, 0, 1):
+            check(engines, x, "sum", axis)
+
+
 @pytest.mark.parametrize("dtype", ["bool", "int8", "uint16", "float16", "float32", "float64"])
 def test_every_position_counts_once(engines, dtype):
     for length in (67, 513):

@@ -9,6 +9,7 @@ from support.kernel_inputs import FLOAT_DTYPES, LARGE, edge_cases, random_layout
 from support.oracle import assert_same_bits
 
 import distops
+from distops import _core
 
 TEN_MILLION = [
     ((10**7,), 0),
@@ -91,6 +92,15 @@ def test_bits_do_not_depend_on_the_threads(engines, shape, axis):
         x = rounding_values(shape, dtype, op)
         assert_same_on_every_engine(engines, x, op, axis)
     assert_same_on_every_engine(engines, np.flip(x)[..., 1:], "sum", axis)
+
+
+@pytest.mark.parametrize(("shape", "axis"), LARGE, ids=str)
+def test_bits_are_the_same_with_many_threads(use_engine, shape, axis):
+    x, sums = inputs.values(shape), set()
+    for threads in (1, 3, 7):
+        use_engine(_core.instruction_set(), threads)
+        sums.add(distops.reduce(x, "sum", axis).tobytes())
+    assert len(sums) == 1
 
 
 def test_bits_do_not_depend_on_the_address():
