@@ -5,14 +5,31 @@ RANKS ?= 2
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet
 CXX_FILES := $(shell find distops/csrc tests -name '*.cpp' -o -name '*.h')
+SANITIZED := build/sanitize
+SANITIZE_TESTS ?= kernels $(patsubst %,conformance/test_%.py,arithmetic layouts moves reductions)
+SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("platlib"))'
 
-.PHONY: run test lint format bench faults build clean
+.PHONY: run test sanitize lint format bench faults build clean
 
 run: build .venv/.examples
 	$(BIN)/distops run -n $(RANKS) launch/train_digits.py
 
 test: build .venv/.examples .venv/.test
 	$(BIN)/pytest
+
+# Installs a core built with AddressSanitizer and UBSan in an environment of its own, which borrows
+# .venv's other packages. The tests run from there, so that they cannot import the checkout instead.
+# A report ends its process, and is seen only because pytest leaves the real stderr alone.
+sanitize: .venv/.build .venv/.test
+	$(BIN)/python -m venv --clear --without-pip $(SANITIZED)/env
+	$(BIN)/python $(SITE_PACKAGES) > "$$($(SANITIZED)/env/bin/python $(SITE_PACKAGES))/borrowed.pth"
+	PATH="$(abspath $(BIN)):$$PATH" $(SANITIZED)/env/bin/python -m pip install --quiet \
+	  --no-build-isolation --no-deps --ignore-installed -C build-dir=$(SANITIZED)/core \
+	  -C cmake.build-type=Sanitize -C install.strip=false .
+	cd $(SANITIZED) && ASAN_OPTIONS=detect_leaks=0 UBSAN_OPTIONS=print_stacktrace=1 \
+	  LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	  setarch "$$(uname -m)" -R env/bin/python -m pytest --capture=sys -o pythonpath=tests \
+	  $(addprefix ../../tests/,$(SANITIZE_TESTS))
 
 lint: build .venv/.test .venv/.lint
 	$(BIN)/ruff check

@@ -23,6 +23,11 @@ function(add_instruction_set name)
   # GCC would turn the short copies between registers and arrays into calls of memcpy.
   target_compile_options(loops_${name} PRIVATE -Wall -Wextra -ffp-contract=off -fno-trapping-math
     $<$<CXX_COMPILER_ID:GNU>:-fno-tree-loop-distribute-patterns> ${ARGN})
+  if(CMAKE_BUILD_TYPE STREQUAL "Sanitize")
+    # These checks, repeated in every unrolled block, make the loops several times slower to compile.
+    target_compile_options(loops_${name} PRIVATE --param=asan-instrumentation-with-call-threshold=0
+      -fno-sanitize-address-use-after-scope -fno-sanitize=null,object-size,pointer-overflow)
+  endif()
   target_sources(distops_core PRIVATE $<TARGET_OBJECTS:loops_${name}>)
 endfunction()
 
