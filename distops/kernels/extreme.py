@@ -1,6 +1,6 @@
 """The search for the first smallest or largest element along a dimension."""
 
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
@@ -11,14 +11,20 @@ from distops.enums import ReduceOperation, as_member
 from distops.errors import in_call
 from distops.kernels.reduce import native, reduced_shape
 
+Function = TypeVar("Function")
+
 _LONGEST = 2**31 - 1
 
 
-def reduce_extreme(x: Any, dim: int, op: Extreme | str, *, keepdims: bool = False) -> Any:
-    """Return int32 `indices` for ARGMIN and ARGMAX, and `(values, indices)` for MIN and MAX.
+def _with_native_front(function: Function) -> Function:
+    """See `front` in csrc/python/reduce.cpp, which also holds the docstring."""
+    front = native.in_front_of(function)
+    front.__module__ = __name__  # where pickle will look for it
+    return cast(Function, front)
 
-    Ties go to the lowest index, and the first NaN wins.
-    """
+
+@_with_native_front
+def reduce_extreme(x: Any, dim: int, op: Extreme | str, *, keepdims: bool = False) -> Any:
     if (result := native.extreme(x, dim, op, keepdims)) is not NotImplemented:
         return result
     try:

@@ -230,6 +230,7 @@ class Plan {
       copy_strided(call_.values + place * item_, 0,
                    tile.data + i * walk_.tile.stride + index * walk_.run.stride, 0, 1,
                    call_.x.dtype, call_.x.swapped);
+      if (call_.x.dtype == DType::Bool) call_.values[place] = call_.values[place] != 0;
     }
   }
 

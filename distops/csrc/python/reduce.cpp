@@ -154,6 +154,37 @@ class Reductions {
   const Spellings ops_, extreme_ops_;
 };
 
+// NumPy's argmax method is so quick on a small array that one Python frame would double the cost.
+// So the public reduce_extreme is this function, and Python's is what it falls back on.
+struct {
+  const Reductions* reductions;
+  PyObject* checked;
+} front;
+
+PyObject* reduce_extreme(PyObject*, PyObject* const* arguments, Py_ssize_t count, PyObject* names) {
+  try {
+    if (count == 3 && !names) {
+      nb::object result =
+          front.reductions->extreme(arguments[0], arguments[1], arguments[2], Py_False);
+      if (!result.is(Py_NotImplemented)) return result.release().ptr();
+    }
+    return PyObject_Vectorcall(front.checked, arguments, count, names);
+  } catch (nb::python_error& error) {
+    error.restore();
+    return nullptr;
+  } catch (const std::bad_alloc&) {
+    return PyErr_NoMemory();
+  }
+}
+
+PyMethodDef front_functions[] = {
+    {"reduce_extreme", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(reduce_extreme)),
+     METH_FASTCALL | METH_KEYWORDS,
+     "reduce_extreme(x, dim, op, *, keepdims=False)\n--\n\n"
+     "Return int32 `indices` for ARGMIN and ARGMAX, and `(values, indices)` for MIN and MAX.\n\n"
+     "Ties go to the lowest index, and the first NaN wins."},
+    {}};
+
 }  // namespace
 
 void bind_reduce(nb::module_& module) {
@@ -162,6 +193,12 @@ void bind_reduce(nb::module_& module) {
       .def(nb::init<nb::dict, nb::dict>())
       .def("reduce", &Reductions::reduce, any, any, any, any, nb::arg(), any)
       .def("extreme", &Reductions::extreme, any, any, any, any)
+      .def("in_front_of",
+           [module = nb::handle(module)](nb::handle self, nb::handle checked) {
+             front = {nb::cast<const Reductions*>(self.inc_ref()), checked.inc_ref().ptr()};
+             if (PyModule_AddFunctions(module.ptr(), front_functions) < 0) throw nb::python_error();
+             return nb::getattr(module, "reduce_extreme");
+           })
       .def_static("quantize", quantize);
 }
 
