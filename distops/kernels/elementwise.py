@@ -123,20 +123,19 @@ def _rank(number: complex) -> int:
 def _number_as(number: Any, dtype: DType, argument: str, other: str) -> Array:
     """Return a Python number as an array of the other operand's dtype, which it must fit."""
     dtype, takes, lowest, highest = _capacity(dtype, other)
-    if not isinstance(number, takes):
+    if not issubclass(type(number), takes):
         raise TypeError(
             f"{argument} is the {type(number).__name__} {number!r}, which does not fit {dtype}. "
             f"Pass a Python {takes[-1].__name__}, or convert {other} to another dtype."
         )
-    for part in (number.real, number.imag):
+    for part in (number.real, number.imag) if isinstance(number, complex) else (number,):
         if (part < lowest or part > highest) and abs(part) != math.inf:
             raise ValueError(
                 f"{argument} is {number!r}, which does not fit {dtype}. Pass a number from "
                 f"{lowest} to {highest}, or convert {other} to a wider dtype."
             )
-    if float in takes and isinstance(number, int):
-        number = float(number)  # bfloat16 takes no int beyond 64 bits
-    return np.array(number, dtype)
+    # As a float, since bfloat16 takes no int beyond 64 bits.
+    return np.array(float(number) if takes[-1] is float else number, dtype)
 
 
 @cache

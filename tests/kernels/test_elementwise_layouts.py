@@ -83,11 +83,13 @@ def test_every_short_length_and_offset(every_engine, dtype):
         assert np.array_equal(out, np.pad((a - b)[part], (start, 150 - start - n)))
 
 
-@pytest.mark.parametrize("dtype", ["int8", "float32"])
-def test_results_larger_than_the_caches(every_engine, dtype):
+@pytest.mark.parametrize(("dtype", "offset"), [("int8", 3), ("float32", 4), ("complex128", 8)])
+def test_calls_larger_than_the_caches(every_engine, dtype, offset):
     row = numbers(np.random.default_rng(0), 4099, dtype)
-    column = np.resize(row, (4300 // row.itemsize, 1))
-    assert np.array_equal(elementwise(column, row, "sub"), column - row)
+    a = np.resize(row[:-2], (5200 // row.itemsize, row.size))
+    assert np.array_equal(elementwise(a, row, "equal"), a == row)
+    out = np.zeros(a.nbytes + offset, np.uint8)[offset:].view(dtype).reshape(a.shape)
+    assert np.array_equal(elementwise(a, row, "sub", out=out), a - row)
 
 
 @pytest.mark.parametrize(

@@ -39,6 +39,7 @@ class Stage {
     } else {
       const int run = run_dim(tile, depth);
       visit(tile, depth, 1ull << run, data_, source, [&](char* staged, char* stored) {
+        if (depth > 1) prefetch_later_run(tile, run, stored);
         copy_strided(staged, steps_[run], stored, stride(run), tile.extents[run], view_.dtype,
                      view_.swapped);
       });
@@ -55,6 +56,7 @@ class Stage {
     const int depth = tiling_.depth(), run = run_dim(tile, depth);
     lay_out(tile, depth);
     visit(tile, depth, 1ull << run, data_, tile.data[operand_], [&](char* staged, char* stored) {
+      if (depth > 1) prefetch_later_run(tile, run, stored);
       copy_strided(stored, stride(run), staged, steps_[run], tile.extents[run], view_.dtype,
                    view_.swapped);
     });
@@ -74,6 +76,18 @@ class Stage {
     const int along_memory = tiling_.is_transposed(operand_) ? 1 : 0;
     if (tile.extents[along_memory] >= kShortRun) return along_memory;
     return static_cast<int>(std::max_element(tile.extents, tile.extents + depth) - tile.extents);
+  }
+
+  // The hardware does not foresee the jumps between short runs.
+  void prefetch_later_run(const Tile& tile, int run, const char* stored) const {
+    constexpr intptr_t kRunsAhead = 8, kLine = 64, kShortBytes = 1024;
+    const intptr_t bytes = tile.extents[run] * stride(run);
+    if (run > 1 || bytes > kShortBytes) return;
+    // As an integer, since it may lie past the array's end.
+    const uintptr_t later = reinterpret_cast<uintptr_t>(stored) + kRunsAhead * stride(1 - run);
+    for (intptr_t at = 0; at < bytes + kLine; at += kLine) {
+      __builtin_prefetch(reinterpret_cast<const void*>(later + at));
+    }
   }
 
   // Calls `copy` at each position of the first `depth` dimensions but those in the mask `its_dims`.
@@ -96,6 +110,14 @@ class Stage {
   intptr_t held_size_ = 0, held_row_ = 0;
 };
 
+// A call that fits the last cache leaves its result there for the next, and a result that replaces
+// an operand has had its lines read anyway.
+bool is_worth_streaming(const View& a, const View& b, const View& out) {
+  constexpr size_t kCachedBytes = 20 << 20;
+  const size_t bytes = (a.size() + b.size()) * itemsize(a.dtype) + out.size() * itemsize(out.dtype);
+  return bytes > kCachedBytes && out.data != a.data && out.data != b.data;
+}
+
 }  // namespace
 
 void elementwise(ElementwiseLoop loop, const View& a, const View& b, const View& out,
@@ -107,7 +129,9 @@ void elementwise(ElementwiseLoop loop, const View& a, const View& b, const View&
   const size_t tiles = tiling.tiles();
   const size_t tiles_per_task =
       ordered ? tiles : kParallelBytes / (tiling.tile_size() * itemsize(a.dtype));
-  const bool writes_in_place = tiling.is_contiguous(kResult) && !ordered;
+  const bool writes_directly = tiling.is_contiguous(kResult) && !ordered;
+  const bool streams = writes_directly && is_worth_streaming(a, b, out);
+  const ElementwiseLoops& loops = elementwise_loops();
 
   parallel_for((tiles + tiles_per_task - 1) / tiles_per_task, [&](size_t task) {
     Stage left(tiling, operands, 0), right(tiling, operands, 1), result(tiling, operands, kResult);
@@ -115,10 +139,18 @@ void elementwise(ElementwiseLoop loop, const View& a, const View& b, const View&
     const size_t end = std::min(tiles, (task + 1) * tiles_per_task);
     for (size_t index = task * tiles_per_task; index < end; ++index) {
       tiling.locate(order == WriteOrder::Descending ? tiles - 1 - index : index, tile);
-      char* const target = writes_in_place ? tile.data[kResult] : result.data();
-      loop(left.read(tile), right.read(tile), target, tile.size);
-      if (!writes_in_place) result.write(tile);
+      const char *const x = left.read(tile), *const y = right.read(tile);
+      if (streams) {
+        loops.stream(loop, x, y, itemsize(a.dtype), tile.data[kResult], itemsize(out.dtype),
+                     tile.size);
+      } else if (writes_directly) {
+        loop(x, y, tile.data[kResult], tile.size);
+      } else {
+        loop(x, y, result.data(), tile.size);
+        result.write(tile);
+      }
     }
+    if (streams) loops.finish_streaming();
   });
 }
 

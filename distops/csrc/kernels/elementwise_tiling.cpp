@@ -7,10 +7,10 @@ namespace distops {
 namespace {
 
 constexpr intptr_t kCacheLine = 64;
-// A row this long pays for a call of the loop. Shorter ones are put end to end.
+// A row this long pays for a call of the loop.
 constexpr intptr_t kLongRowBytes = 1024;
-// The row of a tile that has a transposed operand, which leaves at least a line for its columns.
-constexpr intptr_t kTransposedRow = 64;
+// The row of a tile that has a transposed operand.
+constexpr intptr_t kTransposedRow = 128;
 
 intptr_t broadcast_stride(const View& view, int from_end) {
   const int dim = view.ndim() - from_end;
@@ -27,7 +27,7 @@ Tiling::Tiling(const Operands& operands, bool by_address) {
   sort_dims(operands);
   merge_dims();
   const bool transposes = !by_address && bring_in_transposed_dim();
-  choose_extents(itemsize(operands[0]->dtype), transposes ? kTransposedRow : INTPTR_MAX);
+  choose_extents(itemsize(operands[0]->dtype), transposes);
   for (int i = 0; i < kOperands; ++i) contiguous_[i] = lies_contiguous(*operands[i], i);
 }
 
@@ -82,15 +82,24 @@ bool Tiling::bring_in_transposed_dim() {
   return false;
 }
 
-void Tiling::choose_extents(intptr_t element_bytes, intptr_t longest_row) {
+// Putting rows end to end costs a copy if there are gaps between them, which long ones are spared.
+bool Tiling::takes_rows_singly(intptr_t element_bytes) const {
+  if (ndim_ == 1 || dims_[0].length * element_bytes < kLongRowBytes) return false;
+  for (int i = 0; i < kOperands; ++i) {
+    const intptr_t row = dims_[0].strides[i] * dims_[0].length, step = dims_[1].strides[i];
+    if (row && step != row && (step || ndim_ > 2)) return true;
+  }
+  return false;
+}
+
+void Tiling::choose_extents(intptr_t element_bytes, bool transposes) {
   intptr_t room = kTileBytes / element_bytes;
   for (int index = 0; index < ndim_; ++index) {
     Dim& dim = dims_[index];
-    dim.extent = std::min({dim.length, room, index == 0 ? longest_row : room});
+    dim.extent = std::min({dim.length, room, index == 0 && transposes ? kTransposedRow : room});
     dim.tiles = dim.extent == dim.length ? 1 : (dim.length - 1) / dim.extent + 1;
     if (index == 0 || dim.extent > 1) depth_ = index + 1;
-    const bool long_row = index == 0 && dim.extent * element_bytes >= kLongRowBytes;
-    room = long_row && dim.extent != longest_row ? 1 : room / dim.extent;
+    room = index == 0 && !transposes && takes_rows_singly(element_bytes) ? 1 : room / dim.extent;
     tiles_ *= dim.tiles;
     tile_size_ *= dim.extent;
   }

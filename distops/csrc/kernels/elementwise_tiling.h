@@ -48,7 +48,8 @@ class Tiling {
   void sort_dims(const Operands& operands);
   void merge_dims();
   bool bring_in_transposed_dim();
-  void choose_extents(intptr_t element_bytes, intptr_t longest_row);
+  bool takes_rows_singly(intptr_t element_bytes) const;
+  void choose_extents(intptr_t element_bytes, bool transposes);
   bool lies_contiguous(const View& view, int operand) const;
 
   char* origins_[kOperands];

@@ -1,11 +1,8 @@
-#ifdef __x86_64__
-#include <immintrin.h>
-#endif
-
 #include <cstdint>
 #include <cstring>
 
 #include "loops/loops.h"
+#include "loops/stream_line.h"
 
 namespace distops::DISTOPS_ISA {
 namespace {
@@ -22,19 +19,6 @@ inline void by_lines(char* dst, const char* src, size_t bytes, CopyLine copy_lin
   if (at < bytes) std::memcpy(dst + at, src + at, bytes - at);
 }
 
-inline void stream_line(char* dst, const char* src) {
-#if defined(__AVX512F__)
-  _mm512_stream_si512(reinterpret_cast<__m512i*>(dst), _mm512_loadu_si512(src));
-#elif defined(__x86_64__)
-  for (size_t at = 0; at < kLine; at += sizeof(__m128i)) {
-    _mm_stream_si128(reinterpret_cast<__m128i*>(dst + at),
-                     _mm_loadu_si128(reinterpret_cast<const __m128i*>(src + at)));
-  }
-#else
-  std::memcpy(dst, src, kLine);  // ARM cores notice a stream of whole lines by themselves
-#endif
-}
-
 }  // namespace
 
 // The C library copies middle sizes with string instructions, which are slow on lines that another
@@ -48,9 +32,7 @@ void copy(char* dst, const char* src, size_t bytes) {
 
 void stream(char* dst, const char* src, size_t bytes) {
   by_lines(dst, src, bytes, stream_line);
-#ifdef __x86_64__
-  _mm_sfence();  // streaming stores are not ordered by a later release
-#endif
+  finish_streaming();
 }
 
 void relay(char* dst, char* staged, const char* src, size_t bytes) {

@@ -2,6 +2,8 @@
 
 #include "elementwise_ops.h"
 #include "loops/blocks.h"
+#include "loops/loops.h"
+#include "loops/stream_line.h"
 
 namespace distops::DISTOPS_ISA {
 namespace {
@@ -166,8 +168,29 @@ Repeat find_repeat(DType dtype) {
   }
 }
 
+void stream_results(ElementwiseLoop loop, const char* a, const char* b, size_t operand_itemsize,
+                    char* out, size_t out_itemsize, size_t count) {
+  // Short, so that the reading of one piece overlaps the writing of the last.
+  constexpr size_t kPieceBytes = 8 * kLine;
+  const size_t piece = kPieceBytes / out_itemsize;
+  const size_t to_line = -reinterpret_cast<uintptr_t>(out) % kLine;
+  size_t at = to_line / out_itemsize;
+  if (to_line % out_itemsize || at >= count) return loop(a, b, out, count);
+  loop(a, b, out, at);
+  for (const size_t per_line = kLine / out_itemsize; at + per_line <= count;) {
+    alignas(kLine) char results[kPieceBytes];
+    const size_t length = at + piece <= count ? piece : (count - at) & ~(per_line - 1);
+    loop(a + at * operand_itemsize, b + at * operand_itemsize, results, length);
+    for (size_t line = 0; line < length * out_itemsize; line += kLine) {
+      stream_line(out + at * out_itemsize + line, results + line);
+    }
+    at += length;
+  }
+  loop(a + at * operand_itemsize, b + at * operand_itemsize, out + at * out_itemsize, count - at);
+}
+
 }  // namespace
 
-const ElementwiseLoops kElementwiseLoops{find, find_repeat};
+const ElementwiseLoops kElementwiseLoops{find, find_repeat, stream_results, finish_streaming};
 
 }  // namespace distops::DISTOPS_ISA

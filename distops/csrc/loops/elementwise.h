@@ -37,6 +37,11 @@ constexpr size_t kRepeatOverrun = 64;
 struct ElementwiseLoops {
   ElementwiseLoop (*find)(DType, ElementwiseOp);  // null where it is not defined on the dtype
   Repeat (*find_repeat)(DType);                   // null for elements of over 8 bytes
+  // Runs `loop`, writing past the caches without first reading the lines that it replaces. Other
+  // threads see the result only after finish_streaming().
+  void (*stream)(ElementwiseLoop loop, const char* a, const char* b, size_t operand_itemsize,
+                 char* out, size_t out_itemsize, size_t count);
+  void (*finish_streaming)();
 };
 
 DISTOPS_DECLARE_LOOPS(ElementwiseLoops, kElementwiseLoops, elementwise_loops)
