@@ -13,6 +13,7 @@ from distops.dtypes import DType
 from distops.enums import ElementWiseOperation, as_member, spellings
 from distops.errors import DistopsError, in_call
 from distops.kernels.elementwise_overlap import make_safe
+from distops.kernels.shapes import broadcast
 
 _Op = ElementWiseOperation
 _LOGICAL = (_Op.AND, _Op.OR, _Op.XOR)
@@ -67,16 +68,14 @@ def result_dtype(a: DType, b: DType, op: ElementWiseOperation) -> DType:
     return np.dtype(bool) if op in _COMPARISONS else a
 
 
-def result_shape(a: Shape, b: Shape) -> Shape:
-    """Return the shape that both broadcast to, or raise ValueError."""
-    pairs = list(zip((1,) * (len(b) - len(a)) + a, (1,) * (len(a) - len(b)) + b, strict=True))
-    for m, n in pairs:
-        if m != n and 1 not in (m, n):
-            raise ValueError(
-                f"a has shape {a} and b has shape {b}, which do not broadcast: {m} meets {n}. "
-                "Counted from the end, lengths must be equal, or one of them 1."
-            )
-    return tuple(n if m == 1 else m for m, n in pairs)
+def _result_shape(a: Shape, b: Shape) -> Shape:
+    shape = broadcast(a, b)
+    if shape is None:
+        raise ValueError(
+            f"a has shape {a} and b has shape {b}, which do not broadcast. Counted from the end, "
+            "lengths must be equal, or one of them 1."
+        )
+    return shape
 
 
 def _convert_and_run(a: Any, b: Any, op: Any, out: Any) -> Any:
@@ -87,7 +86,7 @@ def _convert_and_run(a: Any, b: Any, op: Any, out: Any) -> Any:
     op = as_member(ElementWiseOperation, op, "op")
     left, right, kind = _operands(a, b)
     dtype = result_dtype(left.dtype, right.dtype, op)
-    shape = result_shape(left.shape, right.shape)
+    shape = _result_shape(left.shape, right.shape)
     if out is None:
         return as_kind(_run(left, right, op, None, None), kind)
     target = as_out(out, shape, dtype)
@@ -123,12 +122,15 @@ def _rank(number: complex) -> int:
 def _number_as(number: Any, dtype: DType, argument: str, other: str) -> Array:
     """Return a Python number as an array of the other operand's dtype, which it must fit."""
     dtype, takes, lowest, highest = _capacity(dtype, other)
-    if not issubclass(type(number), takes):
+    if type(number) is takes[-1] is not complex and lowest <= number <= highest:
+        return np.array(number, dtype)
+    if not isinstance(number, takes):
         raise TypeError(
             f"{argument} is the {type(number).__name__} {number!r}, which does not fit {dtype}. "
             f"Pass a Python {takes[-1].__name__}, or convert {other} to another dtype."
         )
-    for part in (number.real, number.imag) if isinstance(number, complex) else (number,):
+    parts: Any = (number.real, number.imag) if isinstance(number, complex) else (number,)
+    for part in parts:
         if (part < lowest or part > highest) and abs(part) != math.inf:
             raise ValueError(
                 f"{argument} is {number!r}, which does not fit {dtype}. Pass a number from "
@@ -139,7 +141,7 @@ def _number_as(number: Any, dtype: DType, argument: str, other: str) -> Array:
 
 
 @cache
-def _capacity(dtype: DType, argument: str) -> tuple[DType, tuple[type, ...], float, float]:
+def _capacity(dtype: DType, argument: str) -> tuple[DType, tuple[type[Any], ...], float, float]:
     """Return the native dtype, the types of number that it takes, and its finite range."""
     dtypes.check_arithmetic(dtype, argument)
     dtype = dtypes.native(dtype)

@@ -103,6 +103,17 @@ def test_shapes_at_the_limits(a, b, shape):
     assert result.ravel().tolist() == [2] * math.prod(shape)
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("length", [64, 257, 1030, 20_000])
+def test_rows_that_repeat_one_element(every_engine, dtype, length):
+    rng = np.random.default_rng(length)
+    x, column = numbers(rng, (2, 7, length), dtype), numbers(rng, (7, 1), dtype)
+    assert np.array_equal(elementwise(x, column, "sub"), x - column)
+    assert np.array_equal(elementwise(column, x, "equal"), column == x)
+    wide = np.broadcast_to(column, x.shape)
+    assert np.array_equal(elementwise(wide, column[::-1], "sub"), wide - column[::-1])
+
+
 def test_many_short_dimensions(every_engine):
     rng = np.random.default_rng(0)
     a, b = numbers(rng, (2, 1) * 9, "int32"), numbers(rng, (1, 2) * 9, "int32")

@@ -11,6 +11,9 @@ namespace {
 
 using Tile = Tiling::Tile;
 
+static_assert(kElementwiseBlock * itemsize(DType::Complex128) <= kLongRowBytes,
+              "a block must fit where a constant row would");
+
 // A contiguous copy of one operand's tile.
 class Stage {
  public:
@@ -19,10 +22,40 @@ class Stage {
 
   char* data() { return data_; }
 
-  // Returns the tile's elements, contiguous.
-  const char* read(const Tile& tile) {
+  // Whether each row is so many copies of one element that a block of them should stand for it.
+  bool has_constant_rows() const {
+    return stride(0) == 0 && tiling_.dim(0).extent * itemsize(view_.dtype) >= kLongRowBytes;
+  }
+
+  // Returns the tile's first row, and sets `row_bytes` to the distance to the next.
+  ElementwiseInput read(const Tile& tile, size_t& row_bytes) {
+    const size_t bytes = itemsize(view_.dtype);
+    if (!has_constant_rows()) {
+      row_bytes = tile.extents[0] * bytes;
+      return {tiling_.is_contiguous(operand_) ? tile.data[operand_] : gather(tile), bytes};
+    }
+    Tile blocks;
+    blocks.data[operand_] = tile.data[operand_];
+    std::copy_n(tile.extents, tiling_.depth(), blocks.extents);
+    blocks.extents[0] = kElementwiseBlock;
+    blocks.size = tile.size / tile.extents[0] * kElementwiseBlock;
+    row_bytes = kElementwiseBlock * bytes;
+    return {gather(blocks), 0};
+  }
+
+  void write(const Tile& tile) {
+    const int depth = tiling_.depth(), run = run_dim(tile, depth);
+    lay_out(tile, depth);
+    visit(tile, depth, 1ull << run, data_, tile.data[operand_], [&](char* staged, char* stored) {
+      if (depth > 1) prefetch_later_run(tile, run, stored);
+      copy_strided(stored, stride(run), staged, steps_[run], tile.extents[run], view_.dtype,
+                   view_.swapped);
+    });
+  }
+
+ private:
+  const char* gather(const Tile& tile) {
     char* const source = tile.data[operand_];
-    if (tiling_.is_contiguous(operand_)) return source;
     // A broadcast operand often has the same tile again.
     if (source == held_ && tile.size == held_size_ && tile.extents[0] == held_row_) return data_;
     held_ = source, held_size_ = tile.size, held_row_ = tile.extents[0];
@@ -52,17 +85,6 @@ class Stage {
     return data_;
   }
 
-  void write(const Tile& tile) {
-    const int depth = tiling_.depth(), run = run_dim(tile, depth);
-    lay_out(tile, depth);
-    visit(tile, depth, 1ull << run, data_, tile.data[operand_], [&](char* staged, char* stored) {
-      if (depth > 1) prefetch_later_run(tile, run, stored);
-      copy_strided(stored, stride(run), staged, steps_[run], tile.extents[run], view_.dtype,
-                   view_.swapped);
-    });
-  }
-
- private:
   intptr_t stride(int dim) const { return tiling_.dim(dim).strides[operand_]; }
 
   void lay_out(const Tile& tile, int depth) {
@@ -135,20 +157,25 @@ void elementwise(ElementwiseLoop loop, const View& a, const View& b, const View&
 
   parallel_for((tiles + tiles_per_task - 1) / tiles_per_task, [&](size_t task) {
     Stage left(tiling, operands, 0), right(tiling, operands, 1), result(tiling, operands, kResult);
+    const bool by_rows = left.has_constant_rows() || right.has_constant_rows();
+    const size_t out_bytes = itemsize(out.dtype);
     Tile tile;
     const size_t end = std::min(tiles, (task + 1) * tiles_per_task);
     for (size_t index = task * tiles_per_task; index < end; ++index) {
       tiling.locate(order == WriteOrder::Descending ? tiles - 1 - index : index, tile);
-      const char *const x = left.read(tile), *const y = right.read(tile);
-      if (streams) {
-        loops.stream(loop, x, y, itemsize(a.dtype), tile.data[kResult], itemsize(out.dtype),
-                     tile.size);
-      } else if (writes_directly) {
-        loop(x, y, tile.data[kResult], tile.size);
-      } else {
-        loop(x, y, result.data(), tile.size);
-        result.write(tile);
+      size_t x_row, y_row;
+      ElementwiseInput x = left.read(tile, x_row), y = right.read(tile, y_row);
+      char* const target = writes_directly ? tile.data[kResult] : result.data();
+      const intptr_t run = by_rows ? tile.extents[0] : tile.size;
+      for (intptr_t at = 0; at < tile.size; at += run) {
+        if (at) x.data += x_row, y.data += y_row;
+        if (streams) {
+          loops.stream(loop, x, y, target + at * out_bytes, out_bytes, run);
+        } else {
+          loop(x, y, target + at * out_bytes, run);
+        }
       }
+      if (!writes_directly) result.write(tile);
     }
     if (streams) loops.finish_streaming();
   });

@@ -7,8 +7,6 @@ namespace distops {
 namespace {
 
 constexpr intptr_t kCacheLine = 64;
-// A row this long pays for a call of the loop.
-constexpr intptr_t kLongRowBytes = 1024;
 // The row of a tile that has a transposed operand.
 constexpr intptr_t kTransposedRow = 128;
 

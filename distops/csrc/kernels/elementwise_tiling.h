@@ -10,6 +10,8 @@ namespace distops {
 constexpr int kOperands = 3;  // a, b and the result
 constexpr int kResult = 2;
 constexpr intptr_t kTileBytes = 16 << 10;
+// A row this long pays for a call of the loop.
+constexpr intptr_t kLongRowBytes = 1024;
 
 using Operands = std::array<const View*, kOperands>;
 

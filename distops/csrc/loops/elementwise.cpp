@@ -13,32 +13,46 @@ inline auto result_of(T a, T b) {
   return Op::lower(Op::apply(Op::lift(a), Op::lift(b)), 2);
 }
 
-// Converts whole blocks of halves with the instructions made for it, and returns where it stopped.
-template <class Op, class Result>
-inline size_t combine_halves(const Half* a, const Half* b, Result* out, size_t count) {
-  constexpr int kBlock = 32;
-  size_t at = 0;
-  for (; at + kBlock <= count; at += kBlock) {
-    float left[kBlock], right[kBlock];
-    lift<kBlock, Op>(left, a + at);
-    lift<kBlock, Op>(right, b + at);
-    decltype(Op::apply(0.0f, 0.0f)) results[kBlock];
-    for (int i = 0; i < kBlock; ++i) results[i] = Op::apply(left[i], right[i]);
-    store<kBlock>(out + at, results);
+using Input = ElementwiseInput;
+
+inline Input after(Input input, size_t count) {
+  return {input.data + count * input.step, input.step};
+}
+
+template <class Op, class T, class Result>
+inline void combine_each(const T* a, const T* b, Result* out, size_t count) {
+#pragma GCC ivdep
+  for (size_t i = 0; i < count; ++i) out[i] = result_of<Op>(a[i], b[i]);
+}
+
+template <class Op, class T, class Result>
+inline void combine_block(const T* a, const T* b, Result* out) {
+  if constexpr (kWidensHalves<Op>) {
+    constexpr int kPart = 32;  // as many as stay in registers
+    for (size_t at = 0; at < kElementwiseBlock; at += kPart) {
+      float left[kPart], right[kPart];
+      lift<kPart, Op>(left, a + at);
+      lift<kPart, Op>(right, b + at);
+      decltype(Op::apply(0.0f, 0.0f)) results[kPart];
+      for (int i = 0; i < kPart; ++i) results[i] = Op::apply(left[i], right[i]);
+      store<kPart>(out + at, results);
+    }
+  } else {
+    combine_each<Op>(a, b, out, kElementwiseBlock);
   }
-  return at;
 }
 
 template <class Op>
-void combine(const char* a_bytes, const char* b_bytes, char* out_bytes, size_t count) {
+[[gnu::flatten]] void combine(Input a, Input b, char* out_bytes, size_t count) {
   using T = typename Op::Element;
-  const T* const a = reinterpret_cast<const T*>(a_bytes);
-  const T* const b = reinterpret_cast<const T*>(b_bytes);
-  auto* const out = reinterpret_cast<decltype(result_of<Op>(*a, *b))*>(out_bytes);
-  size_t at = 0;
-  if constexpr (kWidensHalves<Op>) at = combine_halves<Op>(a, b, out, count);
-#pragma GCC ivdep
-  for (; at < count; ++at) out[at] = result_of<Op>(a[at], b[at]);
+  const auto elements = [](Input input) { return reinterpret_cast<const T*>(input.data); };
+  auto* out = reinterpret_cast<decltype(result_of<Op>(T{}, T{}))*>(out_bytes);
+  for (; count >= kElementwiseBlock; count -= kElementwiseBlock, out += kElementwiseBlock) {
+    combine_block<Op>(elements(a), elements(b), out);
+    a = after(a, kElementwiseBlock);
+    b = after(b, kElementwiseBlock);
+  }
+  combine_each<Op>(elements(a), elements(b), out, count);
 }
 
 ElementwiseLoop find_logical(ElementwiseOp op) {
@@ -168,10 +182,10 @@ Repeat find_repeat(DType dtype) {
   }
 }
 
-void stream_results(ElementwiseLoop loop, const char* a, const char* b, size_t operand_itemsize,
-                    char* out, size_t out_itemsize, size_t count) {
+void stream_results(ElementwiseLoop loop, Input a, Input b, char* out, size_t out_itemsize,
+                    size_t count) {
   // Short, so that the reading of one piece overlaps the writing of the last.
-  constexpr size_t kPieceBytes = 8 * kLine;
+  constexpr size_t kPieceBytes = 16 * kLine;
   const size_t piece = kPieceBytes / out_itemsize;
   const size_t to_line = -reinterpret_cast<uintptr_t>(out) % kLine;
   size_t at = to_line / out_itemsize;
@@ -180,13 +194,13 @@ void stream_results(ElementwiseLoop loop, const char* a, const char* b, size_t o
   for (const size_t per_line = kLine / out_itemsize; at + per_line <= count;) {
     alignas(kLine) char results[kPieceBytes];
     const size_t length = at + piece <= count ? piece : (count - at) & ~(per_line - 1);
-    loop(a + at * operand_itemsize, b + at * operand_itemsize, results, length);
+    loop(after(a, at), after(b, at), results, length);
     for (size_t line = 0; line < length * out_itemsize; line += kLine) {
       stream_line(out + at * out_itemsize + line, results + line);
     }
     at += length;
   }
-  loop(a + at * operand_itemsize, b + at * operand_itemsize, out + at * out_itemsize, count - at);
+  loop(after(a, at), after(b, at), out + at * out_itemsize, count - at);
 }
 
 }  // namespace

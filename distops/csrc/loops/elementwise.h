@@ -26,8 +26,15 @@ enum class ElementwiseOp {
   Less,
 };
 
+constexpr size_t kElementwiseBlock = 64;
+
+struct ElementwiseInput {
+  const char* data;
+  size_t step;  // an element's bytes, or 0 if `data` is one block of copies of a constant
+};
+
 // `out` may be an operand, but may not overlap one in part.
-using ElementwiseLoop = void (*)(const char* a, const char* b, char* out, size_t count);
+using ElementwiseLoop = void (*)(ElementwiseInput a, ElementwiseInput b, char* out, size_t count);
 
 // Writes each of `count` elements, `stride` bytes apart, `times` times over. It may write up to
 // kRepeatOverrun bytes more.
@@ -39,8 +46,8 @@ struct ElementwiseLoops {
   Repeat (*find_repeat)(DType);                   // null for elements of over 8 bytes
   // Runs `loop`, writing past the caches without first reading the lines that it replaces. Other
   // threads see the result only after finish_streaming().
-  void (*stream)(ElementwiseLoop loop, const char* a, const char* b, size_t operand_itemsize,
-                 char* out, size_t out_itemsize, size_t count);
+  void (*stream)(ElementwiseLoop loop, ElementwiseInput a, ElementwiseInput b, char* out,
+                 size_t out_itemsize, size_t count);
   void (*finish_streaming)();
 };
 
