@@ -85,7 +85,9 @@ bool Tiling::takes_rows_singly(intptr_t element_bytes) const {
   if (ndim_ == 1 || dims_[0].length * element_bytes < kLongRowBytes) return false;
   for (int i = 0; i < kOperands; ++i) {
     const intptr_t row = dims_[0].strides[i] * dims_[0].length, step = dims_[1].strides[i];
-    if (row && step != row && (step || ndim_ > 2)) return true;
+    // One row repeated is copied only once for many tiles, which pays if it is a small part of one.
+    const bool cheap = step == 0 && ndim_ == 2 && std::abs(row) < kTileBytes / 4;
+    if (row && step != row && !cheap) return true;
   }
   return false;
 }

@@ -185,7 +185,7 @@ Repeat find_repeat(DType dtype) {
 void stream_results(ElementwiseLoop loop, Input a, Input b, char* out, size_t out_itemsize,
                     size_t count) {
   // Short, so that the reading of one piece overlaps the writing of the last.
-  constexpr size_t kPieceBytes = 16 * kLine;
+  constexpr size_t kPieceBytes = 8 * kLine;
   const size_t piece = kPieceBytes / out_itemsize;
   const size_t to_line = -reinterpret_cast<uintptr_t>(out) % kLine;
   size_t at = to_line / out_itemsize;
