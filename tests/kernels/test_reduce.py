@@ -189,9 +189,9 @@ def test_more_than_two_to_the_31_elements():
     assert distops.reduce(x, "avg") == row_sum // len(row)
 
 
-def test_one_axis_longer_than_two_to_the_32():
-    x = np.broadcast_to(np.int8(3), 2**32 + 5)
-    assert distops.reduce(x) == 15
+def test_one_axis_longer_than_two_to_the_31():
+    # A sum of bytes would wrap, and hide a length that had wrapped too.
+    assert distops.reduce(np.broadcast_to(np.uint32(1), 2**31 + 5)) == 2**31 + 5
 
 
 def test_strides_beyond_32_bits():
