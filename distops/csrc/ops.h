@@ -61,11 +61,15 @@ inline Bool narrow<Bool>(u8 x) {
   return {x};
 }
 
+// The bfloat16 is the upper half of the result.
+inline u32 round_to_bfloat16(float x) {
+  const u32 bits = bits_as<u32>(x);
+  return x != x ? bits | 0x400000u : bits + 0x7fffu + ((bits >> 16) & 1u);
+}
+
 template <>
 inline BFloat16 narrow<BFloat16>(float x) {
-  const u32 bits = bits_as<u32>(x);
-  const u32 nearest_even = bits + 0x7fffu + ((bits >> 16) & 1u);
-  return {static_cast<u16>((x != x ? bits | 0x400000u : nearest_even) >> 16)};
+  return {static_cast<u16>(round_to_bfloat16(x) >> 16)};
 }
 
 template <>

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from distops.arrays import as_flag, as_int
 from distops.enums import ReduceOperation, as_member
 from distops.errors import in_call
@@ -31,7 +33,7 @@ class ReduceDescriptor:
             if name == "op":
                 value = as_member(ReduceOperation, value, name)
             elif name == "axes":
-                axes = value if hasattr(value, "__iter__") else (value,)
+                axes = value if np.iterable(value) else (value,)
                 value = tuple(as_int(axis, "an axis") for axis in axes)
             elif name == "keep_dims":
                 value = as_flag(value, name)

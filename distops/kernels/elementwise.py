@@ -131,13 +131,21 @@ def _number_as(number: Any, dtype: DType, argument: str, other: str) -> Array:
         )
     parts: Any = (number.real, number.imag) if isinstance(number, complex) else (number,)
     for part in parts:
-        if (part < lowest or part > highest) and abs(part) != math.inf:
+        if (part < lowest or part > highest) and not _rounds_into(part, dtype):
             raise ValueError(
                 f"{argument} is {number!r}, which does not fit {dtype}. Pass a number from "
                 f"{lowest} to {highest}, or convert {other} to a wider dtype."
             )
     # As a float, since bfloat16 takes no int beyond 64 bits.
     return np.array(float(number) if takes[-1] is float else number, dtype)
+
+
+def _rounds_into(number: float, dtype: DType) -> bool:
+    """Floats take infinity, and their largest value as it is printed, which is a little more."""
+    if dtype.kind in "biu" or isinstance(number, int):
+        return False
+    with np.errstate(over="ignore"):
+        return math.isinf(number) or bool(np.isfinite(np.array(number, dtype)))
 
 
 @cache

@@ -44,7 +44,8 @@ def as_axes(axis: Any, ndim: int, argument: str = "axis") -> tuple[int, ...]:
     """Return distinct axes, counted from the front. None means all."""
     if axis is None:
         return tuple(range(ndim))
-    axes = tuple(as_axis(each, ndim, argument) for each in (axis if np.iterable(axis) else [axis]))
+    several = np.iterable(axis) and not isinstance(axis, str | bytes)
+    axes = tuple(as_axis(each, ndim, argument) for each in (axis if several else [axis]))
     if len(set(axes)) < len(axes):
         raise ValueError(f"{argument} is {axis}, which repeats an axis. Name each axis once.")
     return axes
@@ -95,9 +96,10 @@ def _fill_empty(result: Array, op: ReduceOperation, scale: float) -> None:
 def _as_scale(scale: Any, array: Array) -> float:
     if array.dtype != np.int8:
         raise TypeError(f"scale is {scale!r}, but x has dtype {array.dtype}. Only int8 takes one.")
-    if isinstance(scale, bool) or not hasattr(scale, "__float__"):
+    if isinstance(scale, bool | np.bool_) or not hasattr(scale, "__float__") or np.ndim(scale):
         raise TypeError(f"scale is {scale!r}. Pass a positive number.")
     limits = np.finfo(np.float32)
-    if not float(limits.smallest_subnormal) <= float(scale) <= float(limits.max):
+    value = scale if isinstance(scale, int) else float(scale)  # an int may be beyond any float
+    if not float(limits.smallest_subnormal) <= value <= float(limits.max):
         raise ValueError(f"scale is {scale!r}. Pass a positive number that float32 can hold.")
     return float(scale)

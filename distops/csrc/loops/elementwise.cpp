@@ -37,6 +37,20 @@ inline void combine_block(const T* a, const T* b, Result* out) {
       for (int i = 0; i < kPart; ++i) results[i] = Op::apply(left[i], right[i]);
       store<kPart>(out + at, results);
     }
+  } else if constexpr (std::is_same_v<Result, BFloat16> &&
+                       std::is_same_v<typename Op::Accumulator, float>) {
+    // Two to a word, each is a shift or a mask away from a float, so no lane has to move.
+    typedef u32 Pair __attribute__((may_alias, aligned(2)));
+    constexpr u32 kUpper = 0xffff0000u;
+    const auto rounded = [](u32 x, u32 y) {
+      return round_to_bfloat16(Op::apply(bits_as<float>(x), bits_as<float>(y)));
+    };
+#pragma GCC ivdep
+    for (size_t i = 0; i < kElementwiseBlock / 2; ++i) {
+      const u32 x = reinterpret_cast<const Pair*>(a)[i], y = reinterpret_cast<const Pair*>(b)[i];
+      reinterpret_cast<Pair*>(out)[i] =
+          rounded(x << 16, y << 16) >> 16 | (rounded(x & kUpper, y & kUpper) & kUpper);
+    }
   } else {
     combine_each<Op>(a, b, out, kElementwiseBlock);
   }

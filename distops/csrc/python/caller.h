@@ -1,9 +1,23 @@
 #pragma once
 
+#include <unistd.h>
+
 #include "python/bindings.h"
 #include "shm/channel.h"
 
 namespace distops::python {
+
+// Python ends a daemon thread that takes the GIL during shutdown by unwinding its stack, which the
+// binding library does not survive. Such a thread sleeps here instead, until the process ends.
+template <class Call>
+void may_take_gil(Call call) {
+  try {
+    call();
+  } catch (...) {
+    if (std::current_exception()) throw;  // only the thread's end has no exception object
+    for (;;) pause();
+  }
+}
 
 // Releases the GIL only when a call turns out to be long: taking it back from a busy thread costs
 // milliseconds, far more than a small collective.
@@ -11,8 +25,7 @@ class PythonCaller final : public shm::Caller {
  public:
   PythonCaller() = default;
   PythonCaller(const PythonCaller&) = delete;
-  // A daemon thread that takes the GIL while the interpreter ends is unwound from here.
-  ~PythonCaller() noexcept(false) { hold_gil(); }
+  ~PythonCaller() { hold_gil(); }
 
   void before_long_work() override {
     if (!released_) released_ = PyEval_SaveThread();
@@ -26,7 +39,8 @@ class PythonCaller final : public shm::Caller {
   }
 
   void hold_gil() {
-    if (released_) PyEval_RestoreThread(std::exchange(released_, nullptr));
+    if (released_)
+      may_take_gil([this] { PyEval_RestoreThread(std::exchange(released_, nullptr)); });
   }
 
   // Takes the GIL back, and raises what a signal handler raised during the call.

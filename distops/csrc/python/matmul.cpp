@@ -4,6 +4,7 @@
 
 #include "float_mode.h"
 #include "python/bindings.h"
+#include "python/caller.h"
 #include "python/enums.h"
 #include "python/ndarray.h"
 
@@ -72,13 +73,16 @@ class Entry {
     if (matmul.suits_blas()) {
       const MatrixProduct& p = matmul.first();
       const StandardFloatMode mode;
-      blas_(matrices(a, matmul, &Matmul::Batch::a, p.a, p.m, p.k),
-            matrices(b, matmul, &Matmul::Batch::b, p.b, p.k, p.n),
-            matrices(result, matmul, &Matmul::Batch::out, p.out, p.m, p.n));
+      may_take_gil([&] {
+        blas_(matrices(a, matmul, &Matmul::Batch::a, p.a, p.m, p.k),
+              matrices(b, matmul, &Matmul::Batch::b, p.b, p.k, p.n),
+              matrices(result, matmul, &Matmul::Batch::out, p.out, p.m, p.n));
+      });
     } else if (matmul.is_brief()) {
       matmul.run();
     } else {
-      const nb::gil_scoped_release released;
+      PythonCaller caller;
+      caller.before_long_work();
       matmul.run();
     }
     return fresh ? or_throw(nb::steal(PyArray_Return(as_array(result.release())))) : result;
@@ -104,7 +108,8 @@ void convert(nb::handle src, nb::handle dst) {
   const npy_intp* const strides = NpyIter_GetInnerStrideArray(iterator);
   const npy_intp* const count = NpyIter_GetInnerLoopSizePtr(iterator);
   {
-    const nb::gil_scoped_release released;
+    PythonCaller caller;
+    caller.before_long_work();
     do loop(data[1], strides[1], data[0], strides[0], *count);
     while (next(iterator));
   }
