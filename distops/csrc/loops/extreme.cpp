@@ -24,9 +24,12 @@ struct Search {
   }
 
   [[gnu::always_inline]] static M best_of(const T* run, size_t length) {
-    M best = -kHighest<M> - 1;
-    for (size_t i = 0; i < length; ++i) best = merit(run[i]) > best ? merit(run[i]) : best;
-    return best;
+    // The extreme element has the best merit, and is cheaper to find.
+    using Op = Extreme<T, kLargest>;
+    auto best = Op::lift(run[0]);
+#pragma GCC unroll 4
+    for (size_t i = 0; i < length; ++i) best = Op::apply(best, Op::lift(run[i]));
+    return merit(Op::lower(best, 1));
   }
 
   static size_t first_with(M wanted, const T* run, size_t length) {
@@ -47,7 +50,7 @@ struct Search {
 
   // One pass finds the block with the best merit, and only that block is searched for its place.
   static Candidate long_run(const T* run, size_t length) {
-    constexpr size_t kBlock = 2048 / sizeof(T);
+    constexpr size_t kBlock = (sizeof(T) == 1 ? 2048 : 1024) / sizeof(T);
     M best = -kHighest<M> - 1;
     size_t start = 0;
     for (size_t block = 0; block < length; block += kBlock) {

@@ -55,14 +55,29 @@ struct Leaves {
     }
   }
 
+  // Block after block. A tree of neighbouring blocks would be read out of order, which defeats the
+  // processor's prefetching and measured twice as slow.
+  [[gnu::always_inline]] static void chain(A* __restrict lanes, const T* first, size_t blocks) {
+    lift<kLanes, Op>(lanes, first);
+    size_t block = 1;
+    if constexpr (!kRounds && sizeof(T) == 1) {  // a block of bytes is too little for a turn
+      for (; block + 4 <= blocks; block += 4)
+        add_tree<kLanes, 4>(lanes, first + block * kLanes, kLanes);
+    }
+#pragma GCC unroll 1
+    for (; block < blocks; ++block) add_tree<kLanes, 1>(lanes, first + block * kLanes, 0);
+  }
+
   static A long_run(const T* run, size_t length) {
+    constexpr size_t kChain = kRounds ? 8 : kLongestRun / kLanes;
+    const size_t blocks = length / kLanes, done = blocks * kLanes;
     A lanes[kLanes];
-    const bool starts_with_four = length >= 4 * kLanes;
-    starts_with_four ? tree<kLanes, 4>(lanes, run, kLanes) : tree<kLanes, 1>(lanes, run, 0);
-    size_t done = starts_with_four ? 4 * kLanes : kLanes;
-    for (; done + 4 * kLanes <= length; done += 4 * kLanes)
-      add_tree<kLanes, 4>(lanes, run + done, kLanes);
-    for (; done + kLanes <= length; done += kLanes) add_tree<kLanes, 1>(lanes, run + done, 0);
+    chain(lanes, run, blocks < kChain ? blocks : kChain);
+    for (size_t block = kChain; kRounds && block < blocks; block += kChain) {
+      A next[kLanes];
+      chain(next, run + block * kLanes, blocks - block < kChain ? blocks - block : kChain);
+      merge<kLanes>(lanes, next);
+    }
     A kept[kLanes];  // the loops below index it freely, which would keep `lanes` out of registers
     for (int i = 0; i < kLanes; ++i) kept[i] = lanes[i];
     for (size_t i = 0; i < (length - done) % kLanes; ++i)
@@ -173,11 +188,12 @@ struct Leaves {
   }
 
   static constexpr size_t kBatch = 2048;
-  // Where rounding occurs, chains of additions are about as short as the 16 of NumPy's pairwise
+  // Where rounding occurs, chains of additions are shorter than the 16 of NumPy's pairwise
   // sum.
   static constexpr bool kRounds = !std::is_integral_v<A> && !std::is_same_v<A, i128>;
-  static constexpr Reducer kReducer{
-      sizeof(A), kRounds ? 64 * kLanes : 32768, kRounds ? 32 : 128, runs, columns, combine, finish};
+  static constexpr size_t kLongestRun = (kRounds ? 64 : 512) * kLanes;
+  static constexpr Reducer kReducer{sizeof(A), kLongestRun, kRounds ? 32 : 128, runs, columns,
+                                    combine,   finish};
 };
 
 struct Reducers {
