@@ -192,7 +192,7 @@ struct Leaves {
   // sum.
   static constexpr bool kRounds = !std::is_integral_v<A> && !std::is_same_v<A, i128>;
   static constexpr size_t kLongestRun = (kRounds ? 64 : 512) * kLanes;
-  static constexpr Reducer kReducer{sizeof(A), kLongestRun, kRounds ? 32 : 128, runs, columns,
+  static constexpr Reducer kReducer{sizeof(A), kLongestRun, kRounds ? 32 : 512, runs, columns,
                                     combine,   finish};
 };
 
