@@ -30,6 +30,7 @@ class Communicator:
     def __init__(self, transport: Transport, world_ranks: Iterable[int]) -> None:
         self._transport: Transport | None = transport
         self._rank, self._size, self._name = transport.rank, transport.size, transport.name
+        self._local_rank, self._local_size = transport.local_rank, transport.local_size
         self._timeout = transport.timeout
         self._world_ranks = tuple(world_ranks)
         self._gate = Gate()
@@ -53,12 +54,12 @@ class Communicator:
     @property
     def local_rank(self) -> int:
         """This rank's number among the members on its host."""
-        return self._rank
+        return self._local_rank
 
     @property
     def local_size(self) -> int:
         """The number of members on this rank's host."""
-        return self._size
+        return self._local_size
 
     @property
     def world_ranks(self) -> list[int]:

@@ -48,7 +48,7 @@ def _gather(call: Call, x: Any, root: int | None, axis: Any, stack: Any, out: An
     src = plain(axis_first(operand.array, axis))
     result = Result(layout, out, src, axis) if root in (None, call.rank) else None
     dst = result.buffer if result else None
-    call.exchange(call.transport.allgather, src, dst, layout.nbytes(axis, lengths))
+    call.exchange(call.transport.allgather, src, dst, layout.nbytes(axis, lengths), root)
     return result.deliver if result else lambda: None
 
 

@@ -22,6 +22,8 @@ class Transport(Protocol):
     key: str  # equal on all members, and on no other transport of the job
     rank: int
     size: int
+    local_rank: int  # among the members on this host
+    local_size: int
     timeout: float
 
     def express(self, gate: Gate) -> Any:
@@ -45,8 +47,10 @@ class Transport(Protocol):
     ) -> bool:
         """With one count that is not 0, this is reduce."""
 
-    def allgather(self, signature: bytes, src: Array, dst: Array | None, counts: Counts) -> bool:
-        """With `dst` on one rank only, this is gather."""
+    def allgather(
+        self, signature: bytes, src: Array, dst: Array | None, counts: Counts, root: int | None
+    ) -> bool:
+        """With a `root`, which alone has a `dst`, this is gather."""
 
     def broadcast(self, signature: bytes, src: Array | None, dst: Array, root: int) -> bool: ...
 

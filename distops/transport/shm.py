@@ -28,7 +28,8 @@ class SharedMemory:
 
     def __init__(self, meeting: Meeting, *, crowded: bool = False) -> None:
         """Join `meeting`. `crowded` says that ranks outside it compete for the members' cores."""
-        self.rank, self.size = meeting.rank, meeting.size
+        self.rank = self.local_rank = meeting.rank
+        self.size = self.local_size = meeting.size
         self.key = meeting.key
         self._groups_made: Counter[tuple[int, ...]] = Counter()
         self._channel = meeting.join()
@@ -71,7 +72,9 @@ class SharedMemory:
         dtype = dtypes.code(src.dtype)
         return self._agreed(self._channel.reduce_scatter(signature, src, dst, dtype, op, counts))
 
-    def allgather(self, signature: bytes, src: Array, dst: Array | None, counts: Counts) -> bool:
+    def allgather(
+        self, signature: bytes, src: Array, dst: Array | None, counts: Counts, root: int | None
+    ) -> bool:
         return self._agreed(self._channel.allgather(signature, src, dst, counts))
 
     def broadcast(self, signature: bytes, src: Array | None, dst: Array, root: int) -> bool:

@@ -5,6 +5,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include "float_mode.h"
 #include "python/caller.h"
 #include "shm/move.h"
 #include "shm/reductions.h"
@@ -96,12 +97,28 @@ Verdict agree(Channel& channel, const nb::bytes& text, const nb::bytes& note, nb
   });
 }
 
+// The rank fold alone, for transports that bring the ranks' data here by other means.
+void fold(const std::vector<nb::handle>& arrays, nb::handle dst, int dtype, int op) {
+  const Folding call = folding(nb::bytes(""), dst, dst, dtype, op);
+  std::vector<const char*> sources;
+  for (nb::handle array : arrays) {
+    const Piece source = bytes_of(array);
+    if (source.bytes != call.bytes) throw std::logic_error("the fold's arrays differ in size");
+    sources.push_back(source.data);
+  }
+  PythonCaller caller;
+  if (call.bytes > kLongWorkBytes) caller.before_long_work();
+  StandardFloatMode mode;
+  call.fold(sources.data(), static_cast<int>(sources.size()), call.dst, nullptr, call.bytes);
+}
+
 }  // namespace
 
 void bind_channel(nb::module_& module) {
   const auto optional = nb::arg().none();
   module.def("thresholds", thresholds);
   module.attr("STREAM_BYTES") = kStreamBytes;
+  module.def("fold", fold);
   module.def("digest", hashed);
   module.def("segment_bytes", Segment::bytes);
 
