@@ -43,6 +43,7 @@ __all__ = [
     "ReduceOperation",
     "UnaryOperation",
     "elementwise",
+    "from_mpi",
     "init",
     "matrix_multiply",
     "reduce",
@@ -52,7 +53,7 @@ __all__ = [
 
 if TYPE_CHECKING:
     from distops.comm.communicator import Communicator
-    from distops.comm.world import init
+    from distops.comm.world import from_mpi, init
     from distops.kernels.descriptor import ReduceDescriptor
     from distops.kernels.elementwise import elementwise
     from distops.kernels.extreme import reduce_extreme
@@ -67,6 +68,7 @@ else:
         "Network": "distops.network",
         "ReduceDescriptor": "distops.kernels.descriptor",
         "elementwise": "distops.kernels.elementwise",
+        "from_mpi": "distops.comm.world",
         "init": "distops.comm.world",
         "matrix_multiply": "distops.kernels.matmul",
         "reduce": "distops.kernels.reduce",

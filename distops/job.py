@@ -12,7 +12,12 @@ from distops.errors import BackendUnavailable, DistopsError
 MAX_RANKS = 1024  # on one host; csrc/shm/segment.h sizes its tables by this
 
 _REPORT_SECONDS = 1.0  # how long a report waits for room in the launcher's queue
-_FOREIGN_SIZES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS", "WORLD_SIZE")
+# Slurm's come last, since an mpiexec inside an allocation sets both.
+_MPI_LAUNCHERS = (
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("PMI_RANK", "PMI_SIZE"),
+    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
+)
 
 
 class Job(NamedTuple):
@@ -22,6 +27,7 @@ class Job(NamedTuple):
     rank: int
     size: int
     has_beacons: bool = True  # only our own launcher keeps them
+    under_mpi: bool = False  # started by mpiexec or srun
 
     def environment(self) -> dict[str, str]:
         """Return the variables that make `current()` give this job."""
@@ -78,6 +84,8 @@ class Job(NamedTuple):
         self._report("recovered", [])
 
     def _report(self, kind: str, numbers: Iterable[int]) -> None:
+        if not self.has_beacons:
+            return
         with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as line:
             line.settimeout(_REPORT_SECONDS)
             line.connect(self.beacon(self.rank))  # fails when there is no launcher
@@ -100,10 +108,14 @@ def current() -> Job:
         return Job(env["DISTOPS_JOB"], int(env["DISTOPS_RANK"]), int(env["DISTOPS_SIZE"]))
     if place := torchrun.place(env):
         return Job(*place, has_beacons=False)
-    for name in _FOREIGN_SIZES:
-        if env.get(name, "1") != "1":
-            raise BackendUnavailable(
-                f"init: {name}={env[name]} says that another launcher started this job, and "
-                f"distops cannot join it. Start it with `distops run -n {env[name]} ...`."
+    for rank, size in _MPI_LAUNCHERS:
+        if size in env:
+            return Job(
+                "mpi", int(env.get(rank, 0)), int(env[size]), has_beacons=False, under_mpi=True
             )
+    if (size := env.get("WORLD_SIZE", "1")) != "1":
+        raise BackendUnavailable(
+            f"init: WORLD_SIZE={size} says that another launcher started this job, and distops "
+            f"cannot join it. Start it with `distops run -n {size} ...`, mpiexec or torchrun."
+        )
     return Job(new_nonce(), 0, 1)

@@ -23,7 +23,7 @@ def test_environment_sets_the_defaults_and_arguments_win(monkeypatch):
         ({}, {"exact_order": "no"}, TypeError, "exact_order is 'no'"),
         ({"DISTOPS_TIMEOUT": "soon"}, {}, ValueError, "DISTOPS_TIMEOUT is 'soon'"),
         ({"DISTOPS_TRANSPORT": "tcp"}, {}, ValueError, "DISTOPS_TRANSPORT is 'tcp'"),
-        ({"PMI_SIZE": "4"}, {}, distops.BackendUnavailable, "distops run -n 4"),
+        ({"WORLD_SIZE": "4"}, {}, distops.BackendUnavailable, "distops run -n 4"),
     ],
 )
 def test_bad_settings_are_named(monkeypatch, environment, arguments, error, message):

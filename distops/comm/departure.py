@@ -1,5 +1,6 @@
 """Leaving a job abruptly, so that the peers hear of it at once."""
 
+import atexit
 import os
 import sys
 from contextlib import suppress
@@ -9,12 +10,15 @@ from typing import NoReturn, Protocol
 from weakref import WeakSet
 
 from distops import job
+from distops.transport import mpi_library
 from distops.transport.contract import Transport
 
 
 class _Closable(Protocol):
     def close(self) -> None: ...
 
+
+_GRACE_SECONDS = 1.0  # for the peers to raise and clean up
 
 enrolled: WeakSet[_Closable] = WeakSet()
 
@@ -30,14 +34,39 @@ def close_all() -> None:
         comm.close()
 
 
+@cache
+def guard_mpi() -> None:
+    """See to it that this process's end, which waits in MPI_Finalize, leaves no peer waiting."""
+    _hook_exceptions()
+    pid = os.getpid()
+
+    @atexit.register
+    def leave() -> None:
+        if os.getpid() == pid:
+            close_all()
+            if mpi_library.has_failed():
+                _end_mpi_job(1, _GRACE_SECONDS)
+
+
 def abort(code: int, transport: Transport | None) -> NoReturn:
-    for stream in (sys.stdout, sys.stderr):
-        with suppress(Exception):  # nothing may keep the job from ending
-            stream.flush()
+    _flush()
     job.current().report_abort(code)
     if transport is not None:
         transport.abandon(aborting=True)
+    _end_mpi_job(code, 0)
     os._exit(code)
+
+
+def _end_mpi_job(code: int, grace: float) -> None:
+    if mpi_library.is_running():
+        _flush()
+        mpi_library.abort(code, grace)
+
+
+def _flush() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(Exception):  # nothing may keep the job from ending
+            stream.flush()
 
 
 @cache
@@ -48,5 +77,6 @@ def _hook_exceptions() -> None:
         report(kind, error, trace)
         if not hasattr(sys, "ps1") and not sys.flags.inspect:  # at a prompt, work goes on
             close_all()
+            _end_mpi_job(1, _GRACE_SECONDS)
 
     sys.excepthook = hook

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from distops._core import Activity, Presence
 from distops.errors import CollectiveTimeout, PeerLostError, name_ranks
+from distops.transport import mpi_library
 
 _BROKEN = "The communicator is broken"
 
@@ -32,12 +33,13 @@ def timed_out(
     ranks: Sequence[int], seconds: float, doings: Sequence[str] = ()
 ) -> CollectiveTimeout:
     """`doings` says what each rank last did, where that is known."""
+    mpi_library.note_failure()  # on any transport: a frozen rank would never reach MPI_Finalize
     ranks_by_doing: dict[str, list[int]] = {}
     for rank, doing in enumerate(doings):
         ranks_by_doing.setdefault(doing, []).append(rank)
     lines = "".join(f"\n  {name_ranks(each)}: {doing}" for doing, each in ranks_by_doing.items())
     return CollectiveTimeout(
-        f"{name_ranks(ranks)} did not arrive within {seconds:g} s.{lines}\n"
+        f"{_somebody(ranks)} did not arrive within {seconds:g} s.{lines}\n"
         f"{_BROKEN}. Check that every rank makes the call, or raise the timeout.",
         ranks,
     )
@@ -46,11 +48,18 @@ def timed_out(
 def describe_doing(presence: Presence, activity: Activity, *, late: bool) -> str:
     if presence is Presence.EXPECTED:
         return "has not joined"
-    if not activity.call:
+    return describe_call(activity.call, activity.seconds_ago, late=late)
+
+
+def describe_call(call: str, seconds_ago: float, *, late: bool) -> str:
+    if not call:
         return "joined, and has made no call"
-    if late:
-        return f"last entered {activity.call}, {activity.seconds_ago:.1f} s ago"
-    return f"waiting in {activity.call}"
+    return f"last entered {call}, {seconds_ago:.1f} s ago" if late else f"waiting in {call}"
+
+
+def _somebody(ranks: Sequence[int]) -> str:
+    """Over MPI it may not be known who."""
+    return name_ranks(ranks) if ranks else "a rank or its data"
 
 
 def no_group(
@@ -61,7 +70,7 @@ def no_group(
     if isinstance(error, PeerLostError):
         return PeerLostError(f"{name_ranks(ranks)} left before joining {list(members)}.", ranks)
     return CollectiveTimeout(
-        f"{name_ranks(ranks)} did not join {list(members)} within {seconds:g} s. Every member must "
+        f"{_somebody(ranks)} did not join {list(members)} within {seconds:g} s. Every member must "
         "pass the same ranks in the same order.",
         ranks,
     )

@@ -1,0 +1,131 @@
+"""Several hosts: float sums go through shared memory inside each, and cross the network once.
+
+All else takes the general route. So does the agreement, which keeps the waiting for a late rank in
+one place.
+"""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+
+from distops.arrays import Array
+from distops.enums import ReduceOperation
+from distops.errors import CollectiveTimeout, PeerLostError
+from distops.transport import failures
+from distops.transport.contract import Counts
+from distops.transport.mpi import Mpi, Setting
+from distops.transport.mpi_folds import Folds
+from distops.transport.mpi_wire import Wire, as_bytes
+from distops.transport.rendezvous import Meeting
+from distops.transport.shm import SharedMemory
+
+# Up to here the hosts' leaders exchange shares directly. Beyond, MPI's sum takes fewer messages.
+FEW_HOSTS = 8
+
+_CHUNK_ELEMENTS = 1 << 20
+_LEADER_SECONDS = 2.0  # the extra time that a leader gets to find out who is late
+_SUM = ReduceOperation.SUM
+_WIDE = {
+    "float16": "f4",
+    "bfloat16": "f4",
+    "float32": "f4",
+    "float64": "f8",
+    "complex64": "f4",
+    "complex128": "f8",
+}
+
+
+class Hosts(Mpi):
+    name = "shm+mpi"
+
+    def __init__(self, wire: Wire, setting: Setting, *, crowded: bool) -> None:
+        super().__init__(wire, setting)
+        leaders = [setting.hosts.index(host) for host in dict.fromkeys(setting.hosts)]
+        self._leads = self.local_rank == 0
+        self._between = Folds(wire, leaders) if self._leads else None
+        self._leaders = None
+        if len(leaders) > FEW_HOSTS:
+            self._leaders = wire.comm.Split(int(self._leads), self.rank)
+            self._comms.append(self._leaders)
+        key = f"{self.key}/host{self._neighbours[0]}"
+        meeting = Meeting(key, self.local_rank, self.local_size, self.timeout, lambda rank: False)
+        self._local = SharedMemory(meeting, crowded=crowded)
+
+    def allreduce(self, signature: bytes, src: Array, dst: Array, op: ReduceOperation) -> bool:
+        if not self._is_fast(src, op):
+            return super().allreduce(signature, src, dst, op)
+        if agreed := self._agreed(signature):
+            self._sum(src, dst, op, 0)
+        return agreed
+
+    def reduce_scatter(
+        self, signature: bytes, src: Array, dst: Array, op: ReduceOperation, counts: Counts
+    ) -> bool:
+        if not self._is_fast(src, op):
+            return super().reduce_scatter(signature, src, dst, op, counts)
+        if agreed := self._agreed(signature):
+            self._sum(src, dst, op, sum(counts[: self.rank]))
+        return agreed
+
+    def close(self) -> None:
+        super().close()
+        self._local.close()
+
+    def _is_fast(self, src: Array, op: ReduceOperation) -> bool:
+        return (
+            op in (_SUM, ReduceOperation.AVG)
+            and not self._rides_on_agreement(src)
+            and src.dtype.name in _WIDE
+        )
+
+    def _sum(self, src: Array, dst: Array, op: ReduceOperation, offset: int) -> None:
+        """Fill `dst` with the part of the sum that starts `offset` bytes in."""
+        wide = np.dtype(_WIDE[src.dtype.name])
+        stored = wide if src.dtype.kind == "c" else src.dtype  # complex numbers add by parts
+        values, results = as_bytes(src).view(stored), as_bytes(dst).view(stored)
+        first = offset // stored.itemsize
+        direct = stored == wide and len(results) == len(values)
+        room = None if direct else np.empty(min(len(values), _CHUNK_ELEMENTS), wide)
+        for at in range(0, len(values), _CHUNK_ELEMENTS):
+            part = values[at : at + _CHUNK_ELEMENTS].astype(wide, copy=False)
+            total = results[at : at + len(part)] if room is None else room[: len(part)]
+            with self._one_failure():
+                self._sum_chunk(part, total)
+            with np.errstate(all="ignore"):
+                if op is not _SUM:
+                    total /= self.size
+                start, end = max(at, first), min(at + len(part), first + len(results))
+                if room is not None and start < end:
+                    results[start - first : end - first] = total[start - at : end - at]
+
+    def _sum_chunk(self, part: Array, total: Array) -> None:
+        self._local.timeout = self.timeout + _LEADER_SECONDS
+        counts = [part.nbytes] + [0] * (self.local_size - 1)
+        self._local.reduce_scatter(b"", part, total, _SUM, counts)
+        if self._between and self._leaders is None:
+            self._between.allreduce(as_bytes(total), as_bytes(total), total.dtype, _SUM)
+        elif self._leads and self._leaders is not None:
+            self._wire.finish(self._leaders.Iallreduce(self._wire.mpi.IN_PLACE, total))
+        self._local.broadcast(b"", total if self._leads else None, total, 0)
+
+    @contextmanager
+    def _one_failure(self) -> Iterator[None]:
+        """Make a failure inside the host or between hosts break both, with one error for all."""
+        try:
+            yield
+        except (PeerLostError, CollectiveTimeout) as error:
+            self._local.abandon()
+            if self._watch.failure is None:  # seen in shared memory, perhaps as the leader's echo
+                time.sleep(0.1)
+                self._watch.post.collect()
+                ranks = [self._neighbours[rank] for rank in error.ranks]
+                lost = isinstance(error, PeerLostError)
+                self._watch.fail(
+                    failures.abandoned(ranks) if lost else failures.timed_out(ranks, self.timeout)
+                )
+        except BaseException:
+            self._local.abandon()
+            raise
+        self._watch.check()

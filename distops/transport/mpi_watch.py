@@ -1,0 +1,173 @@
+"""Waiting for MPI without hanging.
+
+MPI's collectives cannot be cancelled and cannot name an absent rank. So every call is non-blocking
+and polled against the deadline, and the ranks find the culprit through notices of their own.
+"""
+
+import os
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from distops._core import Presence
+from distops.errors import CollectiveTimeout, DistopsError, PeerLostError
+from distops.transport import failures, mpi_library
+from distops.transport.mpi_post import Post
+
+Failure = PeerLostError | CollectiveTimeout
+
+_QUICK_POLLS = range(64)
+_POLL_SECONDS = 0.02  # without sleeping, since even short sleeps cost a transfer dearly
+_COLLECT_SECONDS = 0.01
+_ROLL_CALL_SECONDS = 0.5
+_LAST_MESSAGE_SECONDS = 0.2  # a goodbye may overtake what its sender sent before
+# A rank that closes tells only so many, or leaving would take a message between every pair.
+# Whichever of them waits tells the rest.
+_NEIGHBOURS = 16
+
+_kept: list[object] = []
+
+
+class Watch:
+    def __init__(self, post: Post, key: str, members: Sequence[int], timeout: float) -> None:
+        """`members` are ranks of the post."""
+        self.post, self.key, self.members, self.timeout = post, key, members, timeout
+        self.rank, self.size = members.index(post.comm.rank), len(members)
+        self.exchanges = 0  # begun by this rank
+        self.ready: set[int] = set()  # the ranks that have sent "ready"
+        self.failure: Failure | None = None
+        self._call, self._called_at, self._collected_at = "", 0.0, 0.0
+        self._in_collective = False
+        self._left: dict[int, int] = {}  # how many exchanges each had made
+        self._answers: dict[int, tuple[bool, str]] = {}
+        post.listen(key, self._read)
+
+    def enter(self, call: str) -> None:
+        if not mpi_library.is_running():
+            raise DistopsError(
+                "MPI has been finalised, or this process is a forked child of the rank. Make the "
+                "call in the rank, before MPI.Finalize()."
+            )
+        self._call, self._called_at = call, time.monotonic()
+        if self._called_at > self._collected_at + _COLLECT_SECONDS:
+            self._collect()
+
+    def check(self) -> None:
+        """Raise a fresh copy of the failure, if there is one."""
+        if self.failure:
+            raise type(self.failure)(str(self.failure), self.failure.ranks)
+
+    def has_left(self, rank: int) -> bool:
+        self.check()
+        return rank in self._left
+
+    def tell(self, rank: int, kind: str, content: Any = None) -> None:
+        self.post.send(self.members[rank], self.key, kind, content)
+
+    def keep(self, *objects: object) -> None:
+        """Keep alive what MPI may still read or write."""
+        _kept.extend(objects)
+
+    def wait(self, done: Callable[[], bool], peers: Sequence[int] | None = None) -> None:
+        """Poll `done`. `peers` are those waited for; None means a collective of all."""
+        try:
+            for _ in _QUICK_POLLS:
+                if done():
+                    return
+                os.sched_yield()
+            self._wait_long(done, peers)
+        except BaseException:
+            self.fail(failures.abandoned([self.rank]))
+            raise
+
+    def fail(self, error: Failure) -> None:
+        """Break the transport for all members, unless it is broken already."""
+        if self.failure is None:
+            self._adopt(error)
+            self._tell_all("failed", (isinstance(error, PeerLostError), str(error), error.ranks))
+
+    def close(self) -> None:
+        if self.failure is None:
+            for hop in range(1, min(self.size, _NEIGHBOURS + 1)):
+                self.tell((self.rank + hop) % self.size, "left", self.exchanges)
+            self.failure = failures.lost({self.rank: Presence.CLOSED})  # for this rank's threads
+        self.post.forget(self.key)
+
+    def _wait_long(self, done: Callable[[], bool], peers: Sequence[int] | None) -> None:
+        start = time.monotonic()
+        hope_until = float("inf")
+        self._in_collective |= peers is None
+        try:
+            while not done():
+                now = time.monotonic()
+                if now > self._collected_at + _COLLECT_SECONDS:
+                    self._collect()
+                if self._left and (lost := self._lost(peers)):
+                    hope_until = min(hope_until, now + _LAST_MESSAGE_SECONDS)
+                    if now > hope_until:
+                        self.fail(failures.lost(dict.fromkeys(lost, Presence.CLOSED)))
+                if now - start > self.timeout:
+                    self.fail(
+                        self._roll_call()
+                        if peers is None
+                        else failures.timed_out(peers, self.timeout)
+                    )
+                self.check()
+                if now - start < _POLL_SECONDS:
+                    os.sched_yield()
+                else:
+                    time.sleep(min((now - start) / 200, 0.002))
+        finally:
+            self._in_collective &= peers is not None
+
+    def _lost(self, peers: Sequence[int] | None) -> list[int]:
+        left = dict(self._left)
+        if peers is None:
+            return sorted(rank for rank, exchanges in left.items() if exchanges < self.exchanges)
+        return [rank for rank in peers if rank in left]
+
+    def _roll_call(self) -> CollectiveTimeout:
+        """Ask who else is waiting. Those who are not, or do not answer, are late."""
+        self._answers = {self.rank: self._doing()}
+        self._tell_all("asking")
+        end = time.monotonic() + _ROLL_CALL_SECONDS
+        while len(self._answers) < self.size and not self.failure and time.monotonic() < end:
+            time.sleep(0.002)
+            self._collect()
+        answers = [self._answers.get(rank, (False, "does not answer")) for rank in range(self.size)]
+        late = [rank for rank, (waits, _) in enumerate(answers) if not waits]
+        return failures.timed_out(late, self.timeout, [doing for _, doing in answers])
+
+    def _doing(self) -> tuple[bool, str]:
+        waits = self._in_collective
+        return waits, failures.describe_call(
+            self._call, time.monotonic() - self._called_at, late=not waits
+        )
+
+    def _read(self, sender: int, kind: str, content: Any) -> None:
+        rank = self.members.index(sender)
+        match kind:
+            case "ready":
+                self.ready.add(rank)
+            case "left":
+                self._left[rank] = content
+            case "asking":
+                self.tell(rank, "answer", self._doing())
+            case "answer":
+                self._answers[rank] = content
+            case "failed" if self.failure is None:
+                is_loss, message, ranks = content
+                self._adopt((PeerLostError if is_loss else CollectiveTimeout)(message, ranks))
+
+    def _adopt(self, error: Failure) -> None:
+        self.failure = type(error)(str(error), error.ranks)
+        mpi_library.note_failure()
+
+    def _tell_all(self, kind: str, content: Any = None) -> None:
+        for rank in range(self.size):
+            if rank != self.rank:
+                self.tell(rank, kind, content)
+
+    def _collect(self) -> None:
+        self._collected_at = time.monotonic()
+        self.post.collect()

@@ -1,0 +1,98 @@
+"""Moving bytes over one private MPI communicator, in pieces that any MPI can count."""
+
+import struct
+from collections.abc import Mapping
+from functools import partial
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+
+from distops._core import digest
+from distops.arrays import Array
+from distops.transport.contract import Counts
+from distops.transport.mpi_watch import Watch
+
+PIECE_BYTES = 4 << 20
+SHORT_NOTE_BYTES = 112
+# Up to this many ranks, each hears every other's signature and short note in one exchange. Beyond,
+# the signatures are reduced, so that a rank's bytes do not grow with the job.
+FEW_RANKS = 32
+
+_RECORD = struct.Struct(f"<QQ{SHORT_NOTE_BYTES}s")  # signature, the note's length, a short note
+
+
+def as_bytes(array: Array) -> Array:
+    return array.reshape(-1).view(np.uint8) if array.nbytes else np.empty(0, np.uint8)
+
+
+def cut(data: Array, counts: Counts) -> list[Array]:
+    return [data[end - count : end] for count, end in zip(counts, accumulate(counts), strict=True)]
+
+
+class Wire:
+    def __init__(self, comm: Any, watch: Watch) -> None:
+        self.comm, self.watch, self.mpi = comm, watch, watch.post.mpi
+        self.rank, self.size = watch.rank, watch.size
+        self.peers = [rank for rank in range(self.size) if rank != self.rank]
+        self._record, self._records = bytearray(_RECORD.size), bytearray(_RECORD.size * self.size)
+
+    def finish(self, request: Any) -> None:
+        try:
+            self.watch.wait(request.Test)
+        except BaseException:
+            self.watch.keep(request)
+            raise
+
+    def agree(self, signature: bytes, note: bytes = b"") -> list[bytes] | None:
+        self.watch.check()
+        self.watch.exchanges += 1
+        own = digest(signature) >> 1
+        if self.size > FEW_RANKS:
+            words = np.array([own, -own, len(note)], np.int64)
+            self.finish(self.comm.Iallreduce(self.mpi.IN_PLACE, words, self.mpi.MAX))
+            if words[0] != -words[1]:
+                return None
+            if words[2] == 0:
+                return [b""] * self.size
+        _RECORD.pack_into(self._record, 0, own, len(note), note)
+        self.finish(self.comm.Iallgather(self._record, self._records))
+        notes, lengths = [], []
+        for theirs, length, short in _RECORD.iter_unpack(self._records):
+            if theirs != own:
+                return None
+            notes.append(short[:length])
+            lengths.append(length)
+        if max(lengths) <= SHORT_NOTE_BYTES:
+            return notes
+        joined = np.empty(sum(lengths), np.uint8)
+        self.allgather(np.frombuffer(note, np.uint8), joined, lengths)
+        return [piece.tobytes() for piece in cut(joined, lengths)]
+
+    def swap(self, sends: Mapping[int, Array], receives: Mapping[int, Array]) -> None:
+        """Send and receive bytes, by peer. Both ends know each length."""
+        longest = max(map(len, (*sends.values(), *receives.values())), default=0)
+        for at in range(0, longest, PIECE_BYTES):
+            requests = [
+                start([data[at : at + PIECE_BYTES], self.mpi.BYTE], peer, 0)
+                for start, transfers in ((self.comm.Irecv, receives), (self.comm.Isend, sends))
+                for peer, data in transfers.items()
+                if at < len(data)
+            ]
+            try:
+                self.watch.wait(partial(self.mpi.Request.Testall, requests))
+            except BaseException:
+                self.watch.keep(requests)
+                raise
+
+    def allgather(self, src: Array, dst: Array, counts: Counts) -> None:
+        pieces = cut(dst, counts)
+        pieces[self.rank][:] = src
+        if self.size > 2 and len(dst) <= PIECE_BYTES:
+            self.finish(self.comm.Iallgatherv(self.mpi.IN_PLACE, [dst, counts, self.mpi.BYTE]))
+        else:
+            self.swap(dict.fromkeys(self.peers, src), {peer: pieces[peer] for peer in self.peers})
+
+    def broadcast(self, data: Array, root: int) -> None:
+        for at in range(0, len(data), PIECE_BYTES):
+            self.finish(self.comm.Ibcast([data[at : at + PIECE_BYTES], self.mpi.BYTE], root))

@@ -1,0 +1,116 @@
+"""Finding where the ranks of an MPI job are, and giving them the transport that suits."""
+
+import marshal
+import os
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from distops import job
+from distops._core import Presence, digest
+from distops.errors import BackendUnavailable, CollectiveTimeout, MismatchError, PeerLostError
+from distops.transport import failures, hosts
+from distops.transport.contract import Transport
+from distops.transport.mpi import Hosts, Mpi, Setting, release
+from distops.transport.mpi_post import Post
+from distops.transport.mpi_watch import Watch
+from distops.transport.mpi_wire import Wire
+from distops.transport.rendezvous import Meeting
+from distops.transport.shm import SharedMemory
+
+
+def join(comm: Any, transport: str, timeout: float, exact_order: bool) -> Transport:
+    """Return the transport for an mpi4py communicator. All its ranks call this."""
+    post = Post.of(comm, timeout)
+    post.joins += 1
+    watch = Watch(post, f"#{post.joins}", range(comm.size), timeout)
+    watch.enter("init")
+    watch.exchanges += 1
+    private, request = post.comm.Idup()
+    wire = Wire(private, watch)
+    wire.finish(request)
+
+    machine, host = _whereabouts()
+    own = marshal.dumps((job.new_nonce(), machine, host), 2)
+    notes = wire.agree(f"{transport} {exact_order}".encode(), own)
+    if notes is None:
+        release(watch, [private])
+        raise MismatchError(
+            f"this rank has transport={transport!r} and exact_order={exact_order}, but another "
+            "differs. Pass the same on all ranks."
+        )
+    nonces, machines, places = zip(*map(marshal.loads, notes), strict=True)
+    count = len(set(places))
+    if count > 1 and transport == "shm":
+        release(watch, [private])
+        raise BackendUnavailable(f"transport is 'shm', but the job has {count} hosts. Use 'auto'.")
+    crowded = machines.count(machine) > (os.cpu_count() or 1)
+    return _Choice(nonces[0], transport == "mpi", exact_order, crowded).make(wire, places)
+
+
+def _whereabouts() -> tuple[str, str]:
+    """Ranks share a host if they can reach one abstract socket as one user, whatever its name."""
+    with open("/proc/sys/kernel/random/boot_id") as file:
+        machine = file.read()
+    network, label = os.readlink("/proc/self/ns/net"), os.environ.get("DISTOPS_HOST_ID", "")
+    host = f"{machine} {network} {os.geteuid()} {label}"
+    return f"{digest(machine.encode()):x}", f"{digest(host.encode()):x}"
+
+
+class _Choice(NamedTuple):
+    """What holds for a job's transport, and for those of all its groups."""
+
+    nonce: str
+    mpi_only: bool
+    exact_order: bool
+    crowded: bool
+
+    def make(self, wire: Wire, places: Hosts) -> Transport:
+        watch, count = wire.watch, len(set(places))
+        key = f"{self.nonce}/{watch.key}"
+        if count == 1 and not self.mpi_only:
+            release(watch, [wire.comm])
+            meeting = Meeting(key, wire.rank, wire.size, watch.timeout, lambda rank: False)
+            return SharedMemory(meeting, crowded=self.crowded)
+        setting = Setting(key, places, self.form_group)
+        # Between a few lone ranks the general route moves no more bytes than the fast one.
+        if self.mpi_only or self.exact_order or count == wire.size <= hosts.FEW_HOSTS:
+            return Mpi(wire, setting)
+        return hosts.Hosts(wire, setting, crowded=self.crowded)
+
+    def form_group(
+        self, parent: Watch, members: Sequence[int], key: str, places: Hosts
+    ) -> Transport:
+        post = parent.post
+        watch = Watch(post, key, [parent.members[rank] for rank in members], parent.timeout)
+        watch.enter("group")
+        try:
+            _wait_for_members(watch, parent, members)
+        except (PeerLostError, CollectiveTimeout) as error:
+            parent.check()
+            raise failures.no_group(error, members, watch.timeout) from None
+        # This call blocks, which is safe now that all are known to be making it.
+        whole = post.comm.Get_group()
+        group = whole.Incl(watch.members)
+        comm = post.comm.Create_group(group, digest(key.encode()) % 32768)
+        group.Free()
+        whole.Free()
+        return self.make(Wire(comm, watch), places)
+
+
+def _wait_for_members(watch: Watch, parent: Watch, members: Sequence[int]) -> None:
+    """Each tells the first member that it is ready, and the first then tells them all."""
+    awaited = set(range(1, watch.size)) if watch.rank == 0 else {0}
+
+    def all_ready() -> bool:
+        watch.post.collect()
+        if awaited <= watch.ready:
+            return True
+        if gone := [rank for rank in awaited - watch.ready if parent.has_left(members[rank])]:
+            watch.fail(failures.lost(dict.fromkeys(gone, Presence.CLOSED)))
+        return False
+
+    if watch.rank != 0:
+        watch.tell(0, "ready")
+    watch.wait(all_ready)
+    for rank in awaited if watch.rank == 0 else ():
+        watch.tell(rank, "ready")
