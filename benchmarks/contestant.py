@@ -80,8 +80,12 @@ class Contestant:
 @contextmanager
 def start(entry: Entry, ranks: int, crowded: bool) -> Iterator[Contestant]:
     with ExitStack() as stack:
+        folder = Path(stack.enter_context(TemporaryDirectory()))
         # In memory, because writing a mapped file back to a disk would stall the starting line.
-        folder = Path(stack.enter_context(TemporaryDirectory(dir="/dev/shm")))
+        # Not in /dev/shm, of which each test host has its own.
+        line = os.memfd_create("starting line")
+        stack.callback(os.close, line)
+        (folder / "line").symlink_to(f"/proc/{os.getpid()}/fd/{line}")
         listener = stack.enter_context(
             socket.create_server(str(folder / "socket"), family=socket.AF_UNIX)
         )

@@ -10,6 +10,8 @@ from pathlib import Path
 
 import numpy as np
 
+from distops.launcher import mpiexec
+
 ROOT = Path(__file__).resolve().parent.parent
 HOMES = ROOT / "build" / "peers"
 
@@ -121,3 +123,8 @@ PEERS = {
         },
     ),
 }
+
+
+def peer_at_hand() -> Peer:
+    """Return the MPI that jobs started from this interpreter use."""
+    return {peer.name: peer for peer in PEERS.values()}[mpiexec.find().vendor]
