@@ -7,10 +7,13 @@ one place.
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
+from typing import Any
 
 import numpy as np
 
 from distops.arrays import Array
+from distops.dtypes import DType
 from distops.enums import ReduceOperation
 from distops.errors import CollectiveTimeout, PeerLostError
 from distops.transport import failures
@@ -27,14 +30,14 @@ FEW_HOSTS = 8
 _CHUNK_ELEMENTS = 1 << 20
 _LEADER_SECONDS = 2.0  # the extra time that a leader gets to find out who is late
 _SUM = ReduceOperation.SUM
-_WIDE = {
-    "float16": "f4",
-    "bfloat16": "f4",
-    "float32": "f4",
-    "float64": "f8",
-    "complex64": "f4",
-    "complex128": "f8",
-}
+
+
+@cache
+def _wide(dtype: DType) -> Any:
+    """Return the real dtype in which floats of `dtype` are summed, or None for other kinds."""
+    if dtype.kind in "biu":
+        return None
+    return np.dtype("f8" if dtype.name in ("float64", "complex128") else "f4")
 
 
 class Hosts(Mpi):
@@ -77,12 +80,12 @@ class Hosts(Mpi):
         return (
             op in (_SUM, ReduceOperation.AVG)
             and not self._rides_on_agreement(src)
-            and src.dtype.name in _WIDE
+            and _wide(src.dtype) is not None
         )
 
     def _sum(self, src: Array, dst: Array, op: ReduceOperation, offset: int) -> None:
         """Fill `dst` with the part of the sum that starts `offset` bytes in."""
-        wide = np.dtype(_WIDE[src.dtype.name])
+        wide = _wide(src.dtype)
         stored = wide if src.dtype.kind == "c" else src.dtype  # complex numbers add by parts
         values, results = as_bytes(src).view(stored), as_bytes(dst).view(stored)
         first = offset // stored.itemsize

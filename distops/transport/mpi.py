@@ -12,7 +12,8 @@ from distops.arrays import Array
 from distops.enums import ReduceOperation
 from distops.errors import DistopsError
 from distops.transport import failures, mpi_library, mpi_wire
-from distops.transport.contract import Counts, NoExpress, Transport
+from distops.transport.contract import Counts, Transport
+from distops.transport.mpi_express import MpiExpress
 from distops.transport.mpi_folds import Folds
 from distops.transport.mpi_watch import Watch
 from distops.transport.mpi_wire import Wire, as_bytes, cut
@@ -54,7 +55,7 @@ class Mpi:
         self._watch.timeout = seconds
 
     def express(self, gate: _core.Gate) -> Any:
-        return NoExpress()
+        return MpiExpress(self, gate)
 
     def enter(self, call: str) -> None:
         self._watch.enter(call)

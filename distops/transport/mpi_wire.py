@@ -19,6 +19,10 @@ SHORT_NOTE_BYTES = 112
 # the signatures are reduced, so that a rank's bytes do not grow with the job.
 FEW_RANKS = 32
 
+# Begins the signatures of the express route. After a disagreement its ranks come back by the
+# general route, so a general rank that meets one asks again.
+EXPRESS = b"!"
+
 _RECORD = struct.Struct(f"<QQ{SHORT_NOTE_BYTES}s")  # signature, the note's length, a short note
 
 
@@ -36,6 +40,7 @@ class Wire:
         self.rank, self.size = watch.rank, watch.size
         self.peers = [rank for rank in range(self.size) if rank != self.rank]
         self._record, self._records = bytearray(_RECORD.size), bytearray(_RECORD.size * self.size)
+        self._buffers = [self._record, self.mpi.BYTE], [self._records, self.mpi.BYTE]
 
     def finish(self, request: Any) -> None:
         try:
@@ -47,22 +52,21 @@ class Wire:
     def agree(self, signature: bytes, note: bytes = b"") -> list[bytes] | None:
         self.watch.check()
         self.watch.exchanges += 1
-        own = digest(signature) >> 1
+        own = digest(signature) >> 2 << 1 | signature.startswith(EXPRESS)
         if self.size > FEW_RANKS:
-            words = np.array([own, -own, len(note)], np.int64)
+            words = np.array([own, -own, own & 1, len(note)], np.int64)
             self.finish(self.comm.Iallreduce(self.mpi.IN_PLACE, words, self.mpi.MAX))
             if words[0] != -words[1]:
-                return None
-            if words[2] == 0:
+                return self.agree(signature, note) if words[2] > own & 1 else None
+            if words[3] == 0:
                 return [b""] * self.size
         _RECORD.pack_into(self._record, 0, own, len(note), note)
-        self.finish(self.comm.Iallgather(self._record, self._records))
-        notes, lengths = [], []
-        for theirs, length, short in _RECORD.iter_unpack(self._records):
-            if theirs != own:
-                return None
-            notes.append(short[:length])
-            lengths.append(length)
+        self.finish(self.comm.Iallgather(*self._buffers))
+        signatures, lengths, shorts = zip(*_RECORD.iter_unpack(self._records), strict=True)
+        if signatures.count(own) < self.size:
+            meets_express = not own & 1 and any(theirs & 1 for theirs in signatures)
+            return self.agree(signature, note) if meets_express else None
+        notes = [short[:length] for short, length in zip(shorts, lengths, strict=True)]
         if max(lengths) <= SHORT_NOTE_BYTES:
             return notes
         joined = np.empty(sum(lengths), np.uint8)
@@ -89,7 +93,9 @@ class Wire:
         pieces = cut(dst, counts)
         pieces[self.rank][:] = src
         if self.size > 2 and len(dst) <= PIECE_BYTES:
-            self.finish(self.comm.Iallgatherv(self.mpi.IN_PLACE, [dst, counts, self.mpi.BYTE]))
+            self.finish(
+                self.comm.Iallgatherv(self.mpi.IN_PLACE, [dst, list(counts), self.mpi.BYTE])
+            )
         else:
             self.swap(dict.fromkeys(self.peers, src), {peer: pieces[peer] for peer in self.peers})
 
