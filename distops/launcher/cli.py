@@ -8,14 +8,14 @@ from typing import Any
 
 from distops.errors import DistopsError
 from distops.launcher.ranks import check_size, check_timeout
-from distops.launcher.run import run
-from distops.launcher.settings import Settings, check_restarts
+from distops.launcher.run import Launch
+from distops.launcher.settings import Settings, check_restarts, parse_hosts
 
 _USAGE = """%(prog)s -n N [OPTIONS] (script.py | -m module) [ARGS ...]
        %(prog)s job.toml [OPTIONS] [-- ARGS ...]"""
 
 _DESCRIPTION = """\
-Run a Python program on N processes of this host, its ranks. In each,
+Run a Python program on N processes, its ranks. In each,
 distops.init() returns the job's communicator:
 
     comm = distops.init()
@@ -28,6 +28,7 @@ examples:
   distops run -n 4 train.py --epochs 10     options go before the script
   distops run -n 4 --timeout 60 train.py    find where a job is stuck
   distops run -n 4 --trace t.json train.py  find the rank that is slow
+  distops run --hosts a:4,b:4 train.py      two hosts, through mpiexec
   distops run job.toml -n 8                 options override the file
 
 a job file, whose paths are relative to it:
@@ -43,14 +44,14 @@ The exit code is that of the first rank to fail (128 + N for signal N), or that
 given to comm.abort(), or 124 after --timeout."""
 
 
-def _number(kind: type, check: Callable[[Any], object], wanted: str) -> Callable[[str], object]:
+def _checked(kind: type, check: Callable[[Any], object], wanted: str) -> Callable[[str], object]:
     def parse(text: str) -> object:
         try:
-            number = kind(text)
+            value = kind(text)
         except ValueError:
             raise argparse.ArgumentTypeError(f"{text!r} is not {wanted}") from None
         try:
-            return check(number)
+            return check(value)
         except ValueError as error:
             raise argparse.ArgumentTypeError(str(error)) from None
 
@@ -71,20 +72,20 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "-n",
         dest="ranks",
-        type=_number(int, check_size, "a whole number of ranks"),
+        type=_checked(int, check_size, "a whole number of ranks"),
         metavar="N",
         help="the number of ranks, which may exceed the number of cores",
     )
     add("-m", dest="module", action="store_true", help="run a module, as python -m does")
     add(
         "--timeout",
-        type=_number(float, check_timeout, "a number of seconds"),
+        type=_checked(float, check_timeout, "a number of seconds"),
         metavar="S",
         help="stop the job after S seconds, and show each rank's Python stack",
     )
     add(
         "--restarts",
-        type=_number(int, check_restarts, "a whole number of restarts"),
+        type=_checked(int, check_restarts, "a whole number of restarts"),
         metavar="N",
         help="start a failed job again up to N times; DISTOPS_RESTART counts from 0",
     )
@@ -103,6 +104,17 @@ def _parser() -> argparse.ArgumentParser:
         "--trace",
         metavar="FILE",
         help="write a timeline for ui.perfetto.dev, and print who kept the others waiting",
+    )
+    add(
+        "--mpi",
+        action=argparse.BooleanOptionalAction,
+        help="start the ranks with mpiexec: the one beside this Python, or else on PATH",
+    )
+    add(
+        "--hosts",
+        type=_checked(str, parse_hosts, "a list of hosts"),
+        metavar="A:N,B:N",
+        help="run N ranks on each of these hosts; implies --mpi, and needs no -n",
     )
     add("command", nargs=argparse.REMAINDER, default=[], help=argparse.SUPPRESS)
     return parser
@@ -126,14 +138,41 @@ def _settings(parser: argparse.ArgumentParser, argv: list[str]) -> Settings:
         later, arguments = _parse(parser, command[1:])
         if arguments and "--" not in command:
             raise ValueError(f"put -- before {arguments[0]!r} to pass it to the job's program")
-        fields = jobfile.load(command[0]) | fields | later
+        fields = _override(jobfile.load(command[0]), fields | later)
         command = fields["command"] + arguments
+    if hosts := fields.get("hosts"):
+        total = sum(hosts.values())
+        if fields.setdefault("ranks", total) != total:
+            raise ValueError(
+                f"the job has {fields['ranks']} ranks, but those of its hosts add up to {total}. "
+                "Give each host its number, as in a:4,b:4, and leave -n and `ranks` out."
+            )
+        if not fields.setdefault("mpi", True):
+            raise ValueError("hosts need MPI. Leave out the hosts, or --no-mpi and `mpi = false`.")
     if "ranks" not in fields:
         raise ValueError("the number of ranks is required: -n N, or `ranks = N` in a job file")
     fields["command"] = command
     settings = Settings(**fields)
+    _check_mpi(settings)
     _check_paths(settings)
     return settings
+
+
+def _override(from_file: dict[str, Any], typed: dict[str, Any]) -> dict[str, Any]:
+    if "hosts" in typed:
+        from_file.pop("ranks", None)
+        from_file.pop("mpi", None)
+    elif typed.get("mpi") is False and (hosts := from_file.pop("hosts", None)):
+        from_file.setdefault("ranks", sum(hosts.values()))
+    return from_file | typed
+
+
+def _check_mpi(settings: Settings) -> None:
+    cure = "Leave it out, or run on one host without --mpi and --hosts."
+    if settings.mpi and settings.keep_going:
+        raise ValueError(f"--keep-going cannot work under mpiexec, which ends a failed job. {cure}")
+    if settings.mpi and settings.trace is not None:
+        raise ValueError(f"--trace cannot work under mpiexec: its logs stay on each host. {cure}")
 
 
 def _check_paths(settings: Settings) -> None:
@@ -167,7 +206,11 @@ def main(argv: list[str]) -> int:
             settings = _settings(parser, argv)
         except ValueError as error:
             parser.error(str(error))
-        return run(settings)
+        if settings.mpi:
+            from distops.launcher.mpi_run import MpiLaunch  # other jobs start sooner without
+
+            return MpiLaunch(settings).run()
+        return Launch(settings).run()
     except BrokenPipeError:
         raise
     except (DistopsError, OSError) as error:  # as for a log that cannot be written

@@ -8,7 +8,7 @@ from difflib import get_close_matches
 from typing import Any
 
 from distops.launcher.ranks import check_size, check_timeout
-from distops.launcher.settings import check_restarts
+from distops.launcher.settings import check_restarts, parse_hosts
 
 
 def _text(value: object, wanted: str = "text in quotes") -> str:
@@ -46,12 +46,17 @@ def _command(value: object) -> list[str]:
     return words
 
 
+def _hosts(value: object) -> dict[str, int]:
+    entries = value if isinstance(value, list) else [value]
+    return parse_hosts(",".join(_text(entry, 'text such as "a:4,b:4"') for entry in entries))
+
+
 def _environment(table: object) -> dict[str, str]:
     if not isinstance(table, dict):
         raise TypeError(f'it must be a table such as {{ SEED = "1" }}, not {table!r}')
     variables = {}
     for name, value in table.items():
-        if name in _KEYS:
+        if name in _KEYS.keys() - _ALSO_VARIABLES:
             raise ValueError(f"{name} is a key of the job. Move it above [environment]")
         if not name or "=" in _text(name):
             raise ValueError(f"{name!r} cannot name a variable")
@@ -72,13 +77,18 @@ _KEYS: dict[str, Callable[[Any], object]] = {
     "tag_output": _flag,
     "log_dir": _path,
     "trace": _path,
+    "mpi": _flag,
+    "hosts": _hosts,
     "environment": _environment,
 }
+# Files from before these keys may use their names for variables.
+_ALSO_VARIABLES = {"mpi", "hosts"}
 # What other launchers call our keys, which spelling alone would not lead to.
 _OTHER_NAMES = {
     **dict.fromkeys(["n", "np", "size", "nproc_per_node", "world_size", "workers"], "ranks"),
     **dict.fromkeys(["script", "module", "args", "program", "cmd"], "command"),
     **dict.fromkeys(["env", "variables"], "environment"),
+    **dict.fromkeys(["nodes", "hostfile", "machines"], "hosts"),
     "retries": "restarts",
 }
 

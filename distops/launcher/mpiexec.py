@@ -1,5 +1,6 @@
 """Finding the mpiexec at hand, and saying the same thing in each MPI's dialect."""
 
+import math
 import os
 import re
 import shutil
@@ -35,7 +36,11 @@ class Mpiexec(NamedTuple):
         elif self.vendor == INTEL_MPI:
             path = [os.path.dirname(self.path), os.environ.get("PATH", os.defpath)]
             variables = {"I_MPI_PIN": "0", "PATH": os.pathsep.join(path)}  # to find its proxies
-        if hosts:
+        if hosts and self.vendor == INTEL_MPI:  # its list takes no counts, but may repeat a name
+            each = math.gcd(*hosts.values())
+            names = [name for name, count in hosts.items() for _ in range(count // each)]
+            words += ["-ppn", str(each), "-hosts", ",".join(names)]
+        elif hosts:
             slots = ",".join(f"{name}:{count}" for name, count in hosts.items())
             words += ["--host" if self.vendor == OPEN_MPI else "-hosts", slots]
         return words, variables

@@ -134,7 +134,8 @@ def _pipe(ours: ExitStack, theirs: ExitStack) -> tuple[int, int]:
 class Ranks:
     """`size` processes that run `command`. Closing kills what is left of them.
 
-    `with_notes` is for a Python command: it gives `Raised` events and stacks.
+    `with_notes` is for a Python command: it gives `Raised` events and stacks. `placed=False` is
+    for a command that starts ranks of its own: it gets no place in a job and no share of the cores.
     """
 
     def __init__(
@@ -147,6 +148,7 @@ class Ranks:
         stdin: bool = False,
         whole_lines: bool = True,
         with_notes: bool = False,
+        placed: bool = True,
         directory: str | os.PathLike[str] | None = None,
         environment: Mapping[str, str] | None = None,
     ) -> None:
@@ -192,7 +194,8 @@ class Ranks:
                 place = job.Job(nonce, rank, size)
                 variables = place.environment() | share.variables
                 variables |= {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(size)}
-                self._link.send(marshal.dumps((place.beacon(rank), variables, share.cores, ends)))
+                plan = (variables, share.cores) if placed else ({}, [])
+                self._link.send(marshal.dumps((place.beacon(rank), *plan, ends)))
             self._resources = ours.pop_all()
 
     def _connect(

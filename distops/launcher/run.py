@@ -1,7 +1,6 @@
 """`distops run`: a Python program on several ranks, from a terminal."""
 
 import signal
-import sys
 import time
 from contextlib import ExitStack
 
@@ -21,12 +20,9 @@ def signal_exit_code(sig: int) -> int:
     return 128 + sig
 
 
-def run(settings: Settings) -> int:
-    """Run the job and return its exit code. This takes over the process's signal handlers."""
-    return _Launch(settings).run()
+class Launch:
+    """A job's attempts, from the first start to the last report."""
 
-
-class _Launch:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._console = Console(settings.ranks, settings.tag_output, settings.log_dir)
@@ -36,6 +32,7 @@ class _Launch:
         self._told: set[int] = set()  # the ranks whose failure was reported as it happened
 
     def run(self) -> int:
+        """Run the job and return its exit code. This takes over the process's signal handlers."""
         for sig in _FORWARDED:
             if signal.getsignal(sig) != signal.SIG_IGN:  # as under nohup
                 signal.signal(sig, self._forward)
@@ -69,9 +66,8 @@ class _Launch:
                 folder = cleanup.enter_context(TemporaryDirectory(prefix="distops-trace-"))
                 environment["DISTOPS_TRACE"] = folder
                 cleanup.callback(self._merge_trace, folder, settings.trace)
-            end_of_options = [] if settings.command[0] == "-m" else ["--"]
             with Ranks(
-                [sys.executable, *end_of_options, *settings.command],
+                settings.program,
                 settings.ranks,
                 self._console.take,
                 whole_lines=False,
@@ -80,12 +76,16 @@ class _Launch:
                 directory=settings.directory,
                 environment=environment,
             ) as ranks:
-                job = Supervisor(ranks, self._deadline - time.monotonic(), settings.keep_going)
-                self._job = job
-                if self._signals:  # it came while the ranks were starting
-                    job.stop(self._signals[0])
+                job = self._supervise(ranks)
                 self._follow(job, ranks)
         return job, ranks
+
+    def _supervise(self, ranks: Ranks) -> Supervisor:
+        job = Supervisor(ranks, self._deadline - time.monotonic(), self._settings.keep_going)
+        self._job = job
+        if self._signals:  # it came while the ranks were starting
+            job.stop(self._signals[0])
+        return job
 
     def _follow(self, job: Supervisor, ranks: Ranks) -> None:
         self._told.clear()

@@ -1,8 +1,12 @@
 """What `distops run` is asked to do, by flags or by a job file."""
 
 import math
+import re
+import sys
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
+
+from distops.launcher.ranks import check_size
 
 
 class Settings(NamedTuple):
@@ -16,6 +20,14 @@ class Settings(NamedTuple):
     trace: str | None = None
     environment: Mapping[str, str] = {}
     directory: str | None = None  # where the ranks run
+    mpi: bool = False
+    hosts: Mapping[str, int] | None = None  # each one's number of ranks
+
+    @property
+    def program(self) -> list[str]:
+        """The whole command of a rank."""
+        end_of_options = [] if self.command[0] == "-m" else ["--"]
+        return [sys.executable, *end_of_options, *self.command]
 
 
 def check_restarts(count: int) -> int:
@@ -24,3 +36,15 @@ def check_restarts(count: int) -> int:
     if count < 0:
         raise ValueError(f"restarts must be 0 or more, not {count}")
     return count
+
+
+def parse_hosts(text: str) -> dict[str, int]:
+    """Read "a:4,b:4". A name alone stands for one rank."""
+    hosts = {}
+    for entry in map(str.strip, text.split(",")):
+        if not (match := re.fullmatch(r"(\w[\w.@-]*)(?::(\d+))?", entry, re.ASCII)):
+            raise ValueError(f"{entry!r} is not a host and its number of ranks. Write a:4,b:4")
+        if match[1] in hosts:
+            raise ValueError(f"{match[1]} is named twice. Name it once, with all of its ranks")
+        hosts[match[1]] = check_size(int(match[2] or 1))
+    return hosts
