@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from distops.errors import DistopsError
 from distops.testing import marks, verdict
 from distops.testing.messages import Task, Warned, address_of
 from distops.testing.pool import Pool
@@ -17,22 +18,27 @@ _NAME_LENGTH = 30  # of a test's name in its temporary directory, as in pytest
 
 
 def _successors(items: list[pytest.Item]) -> dict[pytest.Item, pytest.Item]:
-    """Map each test to the next that runs on as many ranks."""
-    by_size = defaultdict(list)
+    """Map each test to the next that runs in the same ranks."""
+    by_crew = defaultdict(list)
     for item in filter(marks.needs_ranks, items):
         with suppress(TypeError, ValueError):  # reported when its turn comes
-            size = marks.settings(item).size
-            by_size[size].append(item)
-    return dict(pair for tests in by_size.values() for pair in itertools.pairwise(tests))
+            crew = marks.settings(item).crew
+            by_crew[crew].append(item)
+    return dict(pair for tests in by_crew.values() for pair in itertools.pairwise(tests))
+
+
+def _refusal(item: pytest.Item, error: Exception) -> list[pytest.TestReport]:
+    reason = f"{type(error).__name__}: {error}"
+    return [verdict.new_report(item, "setup", reason), verdict.new_report(item, "teardown")]
 
 
 class Dispatcher:
-    """Keeps a pool of ranks for each size, from the first test that needs it to the last."""
+    """Keeps a pool of ranks for each crew, from the first test that needs it to the last."""
 
     def __init__(self, session: pytest.Session) -> None:
         self._config = session.config
         self._successors = _successors(session.items)
-        self._pools: dict[int, Pool] = {}
+        self._pools: dict[marks.Crew, Pool] = {}
         factory: pytest.TempPathFactory = session.config._tmp_path_factory  # type: ignore[attr-defined]
         self._temporary = factory.mktemp("ranks")
         self._numbers = itertools.count()
@@ -43,10 +49,7 @@ class Dispatcher:
         try:
             settings = marks.settings(item)
         except (TypeError, ValueError) as error:
-            reports = [
-                verdict.new_report(item, "setup", f"{type(error).__name__}: {error}"),
-                verdict.new_report(item, "teardown"),
-            ]
+            reports = _refusal(item, error)
         else:
             reports = self._run_on_ranks(item, settings)
         # Earlier tests of this process left their wider fixtures standing for this one.
@@ -61,20 +64,23 @@ class Dispatcher:
         hook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
 
     def _run_on_ranks(self, item: pytest.Item, settings: marks.Settings) -> list[pytest.TestReport]:
-        size = settings.size
-        losses = self._pools[size].prepare() if size in self._pools else []
+        crew = settings.crew
+        losses = self._pools[crew].prepare() if crew in self._pools else []
         if losses:
-            self._pools.pop(size).close()
-        if size not in self._pools:
-            self._pools[size] = Pool(self._config, size, self._temporary)
+            self._pools.pop(crew).close()
+        if crew not in self._pools:
+            try:
+                self._pools[crew] = Pool(self._config, crew, self._temporary)
+            except DistopsError as error:
+                return _refusal(item, error)
         successor = self._successors.get(item)
         following = address_of(successor) if successor else None
-        record = self._pools[size].run(
+        record = self._pools[crew].run(
             Task(address_of(item), following, settings, self._name_tmp_path(item))
         )
         reports = verdict.reports(item, record, settings.timeout)
         if following is None or not record.is_intact() or any(report.failed for report in reports):
-            self._pools.pop(size).close()
+            self._pools.pop(crew).close()
         line = (item.location[1] or 0) + 1
         overruled = verdict.overruled(record, settings.timeout)
         notes = [Warned(text, UserWarning, str(item.path), line) for text in losses + overruled]

@@ -1,5 +1,6 @@
 """Reading the `ranks` mark: which tests run on ranks, and on how many."""
 
+import os
 from typing import Any, NamedTuple
 
 import pytest
@@ -16,10 +17,23 @@ _DEFAULT_OPTIONS: dict[str, Any] = {"timeout": 60.0, "transport": "auto"}
 _SIZE_PARAMETER = "_distops_size"
 
 
+class Crew(NamedTuple):
+    """What tests must have in common to run in the same ranks."""
+
+    size: int
+    under_mpi: bool
+
+
 class Settings(NamedTuple):
     size: int
     timeout: float
     transport: str
+
+    @property
+    def crew(self) -> Crew:
+        is_auto = self.transport == "auto"
+        transport = os.environ.get("DISTOPS_TRANSPORT") if is_auto else self.transport
+        return Crew(self.size, transport == "mpi")
 
 
 def needs_ranks(item: pytest.Item) -> bool:

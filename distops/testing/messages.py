@@ -17,6 +17,7 @@ class Invocation(NamedTuple):
 
     arguments: list[str]
     temporary: Path  # holds each rank's own base directory
+    exits_when_told: bool  # after its session, a rank sends `None` and waits for the same back
 
 
 class Address(NamedTuple):

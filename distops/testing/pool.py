@@ -6,6 +6,7 @@ import pickle
 import signal
 import tempfile
 import time
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,8 @@ import pytest
 from distops.launcher import channel, output
 from distops.launcher.ranks import GRACE_SECONDS, Exited, Message, Ranks
 from distops.testing import messages
+from distops.testing.marks import Crew
+from distops.testing.mpi_ranks import MpiRanks
 from distops.testing.verdict import Record
 
 _EXIT_SECONDS = 10.0  # for teardown and exit handlers, once the ranks are told to end
@@ -20,22 +23,25 @@ _STACK_SECONDS = 0.2  # for ranks to print their stacks
 
 
 class Pool:
-    def __init__(self, config: pytest.Config, size: int, temporary: Path) -> None:
+    def __init__(self, config: pytest.Config, crew: Crew, temporary: Path) -> None:
         self._config = config
-        self._size = size
+        self._size = size = crew.size
+        self._under_mpi = crew.under_mpi
         self._record = Record(size)
         self._busy: set[int] = set()
         self._last_test = ""
-        self._ranks = Ranks(
-            channel.command_for("distops.testing.worker"),
-            size,
-            self._take_output,
-            channels=True,
-            directory=config.invocation_params.dir,
-        )
+        self._ranks: Ranks | MpiRanks
+        directory = config.invocation_params.dir
+        if crew.under_mpi:
+            self._ranks = MpiRanks(size, self._take_output, directory)
+        else:
+            command = channel.command_for("distops.testing.worker")
+            self._ranks = Ranks(
+                command, size, self._take_output, channels=True, directory=directory
+            )
         own = Path(tempfile.mkdtemp(prefix=f"{size}ranks-", dir=temporary))
         arguments = list(map(os.fspath, config.invocation_params.args))
-        self._ranks.send(pickle.dumps(messages.Invocation(arguments, own)))
+        self._ranks.send(pickle.dumps(messages.Invocation(arguments, own, crew.under_mpi)))
 
     def _take_output(self, rank: int, stream: int, lines: bytes) -> None:
         if self._record.unfinished and rank not in self._record.unfinished:
@@ -107,9 +113,25 @@ class Pool:
 
     def close(self) -> None:
         """End the ranks, letting them tear down their fixtures if they can."""
-        with self._ranks:
+        with closing(self._ranks):
             self._ranks.send(pickle.dumps(None))
             if self._busy:
                 self._ranks.stop()
                 self._ranks.signal(signal.SIGINT, self._busy)  # the rest are tearing down
+            if self._under_mpi:
+                self._release_together()
+            else:
+                self._wait(_EXIT_SECONDS)
+
+    def _release_together(self) -> None:
+        """Let none exit before all have torn down, since a rank that aborts MPI ends them all."""
+        deadline = time.monotonic() + _EXIT_SECONDS
+        done = set(self._record.struck)
+        while self._ranks.running - done and (left := deadline - time.monotonic()) > 0:
+            for event in self._ranks.poll(left):
+                if isinstance(event, Message) and pickle.loads(event.body) is None:
+                    done.add(event.rank)
+        # Finalising MPI waits for every rank, so there is no point once one has gone.
+        if len(self._ranks.running - self._record.struck) == self._size:
+            self._ranks.send(pickle.dumps(None))
             self._wait(_EXIT_SECONDS)

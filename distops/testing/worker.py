@@ -248,5 +248,8 @@ def main() -> None:
     invocation: Invocation = pickle.loads(launcher.receive())
     tests = _Collection()
     code = pytest.main(invocation.arguments, [tests, _Worker(launcher, invocation, tests)])
+    if invocation.exits_when_told:
+        launcher.send(pickle.dumps(None))
+        launcher.receive()
     launcher.close()
     sys.exit(code)

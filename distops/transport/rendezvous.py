@@ -7,13 +7,13 @@ no file, and nothing left after `kill -9`.
 import os
 import select
 import socket
-import struct
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import NamedTuple
 
 from distops._core import Channel, Fault, Presence, digest, segment_bytes
+from distops.credentials import is_same_user
 from distops.transport import failures
 
 _TICK = 0.02  # seconds between looks for lost members
@@ -70,7 +70,7 @@ class Meeting(NamedTuple):
             channel.enter("")  # a sign of life, for the members that are already in
             if poller.poll(_TICK * 1000):
                 with listener.accept()[0] as visitor, suppress(ConnectionError, TimeoutError):
-                    if _same_user(visitor):
+                    if is_same_user(visitor):
                         visitor.settimeout(_TICK)
                         socket.send_fds(visitor, [b"!"], [fd], socket.MSG_NOSIGNAL)
                         visitor.recv(1)  # it hangs up once it has attached
@@ -84,7 +84,7 @@ class Meeting(NamedTuple):
         pause = _TICK / 256
         while True:
             with socket.socket(socket.AF_UNIX) as host:
-                if host.connect_ex(self._address) == 0 and _same_user(host):
+                if host.connect_ex(self._address) == 0 and is_same_user(host):
                     for fd in self._receive(host, deadline):
                         try:
                             return self._attach(fd)
@@ -110,10 +110,3 @@ class Meeting(NamedTuple):
             raise failures.lost(dict.fromkeys(lost, Presence.EXPECTED))
         if time.monotonic() > deadline:
             raise failures.timed_out([0], self.timeout)
-
-
-def _same_user(connection: socket.socket) -> bool:
-    """Abstract sockets have no permissions, so anybody on the host can bind or reach one."""
-    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-    _, user, _ = struct.unpack("iII", credentials)
-    return bool(user == os.geteuid())
