@@ -1,9 +1,15 @@
 import sys
+from contextvars import ContextVar
 from types import FrameType
+
+# Set in the thread that runs a submitted call, whose own frames say nothing of the user's code.
+submitted_at: ContextVar[str] = ContextVar("submitted_at", default="")
 
 
 def call_site() -> str:
-    """Return "file:line" of the nearest frame outside distops."""
+    """Return "file:line" of the nearest frame outside distops, or of the `submit` being run."""
+    if site := submitted_at.get():
+        return site
     frame: FrameType = sys._getframe(1)
     while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == "distops":
         frame = frame.f_back

@@ -2,19 +2,23 @@
 
 import os
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from numbers import Real
-from typing import Any, NoReturn, Self
-
-import numpy as np
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 from distops import job
 from distops._core import Gate
 from distops.arrays import as_int
-from distops.comm import departure, extreme, moves, reductions
-from distops.comm.call import Call, Deliver, as_rank
+from distops.comm import departure, extreme, groups, moves, reductions
+from distops.comm.background import Background
+from distops.comm.call import Call, Deliver
+from distops.comm.transfers import Transfers
 from distops.enums import ReduceExtremeOperation, ReduceOperation
 from distops.errors import CollectiveTimeout, DistopsError, PeerLostError, in_call, name_ranks
 from distops.transport.contract import NoExpress, Transport
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future
 
 Op = ReduceOperation | str
 Counts = Sequence[int] | None
@@ -35,6 +39,9 @@ class Communicator:
         self._world_ranks = tuple(world_ranks)
         self._gate = Gate()
         self._express = transport.express(self._gate)
+        self._attribute = partial(attribute, rank=self._rank, world_ranks=self._world_ranks)
+        self._transfers: Transfers | None = Transfers(transport)
+        self._background = Background(self._gate, self._attribute)
         self._id = transport.key
         self._successor: Communicator | None = None  # what shrink() made of it
         departure.enrol(self)
@@ -163,15 +170,42 @@ class Communicator:
         """Return every rank's object in rank order. They travel pickled."""
         return list(self._general(moves.allgather_object, obj))
 
+    def send(self, x: Any, dst: int | None, *, tag: int = 0) -> None:
+        """Send an array or a number to rank `dst`. This may wait for its `recv`."""
+        self._transfer("send", x, dst, None, tag, None)
+
+    def recv(self, src: int | None, *, tag: int = 0, out: Any = None) -> Any:
+        """Return the next array or number that rank `src` sent with this `tag`."""
+        return self._transfer("recv", None, None, src, tag, out)
+
+    def sendrecv(
+        self, x: Any, dst: int | None, src: int | None, *, tag: int = 0, out: Any = None
+    ) -> Any:
+        """Send and receive at once, so that a ring of ranks cannot deadlock."""
+        return self._transfer("sendrecv", x, dst, src, tag, out)
+
+    def submit(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "Future[Any]":
+        """Run a bound method, such as `comm.allreduce`, in the background.
+
+        Leave its arrays alone until the future is done. Collectives run in the order they were
+        made, blocking ones included. Sends and receives progress independently.
+        """
+        try:
+            return self._background.submit(self, self._open_transfers(), method, args, kwargs)
+        except Exception as error:
+            raise in_call(error, "submit", self._rank) from None
+
+    def split(self, color: int | None, key: int = 0) -> "Communicator | None":
+        """Return a communicator of the ranks that pass this `color`, in the order of their keys.
+
+        Every rank calls this. A `color` of None gives None.
+        """
+        members = self._general(groups.split, color, key)
+        return None if members is None else self._subgroup("split", members)
+
     def group(self, ranks: Iterable[int]) -> "Communicator":
         """Return a communicator of `ranks`, numbered in that order. Only they call this."""
-        try:
-            members = self._as_members(ranks)
-            transport = self._open().subgroup(members)
-        except Exception as error:
-            attribute(error, "group", self._rank, self._world_ranks)
-            raise
-        return Communicator(transport, (self._world_ranks[rank] for rank in members))
+        return self._subgroup("group", ranks)
 
     def shrink(self) -> "Communicator":
         """After a PeerLostError, return a communicator of the survivors in their old order.
@@ -180,9 +214,10 @@ class Communicator:
         returns the new one.
         """
         try:
+            self._await_turn()
             transport, members = self._open().shrink()
         except Exception as error:
-            attribute(error, "shrink", self._rank, self._world_ranks)
+            self._attribute(error, "shrink")
             raise
         self._successor = Communicator(transport, (self._world_ranks[rank] for rank in members))
         self.close()
@@ -201,16 +236,20 @@ class Communicator:
         departure.abort(code, self._transport)
 
     def close(self) -> None:
-        """Leave the communicator, without waiting for any peer. Closing twice does nothing."""
-        transport, self._transport, self._express = self._transport, None, NoExpress()
-        if transport is not None:
-            transport.close()
+        """Wait for submitted calls, and leave the communicator. Closing twice does nothing."""
+        try:
+            self._background.finish()
+        finally:
+            self._drop()
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self.close()
+    def __exit__(self, kind: type[BaseException] | None, *exception: object) -> None:
+        if kind is None:
+            self.close()
+        else:
+            self._drop()
 
     def __repr__(self) -> str:
         state = "closed" if self.closed else self._name
@@ -221,12 +260,51 @@ class Communicator:
 
     def _open(self) -> Transport:
         if self._transport is None:
-            raise DistopsError("the communicator is closed. distops.init() gives a new one.")
+            raise _closed()
         return self._transport
+
+    def _open_transfers(self) -> Transfers:
+        if self._transfers is None:
+            raise _closed()
+        return self._transfers
+
+    def _drop(self) -> None:
+        """Close without waiting for any peer. Submitted calls that are unfinished fail."""
+        if (transport := self._transport) is not None:
+            self._background.stop(transport.abandon)
+            self._transport, self._transfers, self._express = None, None, NoExpress()
+            transport.close()
+
+    def _await_turn(self) -> None:
+        """Let the collectives that were submitted earlier run first."""
+        if self._gate.reserved_for:
+            try:
+                self._background.finish_collectives()
+            except BaseException:
+                self._open().abandon()
+                raise
+
+    def _subgroup(self, call: str, ranks: Iterable[int]) -> "Communicator":
+        try:
+            members = groups.as_members(ranks, self._rank, self._size)
+            self._await_turn()
+            transport = self._open().subgroup(members)
+        except Exception as error:
+            self._attribute(error, call)
+            raise
+        return Communicator(transport, (self._world_ranks[rank] for rank in members))
+
+    def _transfer(self, call: str, x: Any, dst: Any, src: Any, tag: Any, out: Any) -> Any:
+        try:
+            return self._open_transfers().run(call, x, dst, src, tag, out)
+        except Exception as error:
+            self._attribute(error, call)
+            raise
 
     def _general(self, collective: Callable[..., Deliver], *arguments: Any, name: str = "") -> Any:
         name = name or collective.__name__
         try:
+            self._await_turn()
             call = Call(self._open(), name)
             if not self._gate.enter():
                 raise DistopsError(
@@ -238,7 +316,7 @@ class Communicator:
             finally:
                 self._gate.leave()
         except Exception as error:
-            attribute(error, name, self._rank, self._world_ranks)
+            self._attribute(error, name)
             raise
 
     def _refuse(self, call: str, error: Exception) -> NoReturn:
@@ -250,15 +328,9 @@ class Communicator:
         self._general(fail, name=call)
         raise error
 
-    def _as_members(self, ranks: Iterable[int]) -> list[int]:
-        if not np.iterable(ranks):
-            raise TypeError(f"ranks is {ranks!r}. Pass a list of this communicator's ranks.")
-        members = [as_rank(rank, self._size, f"ranks[{at}]") for at, rank in enumerate(ranks)]
-        if len(set(members)) < len(members):
-            raise ValueError(f"ranks {members} names a rank twice. List each member once.")
-        if self._rank not in members:
-            raise ValueError(f"ranks {members} leaves this rank out. Only members call group().")
-        return members
+
+def _closed() -> DistopsError:
+    return DistopsError("the communicator is closed. distops.init() gives a new one.")
 
 
 def attribute(error: Exception, call: str, rank: int, world_ranks: Sequence[int]) -> None:

@@ -15,7 +15,7 @@ from distops.transport.contract import Transport
 
 
 class _Closable(Protocol):
-    def close(self) -> None: ...
+    def _drop(self) -> None: ...
 
 
 _GRACE_SECONDS = 1.0  # for the peers to raise and clean up
@@ -31,7 +31,7 @@ def enrol(comm: _Closable) -> None:
 
 def close_all() -> None:
     for comm in list(enrolled):
-        comm.close()
+        comm._drop()
 
 
 @cache

@@ -10,14 +10,14 @@ import os
 import struct
 import threading
 from collections.abc import Callable, Hashable
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 from time import monotonic_ns
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from distops import job
 from distops.comm.callsite import call_site
-from distops.comm.intercept import intercept
+from distops.comm.intercept import Intercepted, intercept
 
 if TYPE_CHECKING:
     from distops.comm.communicator import Communicator
@@ -52,7 +52,7 @@ def attach(comm: "Communicator") -> None:
     tracer = _Tracer(comm, _writer(os.environ["DISTOPS_TRACE"], os.getpid()))
     intercept(comm, tracer.around)
     # A refusal meets a collective of the peers, so it has a place in the order of calls.
-    vars(comm)["_refuse"] = partial(tracer.around, "refusal", comm._refuse)
+    vars(comm)["_refuse"] = Intercepted(comm, tracer.around, "refusal", comm._refuse)
 
 
 class _Writer:

@@ -1,6 +1,6 @@
 """What the communicator needs from a way of moving bytes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from distops._core import Gate
@@ -8,6 +8,36 @@ from distops.arrays import Array
 from distops.enums import ReduceOperation
 
 Counts = Sequence[int]
+
+
+class Mailbox(Protocol):
+    """Carries letters to other ranks, in order for each pair and apart from the collectives.
+
+    `send`, `open` and `receive` move what they can and never wait. One thread at a time calls them,
+    and repeats a call until it succeeds before it makes the next for that peer and direction.
+    """
+
+    def send(self, dst: int, label: bytes, data: Array, /) -> bool:
+        """Return whether the letter has left, so that `data` may change."""
+
+    def open(self, src: int, /) -> bytes | None:
+        """Return the label of the next letter, once it has come."""
+
+    def receive(self, src: int, data: Array, /) -> bool:
+        """Return whether `data`, which has the size of the opened letter's, is filled."""
+
+    def check(self) -> None:
+        """Raise PeerLostError or CollectiveTimeout if the transport is broken."""
+
+    def check_threads(self) -> None:
+        """Raise DistopsError unless several threads may use the transport at once."""
+
+    def wait(self, done: Callable[[], bool], peers: Callable[[], list[int]]) -> None:
+        """Call `done` whenever letters may be able to move, until it is true.
+
+        Raise as `check` does, after breaking the transport if the timeout passes or one of the
+        ranks still awaited, which `peers` gives, is lost. Any number of threads may wait.
+        """
 
 
 class Transport(Protocol):
@@ -28,6 +58,9 @@ class Transport(Protocol):
 
     def express(self, gate: Gate) -> Any:
         """Return a shortcut for whole collectives, with the methods of `NoExpress`."""
+
+    def mailbox(self) -> Mailbox:
+        """Every member calls this once, straight after the transport is made."""
 
     def enter(self, call: str) -> None:
         """Record that a call begins, for the report of a timeout."""

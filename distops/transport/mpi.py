@@ -15,6 +15,7 @@ from distops.transport import failures, mpi_library, mpi_wire
 from distops.transport.contract import Counts, Transport
 from distops.transport.mpi_express import MpiExpress
 from distops.transport.mpi_folds import Folds
+from distops.transport.mpi_mailbox import MpiMailbox
 from distops.transport.mpi_watch import Watch
 from distops.transport.mpi_wire import Wire, as_bytes, cut
 
@@ -56,6 +57,9 @@ class Mpi:
 
     def express(self, gate: _core.Gate) -> Any:
         return MpiExpress(self, gate)
+
+    def mailbox(self) -> MpiMailbox:
+        return MpiMailbox(self._transfers, self._watch)
 
     def enter(self, call: str) -> None:
         self._watch.enter(call)

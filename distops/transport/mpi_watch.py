@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from distops._core import Presence
-from distops.errors import CollectiveTimeout, DistopsError, PeerLostError
+from distops.errors import CollectiveTimeout, PeerLostError
 from distops.transport import failures, mpi_library
 from distops.transport.mpi_post import Post
 
@@ -43,11 +43,7 @@ class Watch:
         post.listen(key, self._read)
 
     def enter(self, call: str) -> None:
-        if not mpi_library.is_running():
-            raise DistopsError(
-                "MPI has been finalised, or this process is a forked child of the rank. Make the "
-                "call in the rank, before MPI.Finalize()."
-            )
+        mpi_library.check_running()
         self._call, self._called_at = call, time.monotonic()
         if self._called_at > self._collected_at + _COLLECT_SECONDS:
             self._collect()

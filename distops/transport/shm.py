@@ -15,6 +15,7 @@ from distops.errors import CollectiveTimeout, DistopsError, PeerLostError
 from distops.transport import failures, survivors
 from distops.transport.contract import Counts
 from distops.transport.rendezvous import Meeting
+from distops.transport.shm_mailbox import ShmMailbox
 
 _EXPRESS_OPS = spellings(ReduceOperation, but=ReduceOperation.NONE)
 
@@ -48,6 +49,9 @@ class SharedMemory:
 
     def express(self, gate: Gate) -> Express:
         return Express(self._channel, gate, _EXPRESS_OPS)
+
+    def mailbox(self) -> ShmMailbox:
+        return ShmMailbox(self._channel, self._failure)
 
     def enter(self, call: str) -> None:
         self._channel.enter(call)

@@ -16,6 +16,7 @@ namespace distops::python {
 namespace nb = nanobind;
 
 void bind_channel(nb::module_& module);
+void bind_mailbox(nb::module_& module);
 void bind_express(nb::module_& module);
 void bind_reduce(nb::module_& module);
 void bind_elementwise(nb::module_& module);

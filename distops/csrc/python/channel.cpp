@@ -7,6 +7,7 @@
 
 #include "float_mode.h"
 #include "python/caller.h"
+#include "python/pieces.h"
 #include "shm/move.h"
 #include "shm/reductions.h"
 #include "shm/tuning.h"
@@ -27,15 +28,6 @@ uint64_t hashed(const nb::bytes& text) {
     signature.add(word);
   }
   return signature.on(Route::General);
-}
-
-Piece bytes_of(nb::handle object) {
-  if (object.is_none()) return {};
-  auto* array = reinterpret_cast<PyArrayObject*>(object.ptr());
-  if (!PyArray_Check(object.ptr()) || !PyArray_IS_C_CONTIGUOUS(array)) {
-    throw std::logic_error("the transport was given something other than a contiguous array");
-  }
-  return {PyArray_BYTES(array), static_cast<size_t>(PyArray_NBYTES(array))};
 }
 
 // None is cut into empty pieces.
@@ -146,6 +138,7 @@ void bind_channel(nb::module_& module) {
       .def(nb::init<int, int, int>())
       .def_rw("timeout", &Channel::timeout)
       .def_rw("crowded", &Channel::crowded)
+      .def("usable", &Channel::usable)
       .def("fail", &Channel::fail)
       .def("failure", &Channel::failure)
       .def("presence", &Channel::presence)

@@ -19,7 +19,13 @@ using namespace shm;
 // Keeps a second thread out of a communicator's collectives. The GIL guards it.
 struct Gate {
   bool held = false;
-  bool enter() { return !std::exchange(held, true); }
+  // While submitted collectives are queued, the thread that runs them. Otherwise 0.
+  unsigned long reserved_for = 0;
+
+  bool enter() {
+    if (reserved_for && reserved_for != PyThread_get_thread_ident()) return false;
+    return !std::exchange(held, true);
+  }
   void leave() { held = false; }
 };
 
@@ -397,6 +403,7 @@ void bind(nb::class_<Express>& type, const char* name,
 void bind_express(nb::module_& module) {
   nb::class_<Gate>(module, "Gate")
       .def(nb::init<>())
+      .def_rw("reserved_for", &Gate::reserved_for)
       .def("enter", &Gate::enter)
       .def("leave", &Gate::leave);
 

@@ -1,7 +1,6 @@
 #include "shm/channel.h"
 
 #include <linux/futex.h>
-#include <sched.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -10,21 +9,10 @@
 #include <climits>
 #include <cstring>
 
+#include "shm/spin.h"
+
 namespace distops::shm {
 namespace {
-
-using Clock = std::chrono::steady_clock;
-using namespace std::chrono_literals;
-
-// A wake-up costs tens of microseconds, so a rank with a core of its own polls for much longer.
-constexpr auto kPollFor = 1ms;
-// After this it yields between polls, in case the peer is queued on the same core.
-constexpr auto kPollWithoutYieldFor = 20us;
-constexpr int kPollsPerClockReading = 32;
-// On a crowded host, handing the core to the next rank is cheaper than sleeping and being woken.
-constexpr int kCrowdedYields = 16;
-// How often a sleeper looks for dead peers, signals and the deadline.
-constexpr timespec kTick{0, 20'000'000};
 
 // A transfer that never has to sleep looks for signals this often. Each look takes the GIL.
 constexpr double kAskEverySeconds = 0.05;
@@ -35,14 +23,6 @@ double coarse_seconds() {
   timespec now;
   clock_gettime(CLOCK_MONOTONIC_COARSE, &now);
   return static_cast<double>(now.tv_sec) + static_cast<double>(now.tv_nsec) * 1e-9;
-}
-
-void relax() {
-#ifdef __x86_64__
-  __builtin_ia32_pause();
-#else
-  asm volatile("isb");
-#endif
 }
 
 }  // namespace
@@ -88,7 +68,7 @@ Status Channel::step(Caller& caller) {
   ++step_;
   awaited_ = 0;
   posted(rank_).step.store(step_, std::memory_order_release);
-  if (!spin(caller)) {
+  if (!spin(crowded, caller, [this] { return all_arrived(); })) {
     if (Status status = sleep(caller); status != Status::Ok) return status;
   }
   // Nobody can go on before all have arrived, so only then is there anybody to wake.
@@ -115,33 +95,6 @@ bool Channel::stops(Caller& caller) {
 bool Channel::all_arrived() {
   while (awaited_ < size_ && arrived(awaited_)) ++awaited_;
   return awaited_ == size_;
-}
-
-bool Channel::spin(Caller& caller) {
-  if (crowded) {
-    for (int turn = 0; turn < kCrowdedYields; ++turn) {
-      if (all_arrived()) return true;
-      caller.before_long_work();
-      sched_yield();
-    }
-    return false;
-  }
-  const auto poll = [this] {
-    for (int turn = 0; turn < kPollsPerClockReading; ++turn) {
-      if (all_arrived()) return true;
-      relax();
-    }
-    return false;
-  };
-  if (poll()) return true;
-  caller.before_long_work();
-  const Clock::time_point start = Clock::now();
-  while (!poll()) {
-    const Clock::duration waited = Clock::now() - start;
-    if (waited > kPollFor) return false;
-    if (waited > kPollWithoutYieldFor) sched_yield();
-  }
-  return true;
 }
 
 Status Channel::sleep(Caller& caller) {
@@ -196,7 +149,9 @@ std::vector<int> Channel::ranks_where(Test test) const {
 }
 
 void Channel::fail(Fault fault, const std::vector<int>& culprits) {
-  if (!usable()) return;
+  if (inherited_by_fork()) return;
+  const std::lock_guard lock(failing_);
+  if (broken()) return;
   // Written to this rank's own seat first, so that dying half-way leaves no torn record.
   Seat& seat = segment_.seat(rank_);
   seat.fault = fault;

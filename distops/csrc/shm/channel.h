@@ -2,6 +2,7 @@
 // slot, posts it and waits until every rank has posted; then it may read all the slots.
 #pragma once
 
+#include <mutex>
 #include <optional>
 #include <string>
 #include <vector>
@@ -66,6 +67,7 @@ class Channel {
 
   int rank() const { return rank_; }
   int size() const { return size_; }
+  const Segment& segment() const { return segment_; }
   Slot& next() const { return segment_.slot(rank_, step_ + 1); }
   Slot& posted(int rank) const { return segment_.slot(rank, step_); }
 
@@ -103,7 +105,6 @@ class Channel {
   bool all_arrived();
   bool time_to_ask();
   bool stops(Caller& caller);
-  bool spin(Caller& caller);
   Status sleep(Caller& caller);
   std::vector<int> to_blame(const std::vector<int>& late) const;
   void wake(uint64_t step);
@@ -113,6 +114,7 @@ class Channel {
   const int rank_, size_;
   Segment segment_;
   Lifeline lifeline_;
+  std::mutex failing_;  // a collective and a transfer may fail at once
   uint64_t step_ = 0;
   uint64_t first_step_ = 0;  // of the current collective
   double asked_at_ = 0;

@@ -6,7 +6,7 @@
 
 namespace distops::shm {
 
-Segment::Segment(int fd, int size) : bytes_(bytes(size)) {
+Segment::Segment(int fd, int size) : size_(size), bytes_(bytes(size)) {
   void* base = mmap(nullptr, bytes_, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
   if (base == MAP_FAILED) {
     throw std::system_error(errno, std::generic_category(), "mapping the shared segment");

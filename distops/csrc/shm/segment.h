@@ -1,11 +1,14 @@
-// The memory that the members of a communicator share: a Header, a Seat for each rank, and two
-// Slots for each rank. It starts as zeros, and only the pages in use are ever allocated.
+// The memory that the members of a communicator share: a Header, a Seat and two Slots for each
+// rank, and a Ring for each ordered pair. It starts as zeros, and only the pages in use are ever
+// allocated.
 #pragma once
 
 #include <pthread.h>
 
+#include <algorithm>
 #include <array>
 #include <atomic>
+#include <bit>
 #include <bitset>
 #include <cstddef>
 #include <cstdint>
@@ -30,6 +33,12 @@ struct alignas(kPage) Header {
   alignas(kLinePair) std::atomic<uint32_t> sleeping[2];
 };
 
+// Tells a rank that one of its rings has moved.
+struct alignas(kLinePair) Bell {
+  std::atomic<uint32_t> chimes;  // a futex
+  std::atomic<uint32_t> sleepers;
+};
+
 struct alignas(kLinePair) Seat {
   pthread_mutex_t lifeline;
   std::atomic<Presence> presence;
@@ -42,6 +51,7 @@ struct alignas(kLinePair) Seat {
   // The name of its latest call and when that began. Peers read them only after a timeout.
   alignas(kLinePair) std::atomic<uint64_t> call[sizeof(CallName) / 8];
   std::atomic<double> called_at;
+  Bell bell;
 };
 
 // What a rank says of its call beside the data.
@@ -63,12 +73,26 @@ struct alignas(kPage) Slot {
   char* room_for(size_t bytes) { return bytes <= sizeof(tiny) ? tiny : data; }
 };
 
+// The bytes on their way from one rank to another, which follow it. The cursors never wrap.
+struct Ring {
+  alignas(kLinePair) std::atomic<uint64_t> written;
+  alignas(kLinePair) std::atomic<uint64_t> read;
+  std::atomic<bool> writer_waits;
+
+  char* data() { return reinterpret_cast<char*>(this + 1); }
+};
+
+// Rings shrink as ranks multiply, so that those into one rank never pass 4 MiB.
+constexpr size_t ring_bytes(int size) {
+  return std::min(size_t{256} << 10, std::bit_floor((size_t{4} << 20) / size));
+}
+
 constexpr size_t round_up(size_t n, size_t unit) { return (n + unit - 1) / unit * unit; }
 
 // One process's mapping of a segment.
 class Segment {
  public:
-  static size_t bytes(int size) { return slots_offset(size) + 2 * sizeof(Slot) * size; }
+  static size_t bytes(int size) { return rings_offset(size) + ring_stride(size) * size * size; }
 
   Segment(int fd, int size);
   ~Segment();
@@ -77,12 +101,19 @@ class Segment {
   Header& header() const { return *reinterpret_cast<Header*>(base_); }
   Seat& seat(int rank) const { return reinterpret_cast<Seat*>(base_ + sizeof(Header))[rank]; }
   Slot& slot(int rank, uint64_t step) const { return slots_[2 * rank + (step & 1)]; }
+  Ring& ring(int src, int dst) const {
+    return *reinterpret_cast<Ring*>(base_ + rings_offset(size_) +
+                                    (dst * size_ + src) * ring_stride(size_));
+  }
 
  private:
   static size_t slots_offset(int size) {
     return sizeof(Header) + round_up(sizeof(Seat) * size, kPage);
   }
+  static size_t rings_offset(int size) { return slots_offset(size) + 2 * sizeof(Slot) * size; }
+  static size_t ring_stride(int size) { return sizeof(Ring) + ring_bytes(size); }
 
+  const int size_;
   const size_t bytes_;
   char* base_;
   Slot* slots_;

@@ -1,0 +1,132 @@
+"""Submitted calls. One lane runs the collectives in order, and another waits for transfers."""
+
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
+from types import MethodType
+from typing import Any
+
+from distops._core import Gate
+from distops.comm.callsite import call_site, submitted_at
+from distops.comm.intercept import unwrap
+from distops.comm.lane import Lane
+from distops.comm.letters import Transfer
+from distops.comm.transfers import Transfers
+
+_STOP_SECONDS = 1.0  # for a lane to notice that its transport is broken
+
+
+# The signatures of the Communicator's methods, giving the arguments of a Transfer.
+def send(x: Any, dst: Any, *, tag: Any = 0) -> tuple[Any, ...]:
+    return x, dst, None, tag, None
+
+
+def recv(src: Any, *, tag: Any = 0, out: Any = None) -> tuple[Any, ...]:
+    return None, None, src, tag, out
+
+
+def sendrecv(x: Any, dst: Any, src: Any, *, tag: Any = 0, out: Any = None) -> tuple[Any, ...]:
+    return x, dst, src, tag, out
+
+
+_TRANSFERS: dict[str, Callable[..., Any]] = {"send": send, "recv": recv, "sendrecv": sendrecv}
+
+
+class Background:
+    def __init__(self, gate: Gate, attribute: Callable[[Exception, str], None]) -> None:
+        self._attribute = attribute
+        self._collectives = Lane("distops collectives", partial(setattr, gate, "reserved_for"))
+        self._transfers = Lane("distops transfers")
+        self._unfinished: set[Future[Any]] = set()
+
+    def submit(
+        self, comm: object, transfers: Transfers, method: Any, args: Any, kwargs: Any
+    ) -> Future[Any]:
+        bound = unwrap(method)
+        if not isinstance(bound, MethodType):
+            raise TypeError(
+                f"method is {method!r}. Pass a bound method and then its arguments, as in "
+                "comm.submit(comm.allreduce, x)."
+            )
+        if isinstance(bound.__self__, type(comm)) and bound.__self__ is not comm:
+            raise ValueError(
+                f"method is {bound.__name__} of another communicator. Use that one's submit."
+            )
+        transfers.check_threads()
+        future: Future[Any] = Future()
+        future.set_running_or_notify_cancel()  # the peers count on the call
+        self._unfinished.add(future)
+        if bound.__self__ is comm and bound.__name__ in _TRANSFERS:
+            self._start_transfer(future, transfers, bound.__name__, args, kwargs)
+        else:
+            call = partial(method, *args, **kwargs)
+            self._collectives.add(partial(self._run_collective, future, call, call_site()))
+        return future
+
+    def finish_collectives(self) -> None:
+        self._collectives.finish()
+
+    def finish(self) -> None:
+        # A callback on one lane may submit to the other.
+        while self._collectives.is_busy() or self._transfers.is_busy():
+            self._collectives.finish()
+            self._transfers.finish()
+
+    def stop(self, break_transport: Callable[[], None]) -> None:
+        lanes = self._collectives, self._transfers
+        if self._unfinished and any(lane.is_busy() for lane in lanes):
+            break_transport()
+        for lane in lanes:
+            lane.finish(_STOP_SECONDS)
+            lane.retire()
+
+    def _run_collective(self, future: Future[Any], call: Callable[[], Any], site: str) -> None:
+        submitted_at.set(site)
+        try:
+            result = call()
+        except BaseException as error:
+            self._settle(future, future.set_exception, error)
+        else:
+            self._settle(future, future.set_result, result)
+
+    def _start_transfer(
+        self, future: Future[Any], transfers: Transfers, name: str, args: Any, kwargs: Any
+    ) -> None:
+        """It starts in the caller's thread, which gives it its place among the blocking ones."""
+
+        def fail(error: Exception) -> None:
+            self._attribute(error, name)
+            self._settle(future, future.set_exception, error)
+
+        def deliver() -> None:
+            transfer.then = None  # a cycle, which would keep the arrays alive
+            try:
+                result = transfer.result()
+            except Exception as error:
+                fail(error)
+            else:
+                self._settle(future, future.set_result, result)
+
+        def see_through() -> None:
+            try:
+                if not transfer.is_done():
+                    transfers.wait(transfer, transfers.peers)
+            except Exception as error:
+                fail(error)
+
+        try:
+            transfer = Transfer(transfers.size, *_TRANSFERS[name](*args, **kwargs))
+            transfer.then = deliver
+            transfers.start(transfer)
+        except Exception as error:
+            fail(error)
+        else:
+            if not future.done():
+                self._transfers.add(see_through)
+
+    def _settle(self, future: Future[Any], setter: Callable[[Any], None], outcome: Any) -> None:
+        try:
+            self._unfinished.remove(future)
+        except KeyError:  # a transfer finished in one thread while its wait failed in another
+            return
+        setter(outcome)

@@ -1,0 +1,61 @@
+// The first part of every wait, before a rank goes to sleep on a futex.
+#pragma once
+
+#include <sched.h>
+
+#include <chrono>
+
+#include "shm/channel.h"
+
+namespace distops::shm {
+
+using Clock = std::chrono::steady_clock;
+
+// A wake-up costs tens of microseconds, so a rank with a core of its own polls for much longer.
+constexpr std::chrono::milliseconds kPollFor{1};
+// After this it yields between polls, in case the peer is queued on the same core.
+constexpr std::chrono::microseconds kPollWithoutYieldFor{20};
+constexpr int kPollsPerClockReading = 32;
+// On a crowded host, handing the core to the next rank is cheaper than sleeping and being woken.
+constexpr int kCrowdedYields = 16;
+// How often a sleeper looks for dead peers, signals and the deadline.
+constexpr timespec kTick{0, 20'000'000};
+
+inline void relax() {
+#ifdef __x86_64__
+  __builtin_ia32_pause();
+#else
+  asm volatile("isb");
+#endif
+}
+
+// Returns whether `ready` came true before it was time to sleep.
+template <class Ready>
+bool spin(bool crowded, Caller& caller, Ready ready) {
+  if (crowded) {
+    for (int turn = 0; turn < kCrowdedYields; ++turn) {
+      if (ready()) return true;
+      caller.before_long_work();
+      sched_yield();
+    }
+    return false;
+  }
+  const auto poll = [&] {
+    for (int turn = 0; turn < kPollsPerClockReading; ++turn) {
+      if (ready()) return true;
+      relax();
+    }
+    return false;
+  };
+  if (poll()) return true;
+  caller.before_long_work();
+  const Clock::time_point start = Clock::now();
+  while (!poll()) {
+    const Clock::duration waited = Clock::now() - start;
+    if (waited > kPollFor) return false;
+    if (waited > kPollWithoutYieldFor) sched_yield();
+  }
+  return true;
+}
+
+}  // namespace distops::shm
