@@ -4,6 +4,7 @@ import argparse
 import math
 import os
 import platform
+import subprocess
 import sys
 import time
 from collections.abc import Iterator
@@ -13,10 +14,17 @@ from typing import NamedTuple
 import distops
 from distops import job
 from distops.cores import cpu_quota
+from distops.launcher import mpiexec
 
 _REQUIRED = ("numpy", "ml_dtypes", "cloudpickle")
-_OPTIONAL = {"pytest": "the test harness", "torch": "tensors", "matplotlib": "bench --plot"}
+_OPTIONAL = {
+    "mpi4py": "mpiexec and several hosts",
+    "pytest": "the test harness",
+    "torch": "tensors",
+    "matplotlib": "bench --plot",
+}
 _TRIAL_SECONDS = 30
+_QUOTED_LINES = 8
 _TRIAL_LENGTHS = (1, 1_000, 1_000_003)  # small, middle and large calls take different routes
 
 
@@ -33,7 +41,7 @@ def main(argv: list[str]) -> int:
         "two ranks. If something is wrong, give the cure and exit with 1.",
     ).parse_args(argv)
     healthy = True
-    for check in (_installation, _host, _trial):  # each needs those before it to be well
+    for check in (_installation, _host, _trial, _mpi):  # each needs those before it to be well
         for subject, text, ok in check():
             print(f"{subject:12} {'' if ok else 'PROBLEM: '}{text}", flush=True)
             healthy &= ok
@@ -81,7 +89,15 @@ def _host() -> Iterator[Finding]:
         yield Finding("launcher", f"{error} If no launcher set that, unset it.", ok=False)
 
 
+def _is_mpi_asked_for() -> bool:
+    return os.environ.get("DISTOPS_TRANSPORT") == "mpi"
+
+
 def _trial() -> Iterator[Finding]:
+    if _is_mpi_asked_for():
+        reason = "DISTOPS_TRANSPORT asks for it. Start jobs with `distops run --mpi`"
+        yield Finding("transport", f"mpi, because {reason}")
+        return
     start = time.monotonic()
     try:
         transport, _ = distops.spawn(_try_collectives, 2, timeout=_TRIAL_SECONDS)
@@ -93,10 +109,63 @@ def _trial() -> Iterator[Finding]:
         yield Finding("trial", str(error).splitlines()[-1], ok=False)
     else:
         asked = os.environ.get("DISTOPS_TRANSPORT") == transport
-        reason = "DISTOPS_TRANSPORT asks for it" if asked else "it is the only one that distops has"
+        reason = "DISTOPS_TRANSPORT asks for it" if asked else "it is the fastest there"
         yield Finding("transport", f"{transport} (shared memory, on one host), because {reason}")
         seconds = time.monotonic() - start
         yield Finding("trial", f"2 ranks started, got the right sums and ended in {seconds:.2f} s")
+
+
+def _mpi() -> Iterator[Finding]:
+    """Lacking MPI is a problem only if it is asked for. Having two that do not match always is."""
+    from distops.transport import mpi_library  # imports NumPy
+
+    try:
+        vendor = mpi_library.vendor()
+        yield Finding("mpi", f"mpi4py loads {vendor}")
+        launcher = mpiexec.find()
+    except distops.BackendUnavailable as error:
+        yield Finding("mpi", f"unavailable: {error}", ok=not _is_mpi_asked_for())
+        return
+    found = f"{launcher.vendor} {launcher.version} at {launcher.path}"
+    # The others speak one protocol, so Hydra starts them all.
+    if (vendor == mpiexec.OPEN_MPI) != (launcher.vendor == mpiexec.OPEN_MPI):
+        cure = (
+            f"Keep one MPI in this environment and first on PATH, or set MPI4PY_LIBMPI to the "
+            f"libmpi.so of {launcher.vendor}."
+        )
+        yield Finding("mpiexec", f"{found}, which cannot start {vendor}. {cure}", ok=False)
+        return
+    yield Finding("mpiexec", f"{found}, which matches the library")
+    yield _mpi_trial()
+
+
+def _mpi_trial() -> Finding:
+    launch = [sys.executable, "-m", "distops", "run", "--mpi", "-n", "2"]
+    done = subprocess.run(
+        [*launch, "--timeout", str(_TRIAL_SECONDS), "-m", __name__],
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        errors="replace",
+    )
+    if done.returncode:
+        last = "".join(f"\n    {line}" for line in done.stderr.splitlines()[-_QUOTED_LINES:])
+        return Finding("mpi trial", f"`distops run --mpi` failed. It ended with:{last}", ok=False)
+    chosen = done.stdout.split()[-1]
+    across = {"shm": "are refused", "mpi": "use mpi"}.get(
+        os.environ.get("DISTOPS_TRANSPORT", ""), "use mpi or shm+mpi"
+    )
+    return Finding(
+        "mpi trial",
+        f"2 ranks got the right sums over MPI. Under mpiexec one host uses {chosen}; "
+        f"several {across}",
+    )
+
+
+def _be_a_rank_of_the_mpi_trial() -> None:
+    for transport in ("mpi", "auto"):
+        with distops.init(transport) as comm:
+            chosen = _try_collectives(comm)
+    print(chosen)
 
 
 def _try_collectives(comm: "distops.Communicator") -> str:
@@ -110,3 +179,7 @@ def _try_collectives(comm: "distops.Communicator") -> str:
                 "distops again, without compiler flags of your own."
             )
     return comm.transport
+
+
+if __name__ == "__main__":
+    _be_a_rank_of_the_mpi_trial()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import platform
 import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Iterator
@@ -31,14 +32,16 @@ def main(argv: list[str]) -> int:
     args = parser.parse_args(argv)
     try:
         place = job.current()
-        try:
-            sweep = _plan(args, place.size)
-        except ValueError as error:
-            parser.error(str(error))
-        if place.size > 1:
+        if place.size > 1 or place.under_mpi:
             with distops.init() as comm:
+                if args.ranks not in (None, comm.size):
+                    parser.error(
+                        f"--ranks is {args.ranks}, but this job has {comm.size}. Leave --ranks out."
+                    )
+                sweep = _checked_plan(parser, args, comm.size, comm.local_size)
                 machine, rows = _run(comm, sweep)
         else:
+            sweep = _checked_plan(parser, args, args.ranks or 2, args.ranks or 2)
             machine, rows = distops.spawn(_run, sweep.ranks, args=(sweep,))[0]
         if place.rank == 0:
             _save(args, sweep, machine, rows)
@@ -53,8 +56,10 @@ def _run(comm: distops.Communicator, sweep: Sweep) -> tuple[str, list[Row]]:
         if comm.rank == 0:
             print(text, flush=True)
 
-    cores = set().union(*comm.allgather_object(hardware.usable_cores()))
-    machine = hardware.describe(comm.size, len(cores))
+    own_cores = {(platform.node(), core) for core in hardware.usable_cores()}
+    machine = hardware.describe(comm.size, len(set().union(*comm.allgather_object(own_cores))))
+    if comm.transport != "shm":
+        machine += f", transport: {comm.transport}"
     show(report.header(sweep, machine))
     rows = []
     for row in measure(comm, sweep):
@@ -112,11 +117,15 @@ def _plot_file(text: str) -> Path:
     return path
 
 
-def _plan(args: Namespace, job_size: int) -> Sweep:
-    ranks = args.ranks or (job_size if job_size > 1 else 2)
-    if job_size > 1 and ranks != job_size:
-        raise ValueError(f"--ranks is {ranks}, but this job has {job_size}. Leave --ranks out.")
-    if ranks > job.MAX_RANKS:
+def _checked_plan(parser: ArgumentParser, args: Namespace, ranks: int, local_ranks: int) -> Sweep:
+    try:
+        return _plan(args, ranks, local_ranks)
+    except ValueError as error:
+        parser.error(str(error))
+
+
+def _plan(args: Namespace, ranks: int, local_ranks: int) -> Sweep:
+    if local_ranks > job.MAX_RANKS:
         raise ValueError(f"--ranks is {ranks}, but one host takes at most {job.MAX_RANKS}.")
     if args.root >= ranks:
         raise ValueError(f"-r is {args.root}, but there are {ranks} ranks. Use 0 to {ranks - 1}.")
@@ -125,10 +134,11 @@ def _plan(args: Namespace, job_size: int) -> Sweep:
             f"-b is {format_size(args.minbytes)}, above -e, which is "
             f"{format_size(args.maxbytes)}. Lower -b or raise -e."
         )
-    if (needed := args.maxbytes * _BUFFERS_PER_RANK * ranks) > hardware.memory_bytes():
+    if (needed := args.maxbytes * _BUFFERS_PER_RANK * local_ranks) > hardware.memory_bytes():
         raise ValueError(
             f"-e is {format_size(args.maxbytes)}, which takes about {format_size(needed)} on "
-            f"{ranks} ranks, but this host has {format_size(hardware.memory_bytes())}. Lower -e."
+            f"{local_ranks} ranks, but this host has {format_size(hardware.memory_bytes())}. "
+            "Lower -e."
         )
     if args.stepbytes and (args.maxbytes - args.minbytes) // args.stepbytes >= _MAX_ROWS:
         raise ValueError(

@@ -7,11 +7,14 @@ piece and each line, which is enough to take them apart again.
 import re
 from collections.abc import Callable
 
+from distops.launcher.mpi_rank import END_NOTE
 from distops.launcher.mpiexec import OPEN_MPI, Mpiexec
 from distops.launcher.output import STDERR, STDOUT, Sink
+from distops.launcher.ranks import Exited
 
 _LABEL = rb"\[\d+,(\d+)\]<std\w{3}>:"  # Open MPI's, which Hydra is told to imitate
 _CUT_LABEL = re.compile(rb"\[(?:\d+(?:,\d*(?:\](?:<\w{0,6}(?:>:?)?)?)?)?)?\Z")
+_WHOLE_NOTE = re.compile(re.escape(END_NOTE) + rb"(-?\d+)\n")
 
 
 class Sorter:
@@ -57,3 +60,24 @@ class Sorter:
         *lines, self._own = (self._own + text).split(b"\n")
         for line in filter(bytes.strip, lines):
             self._say(line.decode(errors="replace"))
+
+
+class EndNotes:
+    """A sink that takes out the notes of `mpi_rank.py`, however mpiexec has cut them."""
+
+    def __init__(self, sink: Sink, on_end: Callable[[Exited], None]) -> None:
+        self._sink, self._on_end = sink, on_end
+        self._held: dict[tuple[int, int], bytes] = {}
+
+    def take(self, rank: int, stream: int, piece: bytes) -> None:
+        """`piece` is at most a line."""
+        text = self._held.pop((rank, stream), b"") + piece
+        before, mark, after = text.rpartition(END_NOTE[:1])
+        tail = mark + after
+        if note := _WHOLE_NOTE.fullmatch(tail):
+            self._on_end(Exited(rank, int(note[1])))
+            text = before
+        elif mark and END_NOTE.startswith(tail.rstrip(b"-0123456789")):
+            self._held[rank, stream], text = tail, before
+        if text:
+            self._sink(rank, stream, text)

@@ -1,12 +1,12 @@
 """What mpiexec starts for `distops run`: it runs one rank on its share of the host.
 
 Only here is it known which cores a host has and how many ranks share them. It also announces the
-rank's failure, since Hydra ignores one before MPI_Init and leaves the other ranks waiting there.
+rank's end, since Hydra ignores a failure before MPI_Init, which leaves the others waiting there,
+and may report success after killing them.
 """
 
 import json
 import os
-import re
 import signal
 import sys
 from collections.abc import Sequence
@@ -15,9 +15,8 @@ from distops.cores import cpu_quota
 from distops.launcher import placement
 from distops.launcher.output import STDERR
 
-FAILURE_NOTE = re.compile(rb"\x1edistops rank failed: (-?\d+)\n")
+END_NOTE = b"\x1edistops rank ended: "  # on standard error, before the status and a newline
 
-_FAILURE_NOTE = b"\x1edistops rank failed: %d\n"
 # The rank and the size, in the job and then on the host.
 _OPEN_MPI = [f"OMPI_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")]
 _HYDRA = ["PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"]
@@ -45,8 +44,8 @@ def main() -> None:
         signal.signal(sig, lambda *_: None)
     program = json.loads(sys.argv[1])
     _, outcome = os.waitpid(os.posix_spawn(program[0], program, env), 0)
-    if status := os.waitstatus_to_exitcode(outcome):
-        os.write(STDERR, _FAILURE_NOTE % status)
+    status = os.waitstatus_to_exitcode(outcome)
+    os.write(STDERR, END_NOTE + b"%d\n" % status)
     sys.exit(status if status >= 0 else 128 - status)
 
 

@@ -4,7 +4,7 @@ import os
 
 from distops.launcher import mpi_rank, mpiexec
 from distops.launcher.failures import Supervisor
-from distops.launcher.mpi_output import Sorter
+from distops.launcher.mpi_output import EndNotes, Sorter
 from distops.launcher.ranks import Exited, Ranks
 from distops.launcher.run import Launch, signal_exit_code
 from distops.launcher.settings import Settings
@@ -17,6 +17,7 @@ class MpiLaunch(Launch):
     def __init__(self, settings: Settings) -> None:
         self._mpiexec = mpiexec.find()  # first, since the console empties the logs
         self._failure: Exited | None = None  # the first that a rank announced
+        self._ended: list[int] = []
         super().__init__(settings)
 
     def _attempt(self, restart: int) -> tuple[Supervisor, Ranks]:
@@ -25,8 +26,9 @@ class MpiLaunch(Launch):
         environment = {**variables, **settings.environment, "DISTOPS_RESTART": str(restart)}
         inherited = [name for name in os.environ if not name.startswith(_NOT_EXPORTED)]
         exports = self._mpiexec.exporting(sorted({"PYTHONUNBUFFERED", *inherited, *environment}))
-        sorter = Sorter(self._mpiexec, settings.ranks, self._take, self._quote_mpiexec)
-        self._failure = None
+        notes = EndNotes(console.take, self._note_end)
+        sorter = Sorter(self._mpiexec, settings.ranks, notes.take, self._quote_mpiexec)
+        self._failure, self._ended = None, []
         with Ranks(
             [*words, *exports, *sorter.options, *mpi_rank.command_for(settings.program)],
             1,
@@ -42,17 +44,16 @@ class MpiLaunch(Launch):
                 pass
         sorter.finish()
         console.finish(range(settings.ranks))
+        if 0 < len(self._ended) < settings.ranks:  # mpiexec killed the rest
+            job.fail(0)
         return job, process
 
-    def _take(self, rank: int, stream: int, text: bytes) -> None:
-        if note := mpi_rank.FAILURE_NOTE.search(text):
-            text = text[: note.start()]
-            if self._job and not self._is_ending():
-                self._failure = Exited(rank, int(note[1]))
-                self._job.fail(0)  # whatever mpiexec's own code
-                self._job.stop()
-        if text:
-            self._console.take(rank, stream, text)
+    def _note_end(self, end: Exited) -> None:
+        self._ended.append(end.rank)
+        if end.status and self._job and not self._is_ending():
+            self._failure = end
+            self._job.fail(0)  # whatever mpiexec's own code
+            self._job.stop()
 
     def _quote_mpiexec(self, line: str) -> None:
         if not self._is_ending():  # or it would only tell of the ranks that we stopped
@@ -74,5 +75,9 @@ class MpiLaunch(Launch):
             self._say(f"rank {failure.rank} of {self._settings.ranks} {failure.describe()}")
         elif job.overdue:
             self._say(f"the job did not finish within its timeout of {self._settings.timeout:g} s")
-        elif not self._signals:
+        elif self._signals:
+            return
+        elif job.exits[0].status:
             self._say(f"{self._mpiexec.vendor}'s mpiexec {job.exits[0].describe()}")
+        else:
+            self._say(f"mpiexec killed the other ranks when rank {self._ended[-1]} exited")

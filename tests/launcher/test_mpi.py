@@ -10,8 +10,9 @@ from launcher.jobs import assert_all_end, distops
 
 from distops import BackendUnavailable
 from distops.launcher import jobfile, mpiexec
-from distops.launcher.mpi_output import Sorter
-from distops.launcher.output import STDOUT
+from distops.launcher.mpi_output import EndNotes, Sorter
+from distops.launcher.mpi_rank import END_NOTE
+from distops.launcher.output import STDERR, STDOUT
 
 MPI = ["--mpi"]
 
@@ -179,3 +180,13 @@ def test_output_is_sorted_wherever_it_is_cut():
         sorter.finish()
         by_rank = [b"".join(part for r, _, part in pieces if r == rank) for rank in range(2)]
         assert (by_rank, said) == ([b"a[b\n", b"[2]\n["], ["from mpiexec"])
+
+
+def test_a_ranks_end_is_read_wherever_it_is_cut():
+    text = b"a\x1eb" + END_NOTE + b"-11\n"
+    for cut in range(len(text)):
+        shown, ends = [], []
+        notes = EndNotes(lambda *piece, to=shown: to.append(piece[2]), ends.append)
+        notes.take(3, STDERR, text[:cut])
+        notes.take(3, STDERR, text[cut:])
+        assert (b"".join(shown), ends) == (b"a\x1eb", [(3, -11)])
