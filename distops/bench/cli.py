@@ -33,11 +33,11 @@ def main(argv: list[str]) -> int:
     try:
         place = job.current()
         if place.size > 1 or place.under_mpi:
+            if args.ranks not in (None, place.size):
+                parser.error(
+                    f"--ranks is {args.ranks}, but this job has {place.size}. Leave --ranks out."
+                )
             with distops.init() as comm:
-                if args.ranks not in (None, comm.size):
-                    parser.error(
-                        f"--ranks is {args.ranks}, but this job has {comm.size}. Leave --ranks out."
-                    )
                 sweep = _checked_plan(parser, args, comm.size, comm.local_size)
                 machine, rows = _run(comm, sweep)
         else:
