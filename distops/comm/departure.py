@@ -10,7 +10,7 @@ from typing import NoReturn, Protocol
 from weakref import WeakSet
 
 from distops import job
-from distops.transport import mpi_library
+from distops.transport import mpi_library, mpi_post
 from distops.transport.contract import Transport
 
 
@@ -38,14 +38,18 @@ def close_all() -> None:
 def guard_mpi() -> None:
     """See to it that this process's end, which waits in MPI_Finalize, leaves no peer waiting."""
     _hook_exceptions()
-    pid = os.getpid()
+    mpi = mpi_library.load()
 
-    @atexit.register
-    def leave() -> None:
-        if os.getpid() == pid:
+    def leave(*_: object) -> None:
+        if mpi_library.is_running():
             close_all()
             if mpi_library.has_failed():
                 _end_mpi_job(1, _GRACE_SECONDS)
+            mpi_post.drain()
+
+    atexit.register(leave)
+    # A program's own MPI.Finalize() begins by deleting this attribute.
+    mpi.COMM_SELF.Set_attr(mpi.Comm.Create_keyval(delete_fn=leave), True)
 
 
 def abort(code: int, transport: Transport | None) -> NoReturn:

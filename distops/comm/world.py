@@ -67,8 +67,9 @@ def from_mpi(
         settings = _settings(transport, timeout, exact_order)
         if type(comm).__module__ != "mpi4py.MPI" or not hasattr(comm, "Scan") or not comm:
             raise TypeError(f"comm is {comm!r}. Pass an mpi4py intracommunicator, not COMM_NULL.")
+        world = mpi_library.load().COMM_WORLD
         rank = comm.rank
-        groups = comm.Get_group(), mpi_library.load().COMM_WORLD.Get_group()
+        groups = comm.Get_group(), world.Get_group()
         world_ranks = groups[0].Translate_ranks(None, groups[1])
         for group in groups:
             group.Free()

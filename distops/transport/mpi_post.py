@@ -10,9 +10,14 @@ from functools import cache
 from typing import Any
 from weakref import WeakMethod
 
+import numpy as np
+
 from distops.transport import failures, mpi_library
 
 Reader = Callable[[int, str, Any], None]  # takes the sender, the kind and the content
+
+
+_posts: list["Post"] = []
 
 
 class Post:
@@ -32,6 +37,8 @@ class Post:
             os.sched_yield()
         self._lock = threading.RLock()  # a reader may send
         self._outgoing: list[Any] = []
+        self._sent, self._received = np.zeros(comm.size, np.int64), 0
+        _posts.append(self)
         self._readers: dict[str, WeakMethod[Reader]] = {}
         self._early: defaultdict[str, list[tuple[int, str, Any]]] = defaultdict(list)
 
@@ -55,6 +62,7 @@ class Post:
 
     def send(self, rank: int, key: str, kind: str, content: Any = None) -> None:
         with self._lock:
+            self._sent[rank] += 1
             self._outgoing.append(self.comm.Isend(marshal.dumps((key, kind, content), 2), rank))
 
     def collect(self) -> None:
@@ -65,12 +73,30 @@ class Post:
             while message := self.comm.Improbe(status=status) or self.comm.Improbe(status=status):
                 letter = bytearray(status.Get_count())
                 message.Recv(letter)
+                self._received += 1
                 key, kind, content = marshal.loads(letter)
                 if key in self._readers and (reader := self._readers[key]()):
                     reader(status.source, kind, content)
                 elif kind == "ready":  # the only kind that can come before its reader
                     self._early[key].append((status.source, kind, content))
             self._outgoing = [request for request in self._outgoing if not request.Test()]
+
+
+def drain() -> None:
+    """Read every notice that is still on its way, as MPI requires before it is finalised.
+
+    Like MPI_Finalize, this waits for all ranks.
+    """
+    posts, _posts[:] = _posts[:], []
+    due = np.zeros((len(posts), 1), np.int64)
+    counts = [post.comm.Ireduce_scatter_block(post._sent, due[at]) for at, post in enumerate(posts)]
+    while not all(
+        request.Test() and post._received >= count and not post._outgoing
+        for post, request, count in zip(posts, counts, due, strict=True)
+    ):
+        time.sleep(0.001)
+        for post in posts:
+            post.collect()
 
 
 @cache
