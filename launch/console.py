@@ -8,13 +8,16 @@ import digits
 import distops
 
 
-def parse_epochs(description: str) -> int:
+def parse_arguments(description: str, switches: dict[str, str]) -> argparse.Namespace:
+    """Read --epochs, and the job's own on-off flags, which `switches` maps to their help."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--epochs", type=int, default=100, help="passes over the data (100)")
-    epochs: int = parser.parse_args().epochs
-    if epochs < 1:
-        parser.error(f"--epochs is {epochs}, but it must be 1 or more.")
-    return epochs
+    for flag, meaning in switches.items():
+        parser.add_argument(flag, action="store_true", help=meaning)
+    args = parser.parse_args()
+    if args.epochs < 1:
+        parser.error(f"--epochs is {args.epochs}, but it must be 1 or more.")
+    return args
 
 
 def is_milestone(epoch: int, epochs: int) -> bool:

@@ -65,19 +65,19 @@ def predict(weights: Weights, images: Array) -> Array:
 
 def loss_and_gradients(weights: Weights, examples: Examples) -> tuple[float, Weights]:
     """Return sums over the examples, not means, so that pieces of any sizes add up to a batch."""
+    loss, layers = loss_and_backward_pass(weights, examples)
+    return loss, {name: gradient for layer in layers for name, gradient in layer.items()}
+
+
+def loss_and_backward_pass(weights: Weights, examples: Examples) -> tuple[float, Iterator[Weights]]:
+    """Return the same, but compute the gradients a layer at a time, as they are asked for."""
     *inputs, scores = _activations(weights, examples.images)
     scores -= scores.max(axis=1, keepdims=True)
     log_probabilities = scores - np.log(np.exp(scores).sum(axis=1, keepdims=True))
     truth = np.arange(len(scores)), examples.labels
     error = np.exp(log_probabilities)
     error[truth] -= 1
-    gradients = {}
-    for layer in reversed(LAYERS):
-        gradients[f"matrix{layer}"] = inputs[layer].T @ error
-        gradients[f"bias{layer}"] = error.sum(axis=0)
-        if layer:
-            error = (error @ weights[f"matrix{layer}"].T) * (inputs[layer] > 0)
-    return float(-log_probabilities[truth].sum()), gradients
+    return float(-log_probabilities[truth].sum()), _backward(weights, inputs, error)
 
 
 class Optimizer:
@@ -102,3 +102,10 @@ def _activations(weights: Weights, images: Array) -> list[Array]:
         x = activations[-1] @ weights[f"matrix{layer}"] + weights[f"bias{layer}"]
         activations.append(x if layer == LAYERS[-1] else np.maximum(x, 0))
     return activations
+
+
+def _backward(weights: Weights, inputs: list[Array], error: Array) -> Iterator[Weights]:
+    for layer in reversed(LAYERS):
+        yield {f"matrix{layer}": inputs[layer].T @ error, f"bias{layer}": error.sum(axis=0)}
+        if layer:
+            error = (error @ weights[f"matrix{layer}"].T) * (inputs[layer] > 0)

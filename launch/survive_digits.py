@@ -8,7 +8,7 @@ import signal
 import sys
 
 import digits
-from console import is_milestone, parse_epochs, show, show_accuracy, show_agreement, show_data
+from console import is_milestone, parse_arguments, show, show_accuracy, show_agreement, show_data
 
 import distops
 
@@ -60,7 +60,7 @@ class Training:
 
 
 def main() -> int:
-    training = Training(parse_epochs(__doc__))
+    training = Training(parse_arguments(__doc__, {}).epochs)
     comm = distops.init()
     show_data(comm, training.examples)
     everyone = set(comm.world_ranks)

@@ -7,9 +7,15 @@ import sys
 from time import perf_counter
 
 import digits
-from console import is_milestone, parse_epochs, show, show_accuracy, show_agreement, show_data
+from console import is_milestone, parse_arguments, show, show_accuracy, show_agreement, show_data
+from digits import Examples, Weights
 
 import distops
+
+SWITCHES = {
+    "--exact-order": "sum in rank order, so that any placement on hosts gives the same weights",
+    "--overlap": "exchange each layer's gradients while the next layer's are computed",
+}
 
 
 class Stopwatch:
@@ -24,7 +30,33 @@ class Stopwatch:
         self.seconds += perf_counter() - self._start
 
 
-def train(comm: distops.Communicator, epochs: int) -> bool:
+def compute_then_sum(
+    comm: distops.Communicator, weights: Weights, piece: Examples, communicating: Stopwatch
+) -> tuple[float, Weights]:
+    """Return this rank's loss, and the sum of all ranks' gradients."""
+    loss, gradients = digits.loss_and_gradients(weights, piece)
+    with communicating:
+        comm.allreduce(gradients, "sum", out=gradients)
+    return loss, gradients
+
+
+def sum_while_computing(
+    comm: distops.Communicator, weights: Weights, piece: Examples, communicating: Stopwatch
+) -> tuple[float, Weights]:
+    """Return the same, but send each layer's gradients on their way as soon as they exist."""
+    loss, layers = digits.loss_and_backward_pass(weights, piece)
+    exchanges = []
+    for layer in layers:
+        with communicating:
+            exchanges.append(comm.submit(comm.allreduce, layer, "sum", out=layer))
+    gradients: Weights = {}
+    with communicating:
+        for exchange in exchanges:
+            gradients |= exchange.result()
+    return loss, gradients
+
+
+def train(comm: distops.Communicator, epochs: int, overlap: bool) -> bool:
     """Train, test and report. Return whether all ranks end with the same bits."""
     training, test = digits.load()
     show_data(comm, training)
@@ -35,13 +67,13 @@ def train(comm: distops.Communicator, epochs: int) -> bool:
     with communicating:
         weights = comm.broadcast(weights)
     optimizer = digits.Optimizer(weights)
+    sum_gradients = sum_while_computing if overlap else compute_then_sum
 
     for epoch in range(1, epochs + 1):
         epoch_loss = 0.0
         for batch in digits.batches(training, epoch):
-            loss, gradients = digits.loss_and_gradients(weights, batch.piece(comm.rank, comm.size))
-            with communicating:
-                comm.allreduce(gradients, "sum", out=gradients)
+            piece = batch.piece(comm.rank, comm.size)
+            loss, gradients = sum_gradients(comm, weights, piece, communicating)
             optimizer.step(gradients, len(batch.labels))
             epoch_loss += loss
         with communicating:
@@ -61,9 +93,9 @@ def train(comm: distops.Communicator, epochs: int) -> bool:
 
 
 def main() -> int:
-    epochs = parse_epochs(__doc__)
-    with distops.init() as comm:
-        return 0 if train(comm, epochs) else 1
+    args = parse_arguments(__doc__, SWITCHES)
+    with distops.init(exact_order=args.exact_order) as comm:
+        return 0 if train(comm, args.epochs, args.overlap) else 1
 
 
 if __name__ == "__main__":

@@ -33,3 +33,12 @@ def test_three_ranks_learn_what_one_does():
     alone, together = (losses(train(ranks, "--epochs", "3")) for ranks in (1, 3))
     assert len(alone) == 3
     assert together == pytest.approx(alone, abs=2e-3)  # the sums are rounded in another order
+
+
+def test_overlapping_the_exchange_changes_no_bit():
+    plain, overlapped = (
+        re.findall(r"sha256 (\S+)", train(3, "--epochs", "3", *flag))
+        for flag in ([], ["--overlap"])
+    )
+    assert len(plain) == 3
+    assert overlapped == plain
