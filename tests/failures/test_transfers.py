@@ -1,0 +1,44 @@
+"""Ranks that end with transfers or submitted calls under way."""
+
+import signal
+
+import pytest
+
+
+@pytest.mark.parametrize("call", ["comm.send(x, 1)", "comm.recv(1)"])
+def test_a_rank_killed_in_mid_transfer_is_named(job, call):
+    source = """
+        def fault():
+            say(time.monotonic())
+            die()
+
+        comm = distops.init()
+        x = values(RANK)
+        if RANK == 0:
+            with telling():
+                eval(CALL)
+        elif "send" in CALL:
+            comm.recv(0, out=tripwire.wired(x, 0.5, fault))
+        else:
+            comm.send(tripwire.wired(x, 0.5, fault), 0)
+    """
+    ended = job(2, source, CALL=call)
+    assert ended.errors() == {0: [("PeerLostError", [1])]}
+    assert ended.seen[0][0]["time"] - ended.seen[1][0] < 1
+    assert ended.code == 128 + signal.SIGKILL
+
+
+@pytest.mark.parametrize(("ending", "code"), [("1 / 0", 1), ("raise SystemExit(3)", 3)])
+def test_submitted_calls_do_not_keep_a_failed_rank_alive(job, ending, code):
+    source = """
+        comm = distops.init()
+        if RANK == 1:
+            comm.submit(comm.barrier)
+            comm.submit(comm.recv, 0)
+            exec(ENDING)
+        with telling():
+            comm.recv(1)
+    """
+    ended = job(2, source, ENDING=ending)
+    assert ended.errors() == {0: [("PeerLostError", [1])]}
+    assert ended.code == code
