@@ -1,6 +1,7 @@
 """The job's communicator."""
 
 import os
+import sys
 import threading
 from collections import Counter
 from collections.abc import Iterable
@@ -65,7 +66,8 @@ def from_mpi(
     rank = job.current().rank
     try:
         settings = _settings(transport, timeout, exact_order)
-        if type(comm).__module__ != "mpi4py.MPI" or not hasattr(comm, "Scan") or not comm:
+        mpi = sys.modules.get("mpi4py.MPI")
+        if mpi is None or not isinstance(comm, mpi.Intracomm) or not comm:
             raise TypeError(f"comm is {comm!r}. Pass an mpi4py intracommunicator, not COMM_NULL.")
         world = mpi_library.load().COMM_WORLD
         rank = comm.rank

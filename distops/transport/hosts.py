@@ -46,6 +46,7 @@ class Hosts(Mpi):
     def __init__(self, wire: Wire, setting: Setting, *, crowded: bool) -> None:
         super().__init__(wire, setting)
         leaders = [setting.hosts.index(host) for host in dict.fromkeys(setting.hosts)]
+        self._first_ranks = leaders
         self._leads = self.local_rank == 0
         self._between = Folds(wire, leaders) if self._leads else None
         self._leaders = None
@@ -71,6 +72,10 @@ class Hosts(Mpi):
         if agreed := self._agreed(signature):
             self._sum(src, dst, op, sum(counts[: self.rank]))
         return agreed
+
+    def abandon(self, *, aborting: bool = False) -> None:
+        super().abandon(aborting=aborting)
+        self._local.abandon(aborting=aborting)
 
     def close(self) -> None:
         super().close()
@@ -116,8 +121,10 @@ class Hosts(Mpi):
     @contextmanager
     def _one_failure(self) -> Iterator[None]:
         """Make a failure inside the host or between hosts break both, with one error for all."""
+        self._watch.answerable = self._first_ranks  # the others wait in shared memory
         try:
             yield
+            self._watch.answerable = range(self.size)
         except (PeerLostError, CollectiveTimeout) as error:
             self._local.abandon()
             if self._watch.failure is None:  # seen in shared memory, perhaps as the leader's echo

@@ -17,6 +17,8 @@ from distops.transport import failures, mpi_library
 Reader = Callable[[int, str, Any], None]  # takes the sender, the kind and the content
 
 
+_NEIGHBOURS = 16
+
 _posts: list["Post"] = []
 
 
@@ -29,6 +31,7 @@ class Post:
     def __init__(self, comm: Any, timeout: float) -> None:
         self.mpi = mpi_library.load()
         self.joins = 0
+        self.exiting: set[int] = set()  # the ranks that will join nothing more
         self.comm, request = comm.Idup()
         deadline = time.monotonic() + timeout
         while not request.Test():
@@ -75,11 +78,21 @@ class Post:
                 message.Recv(letter)
                 self._received += 1
                 key, kind, content = marshal.loads(letter)
-                if key in self._readers and (reader := self._readers[key]()):
+                if kind == "exiting":
+                    self.exiting.add(status.source)
+                elif key in self._readers and (reader := self._readers[key]()):
                     reader(status.source, kind, content)
-                elif kind == "ready":  # the only kind that can come before its reader
+                elif kind in ("ready", "failed"):  # a group's other members may be here first
                     self._early[key].append((status.source, kind, content))
             self._outgoing = [request for request in self._outgoing if not request.Test()]
+
+
+def neighbours(rank: int, size: int) -> list[int]:
+    """Return those whom a leaving rank tells, so that leaving takes no message between every pair.
+
+    Whichever of them waits for it tells the rest.
+    """
+    return [(rank + hop) % size for hop in range(1, min(size, _NEIGHBOURS + 1))]
 
 
 def drain() -> None:
@@ -88,6 +101,9 @@ def drain() -> None:
     Like MPI_Finalize, this waits for all ranks.
     """
     posts, _posts[:] = _posts[:], []
+    for post in posts:
+        for rank in neighbours(post.comm.rank, post.comm.size):
+            post.send(rank, "", "exiting")
     due = np.zeros((len(posts), 1), np.int64)
     counts = [post.comm.Ireduce_scatter_block(post._sent, due[at]) for at, post in enumerate(posts)]
     while not all(

@@ -12,7 +12,7 @@ from typing import Any
 from distops._core import Presence
 from distops.errors import CollectiveTimeout, PeerLostError
 from distops.transport import failures, mpi_library
-from distops.transport.mpi_post import Post
+from distops.transport.mpi_post import Post, neighbours
 
 Failure = PeerLostError | CollectiveTimeout
 
@@ -21,9 +21,6 @@ _POLL_SECONDS = 0.02  # without sleeping, since even short sleeps cost a transfe
 _COLLECT_SECONDS = 0.01
 _ROLL_CALL_SECONDS = 0.5
 _LAST_MESSAGE_SECONDS = 0.2  # a goodbye may overtake what its sender sent before
-# A rank that closes tells only so many, or leaving would take a message between every pair.
-# Whichever of them waits tells the rest.
-_NEIGHBOURS = 16
 
 _kept: list[object] = []
 
@@ -35,6 +32,7 @@ class Watch:
         self.rank, self.size = members.index(post.comm.rank), len(members)
         self.exchanges = 0  # begun by this rank
         self.ready: set[int] = set()  # the ranks that have sent "ready"
+        self.answerable: Sequence[int] = range(self.size)  # who should be waiting in MPI now
         self.failure: Failure | None = None
         self._call, self._called_at, self._collected_at = "", 0.0, 0.0
         self._in_collective = False
@@ -72,6 +70,9 @@ class Watch:
                     return
                 os.sched_yield()
             self._wait_long(done, peers)
+        except self.post.mpi.Exception as error:
+            self.fail(PeerLostError(f"MPI lost a rank or a link: {error}", peers or ()))
+            self.check()
         except BaseException:
             self.fail(failures.abandoned([self.rank]))
             raise
@@ -84,8 +85,8 @@ class Watch:
 
     def close(self) -> None:
         if self.failure is None:
-            for hop in range(1, min(self.size, _NEIGHBOURS + 1)):
-                self.tell((self.rank + hop) % self.size, "left", self.exchanges)
+            for rank in neighbours(self.rank, self.size):
+                self.tell(rank, "left", self.exchanges)
             self.failure = failures.lost({self.rank: Presence.CLOSED})  # for this rank's threads
         self.post.forget(self.key)
 
@@ -98,7 +99,7 @@ class Watch:
                 now = time.monotonic()
                 if now > self._collected_at + _COLLECT_SECONDS:
                     self._collect()
-                if self._left and (lost := self._lost(peers)):
+                if (self._left or self.post.exiting) and (lost := self._lost(peers)):
                     hope_until = min(hope_until, now + _LAST_MESSAGE_SECONDS)
                     if now > hope_until:
                         self.fail(failures.lost(dict.fromkeys(lost, Presence.CLOSED)))
@@ -117,7 +118,10 @@ class Watch:
             self._in_collective &= peers is not None
 
     def _lost(self, peers: Sequence[int] | None) -> list[int]:
-        left = dict(self._left)
+        # A rank says goodbye to all that it has joined before it exits, so these never joined.
+        exiting = set(self.post.exiting)
+        left = {rank: -1 for rank, member in enumerate(self.members) if member in exiting}
+        left |= self._left
         if peers is None:
             return sorted(rank for rank, exchanges in left.items() if exchanges < self.exchanges)
         return [rank for rank in peers if rank in left]
@@ -131,7 +135,7 @@ class Watch:
             time.sleep(0.002)
             self._collect()
         answers = [self._answers.get(rank, (False, "does not answer")) for rank in range(self.size)]
-        late = [rank for rank, (waits, _) in enumerate(answers) if not waits]
+        late = [rank for rank in self.answerable if not answers[rank][0]]
         return failures.timed_out(late, self.timeout, [doing for _, doing in answers])
 
     def _doing(self) -> tuple[bool, str]:

@@ -103,6 +103,7 @@ def _wait_for_members(watch: Watch, parent: Watch, members: Sequence[int]) -> No
 
     def all_ready() -> bool:
         watch.post.collect()
+        watch.check()
         if awaited <= watch.ready:
             return True
         if gone := [rank for rank in awaited - watch.ready if parent.has_left(members[rank])]:
