@@ -76,8 +76,10 @@ def test_bad_communicators_and_calls_after_finalize_raise():
                 distops.from_mpi(bad)
         comm = distops.from_mpi(MPI.COMM_WORLD, "mpi")
         MPI.Finalize()
-        with pytest.raises(distops.DistopsError, match="finalised"):
+        with pytest.raises(distops.DistopsError, match="is closed"):
             comm.allreduce(1)
+        with pytest.raises(distops.BackendUnavailable, match="finalised"):
+            distops.from_mpi(MPI.COMM_WORLD)
         say("ok")
         """
     passes(2, source)
