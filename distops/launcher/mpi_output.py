@@ -57,7 +57,8 @@ class Sorter:
             self._sink(rank, stream, line + newline)
             if newline:
                 self._writer[stream] = None
-        *lines, self._own = (self._own + text).split(b"\n")
+        # Open MPI ends its messages with a NUL.
+        *lines, self._own = (self._own + text.replace(b"\0", b"")).split(b"\n")
         for line in filter(bytes.strip, lines):
             self._say(line.decode(errors="replace"))
 

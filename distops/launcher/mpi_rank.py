@@ -40,12 +40,14 @@ def main() -> None:
     env.update(share.variables, DISTOPS_RANK=rank, DISTOPS_SIZE=size)
     env.update(RANK=rank, LOCAL_RANK=local_rank, WORLD_SIZE=size)
     # mpiexec signals the whole process group. A handler, unlike SIG_IGN, ends at exec.
+    received: set[int] = set()
     for sig in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
-        signal.signal(sig, lambda *_: None)
+        signal.signal(sig, lambda number, _: received.add(number))
     program = json.loads(sys.argv[1])
     _, outcome = os.waitpid(os.posix_spawn(program[0], program, env), 0)
     status = os.waitstatus_to_exitcode(outcome)
-    os.write(STDERR, END_NOTE + b"%d\n" % status)
+    if signal.SIGTERM not in received:  # or mpiexec is ending the job, and knows the cause
+        os.write(STDERR, END_NOTE + b"%d\n" % status)
     sys.exit(status if status >= 0 else 128 - status)
 
 
