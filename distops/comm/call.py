@@ -19,7 +19,7 @@ Facts = dict[str, Any]
 Deliver = Callable[[], Any]
 
 
-def _encode(data: Any) -> bytes:
+def encode(data: Any) -> bytes:
     # Later versions mark shared and interned objects, so equal data could give different bytes.
     return marshal.dumps(data, 2)
 
@@ -48,7 +48,7 @@ class Call:
 
     def sign(self, equal: Facts, shown: Facts | None = None) -> None:
         """State what must be equal on all ranks, and what else a mismatch should show."""
-        self._signature = _encode((self._name, equal))
+        self._signature = encode((self._name, equal))
         self._facts = equal | shown if shown else equal
 
     def exchange(self, method: Callable[..., T | None], *arguments: Any) -> T:
@@ -60,7 +60,7 @@ class Call:
 
     def agree(self, note: Any = None) -> list[Any]:
         """Return every rank's note, which is plain data."""
-        return [marshal.loads(each) for each in self.exchange(self.transport.agree, _encode(note))]
+        return [marshal.loads(each) for each in self.exchange(self.transport.agree, encode(note))]
 
     def disagree(self, **shown: Any) -> NoReturn:
         """Raise MismatchError. All ranks must have reached this verdict."""
@@ -79,7 +79,7 @@ class Call:
     def _accounts(self, refusal: str | None) -> list[Account]:
         self._peers_wait = False
         own = Account(self._name, self._facts, call_site(), refusal)
-        notes = self._guarded(self.transport.agree, b"accounts", _encode(tuple(own)))
+        notes = self._guarded(self.transport.agree, b"accounts", encode(tuple(own)))
         return [Account(*marshal.loads(note)) for note in notes or ()]
 
     def _guarded(self, method: Callable[..., T], *arguments: Any) -> T:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from distops.arrays import Array, Kind, Shape, as_array, as_int, as_kind, as_out, plain
-from distops.comm.call import as_rank
+from distops.comm.call import as_rank, encode
 from distops.comm.operands import Layout
 from distops.dtypes import DType
 
@@ -19,14 +19,20 @@ class Letter(NamedTuple):
 
 
 @lru_cache(maxsize=1024)
-def _write_label(tag: int, dtype: DType, shape: Shape, kind: Kind) -> bytes:
-    return marshal.dumps((tag, Layout(dtype, shape, kind).encode()))
+def write_label(tag: int, dtype: DType, shape: Shape, kind: Kind = "numpy") -> bytes:
+    return encode((tag, Layout(dtype, shape, kind).encode()))
 
 
 @lru_cache(maxsize=1024)
 def read_label(label: bytes) -> tuple[int, Layout]:
     tag, layout = marshal.loads(label)
     return tag, Layout.decode(layout)
+
+
+def fresh_room(label: bytes, tag: int) -> Array | None:
+    """Return an array for the letter, if that is all that a receive of `tag` needs."""
+    its_tag, (dtype, shape, kind) = read_label(label)
+    return np.empty(shape, dtype) if its_tag == tag and kind == "numpy" else None
 
 
 class Transfer:
@@ -46,7 +52,7 @@ class Transfer:
         if dst is not None:
             array, self.kind = as_array(x)
             self.data = data = plain(array)
-            self.label = _write_label(self.tag, data.dtype, data.shape, self.kind)
+            self.label = write_label(self.tag, data.dtype, data.shape, self.kind)
 
     def is_done(self) -> bool:
         return self.dst is None and self.src is None

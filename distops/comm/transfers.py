@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from distops.comm.letters import Letter, Transfer, read_label
+from distops.comm.letters import Letter, Transfer, fresh_room, read_label, write_label
 from distops.transport.contract import Transport
 
 
@@ -20,6 +20,7 @@ class Transfers:
         self._transport, self._mailbox = transport, transport.mailbox()
         self._rank, self.size = transport.rank, transport.size
         self.check_threads = self._mailbox.check_threads
+        self._express = self._mailbox.express(write_label, fresh_room)
         self._lock = threading.Lock()
         # None of these keeps an empty entry. A pair and tag is never both wanted and held.
         self._leaving: dict[int, deque[Transfer]] = {}
@@ -29,6 +30,12 @@ class Transfers:
         self._sequels: deque[Callable[[], None]] = deque()
 
     def run(self, call: str, x: Any, dst: Any, src: Any, tag: Any, out: Any) -> Any:
+        if self._express.send(x, dst, src, tag):
+            if src is None:
+                return out
+            dst = None
+        if dst is None and (result := self._express.recv(src, tag, out)) is not NotImplemented:
+            return result
         transfer = Transfer(self.size, x, dst, src, tag, out)
         self.start(transfer)
         if not transfer.is_done():
@@ -40,6 +47,7 @@ class Transfers:
         self._mailbox.check()
         try:
             with self._lock:
+                self._express.allowed = False
                 self._enqueue(transfer)
             self._advance()
         except BaseException:
@@ -84,6 +92,7 @@ class Transfers:
             for src in tuple(self._wanted):
                 if src != self._rank:
                     self._receive_from(src)
+            self._express.allowed = not (self._leaving or self._wanted or self._held)
         # Outside the lock, since a future's callbacks may start transfers.
         while self._sequels:
             try:

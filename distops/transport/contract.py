@@ -26,6 +26,13 @@ class Mailbox(Protocol):
     def receive(self, src: int, data: Array, /) -> bool:
         """Return whether `data`, which has the size of the opened letter's, is filled."""
 
+    def express(self, label_for: Callable[..., bytes], room_for: Callable[..., Any]) -> Any:
+        """Return a shortcut for whole letters of NumPy arrays, like `NoExpressLetters`.
+
+        `label_for(tag, dtype, shape)` gives their label. `room_for(label, tag)` gives a fresh array
+        for such a letter, and None for any other.
+        """
+
     def check(self) -> None:
         """Raise PeerLostError or CollectiveTimeout if the transport is broken."""
 
@@ -113,3 +120,15 @@ class NoExpress:
 
     allreduce = reduce = reduce_scatter = scan = barrier = _decline
     allgather = gather = broadcast = scatter = alltoall = _decline
+
+
+class NoExpressLetters:
+    """Declines every letter. The arguments are the user's, unchecked."""
+
+    allowed = True  # False while earlier transfers are unfinished, which must not be overtaken
+
+    def send(self, x: Any, dst: Any, src: Any, tag: Any) -> bool:
+        return False
+
+    def recv(self, src: Any, tag: Any, out: Any) -> Any:
+        return NotImplemented

@@ -11,6 +11,7 @@ from distops._core import digest
 from distops.arrays import Array
 from distops.errors import DistopsError
 from distops.transport import mpi_library
+from distops.transport.contract import NoExpressLetters
 from distops.transport.mpi_watch import Watch
 from distops.transport.mpi_wire import PIECE_BYTES, as_bytes
 
@@ -60,6 +61,9 @@ class MpiMailbox:
         if src not in self._receives:
             self._receives[src] = self._start(self._comm.Irecv, src, data)
         return self._is_finished(self._receives, src)
+
+    def express(self, label_for: Any, room_for: Any) -> NoExpressLetters:
+        return NoExpressLetters()
 
     def check(self) -> None:
         mpi_library.check_running()

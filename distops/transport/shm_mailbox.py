@@ -2,8 +2,9 @@
 
 from collections.abc import Callable
 from time import monotonic
+from typing import Any
 
-from distops._core import Channel, Fault, Rings
+from distops._core import Channel, ExpressLetters, Fault, Rings
 from distops.errors import DistopsError
 from distops.transport import survivors
 
@@ -15,6 +16,9 @@ class ShmMailbox:
         self._channel, self._failure = channel, failure
         self._rings = rings = Rings(channel)
         self.send, self.open, self.receive = rings.send, rings.open, rings.receive
+
+    def express(self, label_for: Any, room_for: Any) -> ExpressLetters:
+        return ExpressLetters(self._channel, self._rings, label_for, room_for)
 
     def check(self) -> None:
         if not self._channel.usable() and (error := self._failure()):

@@ -78,11 +78,11 @@ def test_submitted_and_blocking_transfers_share_one_order(comm):
     if comm.rank:
         comm.barrier()
         comm.submit(comm.send, values(LONG), 0)
-        comm.send(2, 0)
+        comm.send(np.array([2]), 0)
     else:
         unfit, first = comm.submit(comm.recv, 1, out=np.zeros(1)), comm.submit(comm.recv, 1)
         comm.barrier()
-        assert comm.recv(1) == 2
+        assert comm.recv(1).tolist() == [2]
         assert_result(first.result(), values(LONG))
         assert str(unfit.exception()).startswith("recv on rank 0: out has dtype float64")
 

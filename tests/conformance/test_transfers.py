@@ -7,7 +7,16 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from support.collectives import assert_result, assert_usable
-from support.inputs import LAYOUTS, NUMPY_DTYPES, WRITABLE_LAYOUTS, every_rank, read_only, values
+from support.inputs import (
+    LAYOUTS,
+    NUMPY_DTYPES,
+    WRITABLE_LAYOUTS,
+    contiguous,
+    every_rank,
+    general,
+    read_only,
+    values,
+)
 
 from distops import CollectiveTimeout, DistopsError, PeerLostError
 
@@ -90,6 +99,19 @@ def test_each_pair_and_tag_keeps_its_order(comm):
 
 
 @pytest.mark.ranks(2)
+def test_a_long_stream_of_short_messages_by_every_route(comm):
+    lengths = np.random.default_rng(3).integers(0, 3000, 600)
+    layouts = np.random.default_rng(comm.rank).choice([contiguous, general, None], len(lengths))
+    for at, (length, layout) in enumerate(zip(lengths, layouts, strict=True)):
+        x = np.arange(length, dtype="int32") + at
+        if comm.rank:
+            comm.send(layout(x) if layout else x, 0)
+        else:
+            out = layout and layout(np.zeros_like(x))
+            assert np.array_equal(comm.recv(1, out=out), x)
+
+
+@pytest.mark.ranks(2)
 def test_messages_stay_apart_from_collectives_and_other_communicators(comm):
     other = 1 - comm.rank
     with comm.group([0, 1]) as closed_unread:
@@ -153,7 +175,7 @@ def test_bad_arguments_move_nothing(comm):
         ({"x": np.array([None])}, TypeError, "x has dtype object"),
     ):
         with pytest.raises(error, match=f"^sendrecv on rank {comm.rank}: {words}"):
-            comm.sendrecv(**{"x": -1, "dst": other, "src": other} | spoilt)
+            comm.sendrecv(**{"x": np.array([-1]), "dst": other, "src": other} | spoilt)
     assert comm.sendrecv(comm.rank, other, other) == other
     comm.close()
     with pytest.raises(DistopsError, match="closed"):

@@ -62,14 +62,6 @@ uint64_t sign(const Plain& x, Call call, int op = 0, int detail = 0) {
   return sign(layout_of(x.dtype, x.shape), call, op, detail);
 }
 
-std::optional<int> int_below(nb::handle object, int limit) {
-  if (!PyLong_CheckExact(object.ptr())) return std::nullopt;
-  int overflow;
-  const long value = PyLong_AsLongAndOverflow(object.ptr(), &overflow);
-  if (value < 0 || value >= limit) return std::nullopt;
-  return static_cast<int>(value);
-}
-
 bool is_zero(nb::handle object) { return int_below(object, 1).has_value(); }
 
 // A shape made of a first length and the lengths after it.

@@ -101,6 +101,14 @@ inline std::optional<View> out_view(nb::handle object, DType dtype, Shape shape)
   return out;
 }
 
+inline std::optional<int> int_below(nb::handle object, int limit) {
+  if (!PyLong_CheckExact(object.ptr())) return std::nullopt;
+  int overflow;
+  const long value = PyLong_AsLongAndOverflow(object.ptr(), &overflow);
+  if (value < 0 || value >= limit) return std::nullopt;
+  return static_cast<int>(value);
+}
+
 // What a native entry returns, having done nothing, for Python to check and convert the arguments.
 inline nb::object declined() { return nb::borrow(Py_NotImplemented); }
 

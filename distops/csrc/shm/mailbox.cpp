@@ -103,6 +103,44 @@ bool Mailbox::read(int src, Piece into, Caller& caller) {
   return true;
 }
 
+bool Mailbox::is_short(size_t bytes) const { return bytes <= capacity_ / kParts; }
+
+bool Mailbox::fits_at_once(int dst, size_t label_bytes, size_t data_bytes) const {
+  const Ring& ring = segment_.ring(rank_, dst);
+  const size_t bytes = sizeof(uint64_t) + label_bytes + data_bytes;
+  return is_short(bytes) && bytes <= capacity_ - (ring.written - ring.read);
+}
+
+bool Mailbox::expect(int src, Caller& caller) const {
+  const Ring& ring = segment_.ring(src, rank_);
+  return spin(channel_.crowded, caller, [&] { return ring.written != ring.read; });
+}
+
+std::optional<std::string> Mailbox::peek(int src) const {
+  Ring& ring = segment_.ring(src, rank_);
+  uint64_t cursor = ring.read;
+  const auto copy = [&](char* into, size_t bytes) {
+    if (ring.written - cursor < bytes) return false;
+    const size_t at = cursor % capacity_, before_wrap = std::min(bytes, capacity_ - at);
+    std::memcpy(into, ring.data() + at, before_wrap);
+    std::memcpy(into + before_wrap, ring.data(), bytes - before_wrap);
+    cursor += bytes;
+    return true;
+  };
+  uint64_t bytes;
+  if (!copy(reinterpret_cast<char*>(&bytes), sizeof(bytes)) || !is_short(bytes))
+    return std::nullopt;
+  std::string label(bytes, '\0');
+  if (!copy(label.data(), bytes)) return std::nullopt;
+  return label;
+}
+
+bool Mailbox::came_at_once(int src, size_t label_bytes, size_t data_bytes) const {
+  const Ring& ring = segment_.ring(src, rank_);
+  const size_t bytes = sizeof(uint64_t) + label_bytes + data_bytes;
+  return is_short(bytes) && bytes <= ring.written - ring.read;
+}
+
 void Mailbox::chime(int rank) {
   Bell& bell = segment_.seat(rank).bell;
   ++bell.chimes;

@@ -22,6 +22,15 @@ class Mailbox {
   std::optional<std::string> open(int src, Caller& caller);
   bool receive(int src, Piece data, Caller& caller);
 
+  // For moving a short letter in one go, while no other to or from that peer is under way.
+  bool fits_at_once(int dst, size_t label_bytes, size_t data_bytes) const;
+  // Polls briefly, and returns whether anything has come.
+  bool expect(int src, Caller& caller) const;
+  // Returns the next letter's label if that has come, and leaves it in the ring.
+  std::optional<std::string> peek(int src) const;
+  bool came_at_once(int src, size_t label_bytes, size_t data_bytes) const;
+  uint64_t bytes_read(int src) const { return segment_.ring(src, rank_).read; }
+
   // Read it before trying to move anything: it changes whenever another try may get further.
   uint32_t chimes() const { return segment_.seat(rank_).bell.chimes; }
   // Returns whether chimes() left `heard` within a tick. Any number of threads may wait.
@@ -36,6 +45,7 @@ class Mailbox {
   };
 
   bool read(int src, Piece into, Caller& caller);
+  bool is_short(size_t bytes) const;
   void chime(int rank);
 
   Channel& channel_;
