@@ -1,5 +1,6 @@
 """Submitted calls. One lane runs the collectives in order, and another waits for transfers."""
 
+from collections import OrderedDict
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
@@ -38,6 +39,7 @@ class Background:
         self._collectives = Lane("distops collectives", partial(setattr, gate, "reserved_for"))
         self._transfers = Lane("distops transfers")
         self._unfinished: set[Future[Any]] = set()
+        self._waits: OrderedDict[int, Callable[[], None]] = OrderedDict()  # by id of the future
 
     def submit(
         self, comm: object, transfers: Transfers, method: Any, args: Any, kwargs: Any
@@ -109,8 +111,7 @@ class Background:
 
         def see_through() -> None:
             try:
-                if not transfer.is_done():
-                    transfers.wait(transfer, transfers.peers)
+                transfers.wait(name, transfer)
             except Exception as error:
                 fail(error)
 
@@ -121,12 +122,25 @@ class Background:
         except Exception as error:
             fail(error)
         else:
-            if not future.done():
-                self._transfers.add(see_through)
+            self._waits[id(future)] = see_through
+            if transfer.is_done():
+                self._waits.pop(id(future), None)
+            else:
+                self._transfers.add_once(self._run_waits)
+
+    def _run_waits(self) -> None:
+        """Waiting for the oldest transfer moves all of them, and finishes those that can be."""
+        while True:
+            try:
+                _, wait = self._waits.popitem(last=False)
+            except KeyError:
+                return
+            wait()
 
     def _settle(self, future: Future[Any], setter: Callable[[Any], None], outcome: Any) -> None:
         try:
             self._unfinished.remove(future)
         except KeyError:  # a transfer finished in one thread while its wait failed in another
             return
+        self._waits.pop(id(future), None)
         setter(outcome)

@@ -36,6 +36,12 @@ class Lane:
             self._on_busy(self._thread.ident or 0)
             self._changed.notify_all()
 
+    def add_once(self, job: Callable[[], None]) -> None:
+        """Add `job`, unless one is queued already behind the one that is running."""
+        with self._changed:
+            if len(self._jobs) < 2:
+                self.add(job)
+
     def is_busy(self) -> bool:
         """Return whether there are jobs that the calling thread could wait for."""
         thread = self._thread

@@ -39,8 +39,7 @@ class Transfers:
         transfer = Transfer(self.size, x, dst, src, tag, out)
         self.start(transfer)
         if not transfer.is_done():
-            self._transport.enter(call)
-            self.wait(transfer, transfer.peers)
+            self.wait(call, transfer)
         return transfer.result()
 
     def start(self, transfer: Transfer) -> None:
@@ -54,18 +53,19 @@ class Transfers:
             self._transport.abandon()
             raise
 
-    def wait(self, transfer: Transfer, peers: Callable[[], list[int]]) -> None:
+    def wait(self, call: str, transfer: Transfer) -> None:
         def done() -> bool:
             self._advance()
             return transfer.is_done()
 
         try:
-            self._mailbox.wait(done, peers)
+            self._transport.enter(call)
+            self._mailbox.wait(done, transfer.peers, self._needed)
         except BaseException:
             self._transport.abandon()
             raise
 
-    def peers(self) -> list[int]:
+    def _needed(self) -> list[int]:
         """Return the ranks that any transfer waits for."""
         with self._lock:
             return sorted(self._leaving.keys() | self._wanted.keys())

@@ -8,6 +8,9 @@ from distops.arrays import Array
 from distops.enums import ReduceOperation
 
 Counts = Sequence[int]
+Ranks = Callable[
+    [], list[int]
+]  # asked anew each time, since a rank that has done its part may leave
 
 
 class Mailbox(Protocol):
@@ -39,11 +42,11 @@ class Mailbox(Protocol):
     def check_threads(self) -> None:
         """Raise DistopsError unless several threads may use the transport at once."""
 
-    def wait(self, done: Callable[[], bool], peers: Callable[[], list[int]]) -> None:
+    def wait(self, done: Callable[[], bool], peers: Ranks, needed: Ranks) -> None:
         """Call `done` whenever letters may be able to move, until it is true.
 
-        Raise as `check` does, after breaking the transport if the timeout passes or one of the
-        ranks still awaited, which `peers` gives, is lost. Any number of threads may wait.
+        Raise as `check` does, after breaking the transport if the timeout passes, which `peers` are
+        blamed for, or if a rank that is `needed` is lost. Any number of threads may wait.
         """
 
 

@@ -11,7 +11,7 @@ from distops._core import digest
 from distops.arrays import Array
 from distops.errors import DistopsError
 from distops.transport import mpi_library
-from distops.transport.contract import NoExpressLetters
+from distops.transport.contract import NoExpressLetters, Ranks
 from distops.transport.mpi_watch import Watch
 from distops.transport.mpi_wire import PIECE_BYTES, as_bytes
 
@@ -77,14 +77,14 @@ class MpiMailbox:
                 "background. Leave mpi4py.rc.thread_level at its default."
             )
 
-    def wait(self, done: Callable[[], bool], peers: Callable[[], list[int]]) -> None:
+    def wait(self, done: Callable[[], bool], peers: Ranks, needed: Ranks) -> None:
         awaited: list[int] = []
 
         def poll() -> bool:
             self._watch.check()
             if done():
                 return True
-            awaited[:] = peers()  # one that has done its part is free to leave
+            awaited[:] = [rank for rank in needed() if self._watch.has_left(rank)] or peers()
             return False
 
         self._watch.wait(poll, awaited)

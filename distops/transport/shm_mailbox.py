@@ -7,6 +7,7 @@ from typing import Any
 from distops._core import Channel, ExpressLetters, Fault, Rings
 from distops.errors import DistopsError
 from distops.transport import survivors
+from distops.transport.contract import Ranks
 
 _LOOK_SECONDS = 0.01  # between looks for lost peers
 
@@ -27,7 +28,7 @@ class ShmMailbox:
     def check_threads(self) -> None:
         """The rings take any threads."""
 
-    def wait(self, done: Callable[[], bool], peers: Callable[[], list[int]]) -> None:
+    def wait(self, done: Callable[[], bool], peers: Ranks, needed: Ranks) -> None:
         channel, rings = self._channel, self._rings
         start = looked = monotonic()
         chimed = True
@@ -38,11 +39,11 @@ class ShmMailbox:
                 return
             now = monotonic()
             if now - looked >= _LOOK_SECONDS:
-                looked, gone = now, self._gone(peers())
+                looked, gone = now, self._gone(needed())
                 # A peer may have finished its part and then left.
                 if gone and done():
                     return
-                if gone := [peer for peer in peers() if peer in gone]:
+                if gone := [peer for peer in needed() if peer in gone]:
                     channel.fail(Fault.LOST, gone)
             if now - start >= channel.timeout and (late := peers()):
                 channel.fail(Fault.TIMEOUT, late)

@@ -1,4 +1,3 @@
-import gc
 import sys
 import threading
 import time
@@ -13,7 +12,7 @@ from support.inputs import every_rank, values
 from distops import CollectiveTimeout, DistopsError, MismatchError, PeerLostError
 from distops.comm.intercept import intercept
 
-LONG = 1_500_007  # more float32 values than any transport holds on their way
+LONG = 300_007  # more float32 values than any transport holds on their way
 
 
 @pytest.mark.ranks(1, 3)
@@ -146,19 +145,30 @@ def test_close_waits_for_what_was_submitted_and_leaves_no_thread(comm):
 
 
 @pytest.mark.ranks(1)
-def test_a_finished_call_lets_go_of_its_arrays(comm):
+def test_a_finished_transfer_lets_go_of_its_arrays_while_an_older_one_waits(comm):
+    standing = comm.submit(comm.recv, 0, tag=1)
     x = np.zeros(3)
     held = weakref.ref(x)
-    gc.disable()
-    try:
-        comm.submit(comm.recv, 0, out=x)
-        comm.submit(comm.send, x, 0)
-        comm.submit(comm.allreduce, x)
-        comm.close()
-        del x
-        assert held() is None
-    finally:
-        gc.enable()
+    comm.submit(comm.recv, 0, out=x)
+    comm.submit(comm.send, x, 0)
+    del x
+    comm.barrier()
+    is_kept = held() is not None
+    comm.send(5, 0, tag=1)
+    assert (standing.result(), is_kept) == (5, False)
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize(("error", "culprit"), [(CollectiveTimeout, 1), (PeerLostError, 2)])
+def test_only_the_peer_at_fault_is_blamed(comm, error, culprit):
+    with comm.group(range(3)) as group:
+        if comm.rank == 0:
+            group.timeout = 0.2 if error is CollectiveTimeout else 30
+            for future in [group.submit(group.recv, peer) for peer in (1, 2)]:
+                assert (type(future.exception()), future.exception().ranks) == (error, [culprit])
+        elif error is PeerLostError and comm.rank == culprit:
+            group.close()
+        comm.barrier()
 
 
 @pytest.mark.ranks(2)

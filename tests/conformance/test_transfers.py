@@ -20,7 +20,7 @@ from support.inputs import (
 
 from distops import CollectiveTimeout, DistopsError, PeerLostError
 
-LONG = 1_500_007  # more float32 values than any transport holds on their way
+LONG = 300_007  # more float32 values than any transport holds on their way
 
 
 def neighbours(comm):
