@@ -64,6 +64,7 @@ def test_the_oracle_gives_the_worked_results():
         assert_same_bits(folded, np.array([result], dtype), f"{dtype} {op} {values}", any_nan=True)
 
 
+@pytest.mark.only_these_sizes
 @pytest.mark.ranks(2, 3, 4)
 def test_worked_results(comm):
     for dtype, op, values, result in CASES:

@@ -7,6 +7,8 @@ from support.inputs import read_only, routes
 
 from distops import ElementWiseOperation, MismatchError, ReduceOperation
 
+pytestmark = pytest.mark.any_order
+
 X = np.arange(12, dtype=np.float32).reshape(6, 2)
 REDUCING = "allreduce reduce reduce_scatter scan"
 ROOTED = "reduce gather broadcast scatter"
@@ -36,7 +38,7 @@ BAD = [
     ("allreduce scan allgather", {"x": 2**63}, ValueError, str(2**63)),
     ("allreduce reduce", {"x": {"a": [X, "text"]}}, TypeError, "str"),
     ("allgather gather scan reduce_scatter", {"x": {"a": X}}, TypeError, "dict"),
-    (ROOTED, {"root": 3}, ValueError, "root"),
+    (ROOTED, {"root": 4}, ValueError, "root"),
     (ROOTED, {"root": -1}, ValueError, "root"),
     (ROOTED, {"root": 2**32}, ValueError, "root"),
     (ROOTED, {"root": 2**70}, ValueError, "root"),

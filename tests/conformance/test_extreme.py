@@ -10,7 +10,7 @@ from support.inputs import LAYOUTS, NUMPY_DTYPES, awkward, values
 from distops import MismatchError, ReduceExtremeOperation, ReduceOperation
 from distops.comm import extreme
 
-pytestmark = pytest.mark.ranks(1, 2, 3)
+pytestmark = [pytest.mark.any_order, pytest.mark.ranks(1, 2, 3)]
 
 ORDERED = [name for name in NUMPY_DTYPES if "complex" not in name]
 

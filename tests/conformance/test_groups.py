@@ -1,5 +1,6 @@
 import gc
 import os
+import re
 import threading
 from pathlib import Path
 
@@ -32,10 +33,16 @@ def test_root_is_a_rank_of_the_group(comm):
             assert group.broadcast(comm.rank, root=0) == 2
             with pytest.raises(ValueError, match="root is 3"):
                 group.broadcast(comm.rank, root=3)
+            assert_usable(group)
+
+
+@pytest.mark.ranks(4)
+def test_the_root_of_a_reordered_group_gathers_its_own_rows_first(comm):
+    rows = every_rank(comm.size, (2, 3))
     if comm.rank in (3, 1):
         with comm.group([3, 1]) as group:
-            expected = np.array([3, 1]) if comm.rank == 3 else None
-            assert_result(group.gather(comm.rank, root=0), expected)
+            expected = np.concatenate([rows[3], rows[1]]) if comm.rank == 3 else None
+            assert_result(group.gather(rows[comm.rank], root=0), expected)
 
 
 @pytest.mark.ranks(4)
@@ -81,24 +88,44 @@ def resources():
     gc.collect()
     maps = Path("/proc/self/maps").read_text().count("\n")
     tasks = max(len(os.listdir("/proc/self/task")), threading.active_count())
-    return np.array([len(os.listdir("/proc/self/fd")), tasks, maps])
+    resident = int(re.search(r"RssAnon:\s*(\d+) kB", Path("/proc/self/status").read_text())[1])
+    return np.array([len(os.listdir("/proc/self/fd")), tasks, maps, 1024 * resident])
 
 
-@pytest.mark.ranks(2)
-def test_closed_groups_leave_no_descriptors_threads_or_mappings(comm):
+def growth(comm, members, cycles):
+    """Return what `cycles` groups add to the most plentiful kind of handle, and to the memory."""
+
     def cycle(times):
         for _ in range(times):
-            with comm.group([1, 0]) as group:
-                group.barrier()
+            with comm.group(members) as group:
+                group.allreduce(np.ones(100))
         return resources()
 
-    before = cycle(10)
-    assert (cycle(200) - before).max() < 20  # a leak would add 200
+    before = cycle(50)
+    *handles, resident_bytes = cycle(cycles) - before
+    return max(handles), resident_bytes
 
 
-@pytest.mark.ranks(2)
+@pytest.mark.only_on("shm", "mpi")
+@pytest.mark.ranks(2, timeout=180)
+def test_closed_groups_leave_no_handles_descriptors_threads_or_memory(comm, site):
+    cycles = 2500 if site.under_mpi else 5000  # MPICH runs out of communicators at 2,048
+    handles, resident_bytes = growth(comm, [1, 0], cycles)
+    assert handles < 20
+    assert resident_bytes < 200 * cycles
+
+
+@pytest.mark.any_order
+@pytest.mark.hosts("aba")
+def test_closed_groups_across_hosts_leave_no_handles(comm):
+    handles, _ = growth(comm, [2, 1, 0], 100)
+    assert handles < 20
+
+
+@pytest.mark.any_order
+@pytest.mark.ranks(2, 3)
 def test_collecting_a_group_waits_for_no_peer(comm):
-    group = comm.group([0, 1])
+    group = comm.group(range(comm.size))
     assert_usable(group)
     for rank in range(comm.size):
         if comm.rank == rank:

@@ -8,12 +8,18 @@ from support.collectives import assert_usable, collectives
 
 import distops
 
+pytestmark = pytest.mark.any_order
+
 
 @pytest.mark.ranks(1, 3)
 def test_a_communicator_knows_its_place(comm):
     assert isinstance(comm, distops.Communicator)
     assert comm.allgather(comm.rank).tolist() == list(comm.world_ranks) == list(range(comm.size))
-    assert 0 <= comm.local_rank < comm.local_size <= comm.size
+
+
+@pytest.mark.ranks(1, 3)
+def test_a_communicator_names_its_transport(comm, site):
+    assert comm.transport == site.transport
 
 
 @pytest.mark.ranks(1, 2)

@@ -10,6 +10,8 @@ from support.inputs import routes
 
 from distops import MismatchError
 
+pytestmark = pytest.mark.any_order
+
 
 def f4(*shape):
     return np.ones(shape, np.float32)

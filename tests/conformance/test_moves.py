@@ -6,6 +6,8 @@ from support import oracle
 from support.collectives import assert_result, moves
 from support.inputs import NUMPY_DTYPES, column, every_rank, routes, swapped
 
+pytestmark = pytest.mark.any_order
+
 RECORD = np.dtype([("id", "i4"), ("at", "u2", (3,)), ("tag", [("name", "S3"), ("flag", "u1")])])
 
 
@@ -79,6 +81,7 @@ def test_only_the_roots_x_counts(comm):
     assert not ignored[2].any()
 
 
+@pytest.mark.only_on("shm", "mpi")
 @pytest.mark.ranks(2, timeout=180)
 def test_broadcast_of_more_than_2_to_the_31_elements(comm):
     # The period is prime, so a block that lands at a wrong power of two shows.

@@ -15,7 +15,7 @@ def assert_number(actual, expected):
 
 @pytest.mark.ranks(1, 3)
 def test_python_numbers(comm):
-    for numbers in ([3, -8, 2**40 + 1], [0.1, 0.2, -0.7]):
+    for numbers in ([3, -8, 2**40 + 1, 5], [0.1, 0.2, -0.7, 0.9]):
         numbers, x = numbers[: comm.size], numbers[comm.rank]
         for op, fold in (("sum", sum), ("prod", math.prod), ("max", max), ("min", min)):
             assert_number(comm.allreduce(x, op), fold(numbers))

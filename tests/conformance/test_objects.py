@@ -6,6 +6,8 @@ from support.collectives import assert_usable
 
 from distops import MismatchError
 
+pytestmark = pytest.mark.any_order
+
 
 def objects(rank):
     noise = np.random.default_rng(rank).bytes(1_500_000 * (rank % 3))

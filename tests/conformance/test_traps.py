@@ -5,6 +5,8 @@ import pytest
 
 import distops
 
+pytestmark = pytest.mark.any_order
+
 
 class Lookalike:
     def __repr__(self):
