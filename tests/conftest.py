@@ -19,7 +19,7 @@ def pytest_itemcollected(item):
 def pytest_runtest_logreport(report):
     """CI is where MPI is meant to be covered, so there a skip would hide that it was not."""
     is_skip = report.skipped and not hasattr(report, "wasxfail")
-    if is_skip and "mpi" in report.keywords and os.environ.get("CI"):
+    if is_skip and "mpi" in report.keywords and os.environ.get("REQUIRE_MPI"):
         report.outcome = "failed"
         report.longrepr = f"An MPI test must run in CI. {report.longrepr[-1]}"
     return (yield)

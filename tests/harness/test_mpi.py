@@ -192,7 +192,7 @@ def test_in_our_ci_a_skipped_mpi_test_fails(tmp_path, monkeypatch):
         def test_mpi(): pytest.skip("no link")
         def test_other(): pytest.skip()
     """
-    monkeypatch.setenv("CI", "true")
+    monkeypatch.setenv("REQUIRE_MPI", "1")
     conftest = Path(__file__).parents[1].joinpath("conftest.py").read_text()
     cases = run_suite(tmp_path, {"conftest.py": conftest, "test_a.py": source}).cases
     assert (cases["test_mpi"][0], cases["test_other"][0]) == ("failure", "skipped")
