@@ -101,19 +101,23 @@ def print_row(*cells: str) -> None:
     print("".join(cell.rjust(12) for cell in cells), flush=True)
 
 
+def add_sizes(parser: ArgumentParser, default: tuple[str, ...]) -> None:
+    parser.add_argument(
+        "--sizes",
+        nargs="+",
+        type=parse_size,
+        default=list(map(parse_size, default)),
+        metavar="SIZE",
+        help=f"default: {' '.join(default)}",
+    )
+
+
 def main() -> None:
     parser = ArgumentParser(prog="python -m benchmarks.collectives", description=__doc__)
     add = parser.add_argument
     add("collective", nargs="?", choices=COMPARED, default="allreduce")
     add("--ranks", type=at_least(2), default=2, metavar="N", help="default: 2")
-    add(
-        "--sizes",
-        nargs="+",
-        type=parse_size,
-        default=list(map(parse_size, SIZES)),
-        metavar="SIZE",
-        help=f"default: {' '.join(SIZES)}",
-    )
+    add_sizes(parser, SIZES)
     add("--peers", nargs="+", choices=PEERS, default=list(PEERS), help="default: all")
     try:
         compare(parser.parse_args())

@@ -6,14 +6,14 @@ from argparse import ArgumentParser
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from benchmarks.collectives import print_row, race
+from benchmarks.collectives import add_sizes, print_row, race
 from benchmarks.contestant import BenchmarkError, Contestant, Entry, start
 from benchmarks.peers import Environment, peer_at_hand
 from benchmarks.rank import DTYPE
 from benchmarks.two_hosts import HostsUnavailable, TwoHosts, two_hosts
 from distops.bench import hardware
 from distops.bench.collectives import COLLECTIVES
-from distops.bench.sizes import format_size, parse_size
+from distops.bench.sizes import format_size
 from distops.errors import BackendUnavailable
 from distops.launcher import mpiexec
 
@@ -113,16 +113,10 @@ PARTS = {"one-host": one_host, "two-hosts": across_hosts, "traffic": link_traffi
 
 def main() -> None:
     parser = ArgumentParser(prog="python -m benchmarks.hosts", description=__doc__)
-    add = parser.add_argument
-    add("--parts", nargs="+", choices=PARTS, default=list(PARTS), help="default: all")
-    add(
-        "--sizes",
-        nargs="+",
-        type=parse_size,
-        default=list(map(parse_size, SIZES)),
-        metavar="SIZE",
-        help=f"default: {' '.join(SIZES)}",
+    parser.add_argument(
+        "--parts", nargs="+", choices=PARTS, default=list(PARTS), help="default: all"
     )
+    add_sizes(parser, SIZES)
     args = parser.parse_args()
     print(f"{DTYPE} allreduce, called from Python. Ratios below 1 favour distops under mpiexec.")
     try:
