@@ -6,7 +6,7 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 from weakref import WeakMethod
 
@@ -71,9 +71,11 @@ class Post:
     def collect(self) -> None:
         """Hand the notices that have come to their readers."""
         status = self.mpi.Status()
+        # Only tag 0: Open MPI makes groups by messages on this communicator, under other tags.
+        probe = partial(self.comm.Improbe, tag=0, status=status)
         with self._lock:
             # A probe that finds nothing may itself have brought something in.
-            while message := self.comm.Improbe(status=status) or self.comm.Improbe(status=status):
+            while message := probe() or probe():
                 letter = bytearray(status.Get_count())
                 message.Recv(letter)
                 self._received += 1

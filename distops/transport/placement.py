@@ -91,7 +91,7 @@ class _Choice(NamedTuple):
         # This call blocks, which is safe now that all are known to be making it.
         whole = post.comm.Get_group()
         group = whole.Incl(watch.members)
-        comm = post.comm.Create_group(group, digest(key.encode()) % 32768)
+        comm = post.comm.Create_group(group, 1 + digest(key.encode()) % 32767)
         group.Free()
         whole.Free()
         return self.make(Wire(comm, watch), places)
