@@ -23,6 +23,7 @@ FEW_RANKS = 32
 # general route, so a general rank that meets one asks again.
 EXPRESS = b"!"
 
+_RECORD_TAG = 1
 _RECORD = struct.Struct(f"<QQ{SHORT_NOTE_BYTES}s")  # signature, the note's length, a short note
 
 
@@ -41,6 +42,11 @@ class Wire:
         self.peers = [rank for rank in range(self.size) if rank != self.rank]
         self._record, self._records = bytearray(_RECORD.size), bytearray(_RECORD.size * self.size)
         self._buffers = [self._record, self.mpi.BYTE], [self._records, self.mpi.BYTE]
+        records = memoryview(self._records)
+        self._pair = (
+            [records[: _RECORD.size], self.mpi.BYTE],
+            [records[_RECORD.size :], self.mpi.BYTE],
+        )
 
     def finish(self, request: Any) -> None:
         try:
@@ -61,7 +67,7 @@ class Wire:
             if words[3] == 0:
                 return [b""] * self.size
         _RECORD.pack_into(self._record, 0, own, len(note), note)
-        self.finish(self.comm.Iallgather(*self._buffers))
+        self._exchange_records()
         signatures, lengths, shorts = zip(*_RECORD.iter_unpack(self._records), strict=True)
         if signatures.count(own) < self.size:
             meets_express = not own & 1 and any(theirs & 1 for theirs in signatures)
@@ -72,6 +78,22 @@ class Wire:
         joined = np.empty(sum(lengths), np.uint8)
         self.allgather(np.frombuffer(note, np.uint8), joined, lengths)
         return [piece.tobytes() for piece in cut(joined, lengths)]
+
+    def _exchange_records(self) -> None:
+        if self.size != 2:
+            return self.finish(self.comm.Iallgather(*self._buffers))
+        # One message each way. Setting up a non-blocking collective would cost more than that.
+        sending = self.comm.Isend(self._buffers[0], self.peers[0], _RECORD_TAG)
+        receiving = self.comm.Irecv(self._pair[1 - self.rank], self.peers[0], _RECORD_TAG)
+        self._pair[self.rank][0][:] = self._record
+        try:
+            self.watch.wait(receiving.Test)
+            if not sending.Test():
+                self.watch.wait(sending.Test)
+        except BaseException:
+            self.watch.keep(sending, receiving)
+            raise
+        return None
 
     def swap(self, sends: Mapping[int, Array], receives: Mapping[int, Array]) -> None:
         """Send and receive bytes, by peer. Both ends know each length."""
