@@ -141,7 +141,7 @@ void race(Channel& channel) {
 
 template <class Work>
 void on_ranks(int size, bool crowded, Work work) {
-  shared_mapping = std::aligned_alloc(kPage, Segment::bytes(size));
+  shared_mapping = std::aligned_alloc(kPage, round_up(Segment::bytes(size), kPage));
   std::memset(shared_mapping, 0, Segment::bytes(size));
   std::vector<std::thread> threads;
   for (int rank = 0; rank < size; ++rank) {
