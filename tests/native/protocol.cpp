@@ -3,6 +3,7 @@
 
 #include <sys/mman.h>
 
+#include <atomic>
 #include <barrier>
 #include <cstdio>
 #include <cstdlib>
@@ -136,7 +137,17 @@ void race(Channel& channel) {
   volatile char* const data =
       channel.rank() ? channel.next().data : channel.next().data + 2 * sizeof(Slot);
   channel.step(caller);
+  // The sanitizer misses two writes made at one instant, and one that a rank's leaving orders
+  // before the other. So they take turns, through relaxed operations, which it counts as no order.
+  static std::atomic<int> turn;
+  const auto await_turn = [](int wanted) {
+    while (turn.load(std::memory_order_relaxed) < wanted) std::this_thread::yield();
+  };
+  turn.fetch_add(1, std::memory_order_relaxed);
+  await_turn(2 + channel.rank());
   *data = 1;
+  turn.fetch_add(1, std::memory_order_relaxed);
+  await_turn(4);
 }
 
 template <class Work>
