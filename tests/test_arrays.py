@@ -5,7 +5,7 @@ import pytest
 from support.inputs import LAYOUTS, read_only, values
 from support.oracle import assert_same_bits
 
-from distops import BackendUnavailable, arrays
+from distops import arrays
 
 
 def test_arrays_and_buffers_come_in_as_views():
@@ -30,11 +30,11 @@ def test_plain_copies_only_what_is_not_plain():
         assert_same_bits(result, x, layout.__name__)
 
 
-class OnGpu:
+class OnRocm:
     __dlpack__ = None
 
     def __dlpack_device__(self):
-        return 2, 0
+        return 10, 0
 
 
 @pytest.mark.parametrize(
@@ -45,7 +45,7 @@ class OnGpu:
         (np.zeros(2, "i4,O"), TypeError, "Python objects"),
         (np.ma.array([1]), TypeError, "masked"),
         (2**63, ValueError, "int64"),
-        (OnGpu(), BackendUnavailable, "host"),
+        (OnRocm(), TypeError, "DLPack type 10.*CUDA GPU"),
     ],
 )
 def test_refused_inputs(value, error, words):

@@ -1,0 +1,68 @@
+"""Finding CuPy, NCCL and the GPUs. Nothing is imported until a GPU is asked for."""
+
+import importlib
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache
+from typing import Any
+
+from distops.errors import BackendUnavailable
+
+INSTALL = "In distops' folder, run pip install '.[cuda12]', or '.[cuda13]' for CUDA 13."
+
+
+def load(what: str = "a GPU array") -> Any:
+    """Return the cupy module, once it is known to have a GPU. `what` is the thing that needs it."""
+    try:
+        return _working_cupy()
+    except BackendUnavailable as problem:
+        raise BackendUnavailable(f"{what} needs {problem}") from None
+
+
+def device_count() -> int:
+    try:
+        return int(load().cuda.runtime.getDeviceCount())
+    except BackendUnavailable:
+        return 0
+
+
+@cache
+def load_nccl() -> Any:
+    """Return cupy.cuda.nccl, or None if NCCL's library is missing."""
+    with warnings.catch_warnings(action="ignore"):  # callers say it once, with our own cure
+        nccl = importlib.import_module("cupy.cuda.nccl")
+    return nccl if nccl.available else None
+
+
+def beside(array: Any, kind: str) -> AbstractContextManager[Any]:
+    """Make the device of `array`, and the current stream of its library, CuPy's current ones."""
+    if kind == "torch-cuda":
+        return _on_torch_stream(array.device)
+    return array.device if kind == "cupy" else nullcontext()
+
+
+@contextmanager
+def _on_torch_stream(device: Any) -> Iterator[None]:
+    stream = sys.modules["torch"].cuda.current_stream(device.id)
+    with device, load().cuda.Stream.from_external(stream):
+        yield
+
+
+@cache
+def _working_cupy() -> Any:
+    try:
+        import cupy
+    except ImportError as error:
+        raise BackendUnavailable(f"CuPy, which does not import ({error}). {INSTALL}") from None
+    if int(cupy.__version__.partition(".")[0]) < 14:
+        raise BackendUnavailable(f"CuPy 14 or later, and this is {cupy.__version__}. {INSTALL}")
+    try:
+        cupy.cuda.runtime.getDeviceCount()  # with no device, CUDA fails rather than counts 0
+    except cupy.cuda.runtime.CUDARuntimeError as error:
+        raise BackendUnavailable(
+            f"a GPU, and CUDA finds none ({error}). Check that nvidia-smi lists one and that "
+            "CUDA_VISIBLE_DEVICES does not hide it, or use the CPU."
+        ) from None
+    return cupy
