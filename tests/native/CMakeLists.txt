@@ -9,6 +9,10 @@ add_link_options(-fsanitize=${SANITIZE})
 add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Wno-tsan>)
 
 include(../../distops/csrc/core.cmake)
+# The protocol calls none of the local kernels, which take three quarters of the time to compile.
+set(unused ${core_sources} ${loop_sources})
+list(FILTER unused EXCLUDE REGEX "/(isa|shm/[^/]+|loops/(copy|fold|loops))\\.cpp$")
+set_source_files_properties(${unused} PROPERTIES HEADER_FILE_ONLY ON)
 
 add_executable(protocol protocol.cpp)
 target_link_libraries(protocol PRIVATE distops_core)

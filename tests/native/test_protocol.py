@@ -17,7 +17,8 @@ def protocol():
     tools = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
     configure = ["cmake", "-S", HERE, "-B", BUILD, "-G", "Ninja", "-DSANITIZE=thread"]
     subprocess.run(configure, env=tools, check=True)
-    subprocess.run(["cmake", "--build", BUILD, "--target", "protocol"], env=tools, check=True)
+    # One compiler at a time, since other tests run meanwhile.
+    subprocess.run(["cmake", "--build", BUILD, "--parallel", "1"], env=tools, check=True)
     # Older sanitizers cannot start under the address randomisation of newer kernels.
     command = ["setarch", platform.machine(), "-R", BUILD / "protocol"]
     return lambda *words: subprocess.run(
