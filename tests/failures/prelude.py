@@ -5,6 +5,7 @@ import os
 import signal
 import time
 from contextlib import contextmanager
+from importlib import import_module
 from pathlib import Path
 
 import numpy as np
@@ -70,5 +71,6 @@ def fail_at(moment, victim, fault, **options):
 
 
 # Slow imports must not count against the timeouts of the tests.
+import_module("distops.comm.world")
 mark("started")
 PIDS = wait_for("started", range(SIZE))

@@ -39,9 +39,11 @@ def test_bad_argument_is_the_cause_of_the_mismatch_it_makes(run):
 
 def test_same_exception_is_shown_once_and_a_different_one_is_not_lost(run):
     source = """
+        from distops import job
         open(f"ready{rank}", "w")
         wait_for("ready0", "ready1", "ready2")
-        time.sleep(0.2 * (rank > 0))
+        while rank and not job.current().has_exited(0):
+            time.sleep(0.005)
         raise ValueError("another" if rank == 2 else "shared")
     """
     result = run(3, source)

@@ -121,6 +121,7 @@ def test_closed_output_ends_the_job_quietly(start):
 
 def test_first_failure_gives_the_code_and_the_rest_are_stopped_in_steps(run):
     source = """
+        from distops import job
         if rank == 3:
             signal.signal(signal.SIGTERM, lambda *_: print("got SIGTERM"))
         open(f"ready{rank}", "w")
@@ -128,7 +129,6 @@ def test_first_failure_gives_the_code_and_the_rest_are_stopped_in_steps(run):
         if rank == 2:
             sys.exit(7)
         if rank == 0:
-            from distops import job
             while not job.current().has_exited(2):
                 time.sleep(0.005)
             print("cleaned up")

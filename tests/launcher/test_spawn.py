@@ -105,6 +105,7 @@ def test_timeout_limits_the_job():
 
 def test_timeout_shows_the_stack_of_the_rank_that_did_not_arrive():
     def dawdle(comm):
+        comm.barrier()
         comm.timeout = 0.2
         time.sleep(600) if comm.rank else comm.barrier()
 

@@ -17,6 +17,7 @@ def test_a_group_that_cannot_form_names_ranks_of_the_parent(comm):
 
 
 def test_members_that_disagree_on_the_order_are_told_so(comm):
+    comm.barrier()
     comm.timeout = 0.2
     with pytest.raises(distops.CollectiveTimeout, match="same order") as caught:
         comm.group([comm.rank, 1 - comm.rank])
