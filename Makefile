@@ -10,13 +10,18 @@ OPENMPI := build/openmpi
 SANITIZE_TESTS ?= kernels $(patsubst %,conformance/test_%.py,arithmetic layouts moves reductions)
 SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("platlib"))'
 
+# Python compiles and keeps the few modules that are imported, where pip would compile them all.
+unexport PYTHONDONTWRITEBYTECODE
+.venv/.examples .venv/.test .venv/.lint: private PIP += --no-compile
+
 .PHONY: run test test-openmpi sanitize lint format bench faults build clean
 
 run: build .venv/.examples
 	$(BIN)/distops run -n $(RANKS) launch/train_digits.py
 
+# tests/schedule.py says which tests run side by side.
 test: build .venv/.examples .venv/.test
-	$(BIN)/pytest
+	$(BIN)/pytest -n 3
 
 test-openmpi: build $(OPENMPI)/.ready
 	$(OPENMPI)/bin/python -m pytest -m mpi tests/conformance tests/harness

@@ -19,6 +19,7 @@ def first_plan(kind, fits=lambda plan: True):
     return next(plan for plan in plans if plan.kind == kind and plan.size == 3 and fits(plan))
 
 
+@pytest.mark.alone
 def test_a_run_of_every_kind_passes(capsys):
     assert len(KINDS) == 12
     failed = faults.campaign([first_plan(kind).seed for kind in sorted(KINDS)], jobs=2)
@@ -55,6 +56,7 @@ def with_record(kind, **changes):
     return change
 
 
+@pytest.mark.alone
 @pytest.mark.parametrize(
     ("run", "spoil", "problem"),
     [

@@ -27,6 +27,7 @@ def assert_lost_within_a_second(job, size, victim):
         assert error["time"] - job.seen[victim][0] < 1
 
 
+@pytest.mark.alone
 @pytest.mark.parametrize("victim", [0, 3])
 @pytest.mark.parametrize("moment", MOMENTS)
 def test_a_killed_rank_is_named(job, moment, victim):
@@ -35,6 +36,7 @@ def test_a_killed_rank_is_named(job, moment, victim):
     assert ended.code == 128 + signal.SIGKILL
 
 
+@pytest.mark.alone
 @pytest.mark.parametrize(
     ("moment", "ending", "code"),
     [
@@ -138,6 +140,7 @@ def test_a_late_starter_names_the_dead_rank_and_not_those_that_left_because_of_i
     assert job(3, source).errors() == {rank: [("PeerLostError", [1])] for rank in (0, 2)}
 
 
+@pytest.mark.alone
 @pytest.mark.parametrize("interrupted", [0, 1])
 @pytest.mark.parametrize("moment", MOMENTS)
 def test_ctrl_c_ends_a_wait_and_runs_finally_blocks(job, moment, interrupted):

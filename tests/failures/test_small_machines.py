@@ -22,6 +22,7 @@ def permitted(prefix):
     return prefix
 
 
+@pytest.mark.alone
 def test_waiting_ranks_give_up_the_core(job):
     source = """
         comm = distops.init()

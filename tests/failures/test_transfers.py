@@ -5,6 +5,7 @@ import signal
 import pytest
 
 
+@pytest.mark.alone
 @pytest.mark.parametrize("call", ["comm.send(x, 1)", "comm.recv(1)"])
 def test_a_rank_killed_in_mid_transfer_is_named(job, call):
     source = """

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 import time
+from contextlib import contextmanager
 
 import numpy as np
 import pytest
@@ -34,6 +35,7 @@ except distops.PeerLostError as error:
 """
 
 
+@pytest.mark.alone
 @pytest.mark.parametrize("ending", ["exit", "killed", "outlived"])
 def test_a_dead_peer_is_named(tmp_path, ending):
     script = tmp_path / "job.py"
@@ -71,16 +73,31 @@ def test_a_late_peer_is_named_and_finds_the_communicator_broken(comm):
             group.allreduce(np.ones(4))
 
 
+@contextmanager
+def interrupt_once_waiting():
+    """Send SIGINT when the block lets go of the GIL. A timer could fire before the call began."""
+    armed = threading.Event()
+    sender = threading.Thread(target=lambda: armed.wait() and os.kill(os.getpid(), signal.SIGINT))
+    usual = sys.getswitchinterval()
+    sys.setswitchinterval(1000)
+    try:
+        sender.start()
+        armed.set()
+        yield
+    finally:
+        sys.setswitchinterval(usual)
+        sender.join()
+
+
 @pytest.mark.ranks(2)
 def test_ctrl_c_ends_a_wait_and_breaks_the_communicator(comm):
     with comm.group([0, 1]) as group:
         group.timeout = 20
         if comm.rank == 0:
             handler = signal.signal(signal.SIGINT, signal.default_int_handler)
-            start = time.monotonic()
-            with pytest.raises(KeyboardInterrupt):
-                threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
-                group.allreduce(np.ones(4))
+            x, start = np.ones(4), time.monotonic()
+            with pytest.raises(KeyboardInterrupt), interrupt_once_waiting():
+                group.allreduce(x)
             signal.signal(signal.SIGINT, handler)
             assert time.monotonic() - start < 1
         comm.barrier()
