@@ -1,18 +1,39 @@
+import importlib
 import os
+import sys
 from pathlib import Path
 
 import pytest
+from support import gpu
 
 MPI_TESTS = Path(__file__).parent / "mpi"
 
 
+# For the whole session, so that no test's view of CuPy depends on the tests before it. Commands
+# that tests start see the real package, unless they are given `gpu.environment()`.
+if not gpu.IS_REAL:
+    sys.path.insert(0, str(gpu.DOUBLES))
+
+
 def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: uses the cupy fixture; `make test-gpu` runs these")
+    config.addinivalue_line("markers", "double_only: cannot hold on a real GPU")
     config.addinivalue_line("markers", "mpi: starts mpiexec, as all of tests/mpi does")
 
 
 def pytest_itemcollected(item):
     if item.path.is_relative_to(MPI_TESTS):
         item.add_marker("mpi")
+    if "cupy" in getattr(item, "fixturenames", ()):
+        item.add_marker("gpu")
+
+
+@pytest.fixture
+def cupy():
+    """The double of CuPy, or with DISTOPS_TEST_GPU=1 the real one. The test starts on device 0."""
+    module = importlib.import_module("cupy")
+    with module.cuda.Device(0):
+        yield module
 
 
 @pytest.hookimpl(wrapper=True)

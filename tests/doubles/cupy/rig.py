@@ -1,0 +1,64 @@
+"""What tests can see and do in the double, and could not on a GPU. CuPy has no such module."""
+
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from cupy import _streams
+from cupy.cuda import nccl
+
+
+@dataclass(eq=False)
+class Watch:
+    syncs: list = field(default_factory=list)  # what made the host wait, such as "ndarray.get"
+    nccl_calls: list = field(default_factory=list)  # each has a name, a stream, a count, a dtype
+
+
+@contextmanager
+def _listed(entry, entries):
+    entries.append(entry)
+    try:
+        yield entry
+    finally:
+        entries.remove(entry)
+
+
+def watch():
+    """Record host synchronisations and NCCL calls, by any thread, within a `with` block."""
+    return _listed(Watch(), _streams.watches)
+
+
+def before_nccl(hook):
+    """Within a `with` block, call `hook(name)` as each NCCL call begins, to stall or die there.
+
+    The names are those of the communicator's methods, and "init" for its constructor.
+    """
+    return _listed(hook, nccl._hooks)
+
+
+@contextmanager
+def never_wait():
+    """Let array operations return although their stream is stuck, as they do on a GPU.
+
+    They then run out of turn, so their results mean nothing.
+    """
+    _streams.operations_wait = False
+    try:
+        yield
+    finally:
+        _streams.operations_wait = True
+
+
+def later(work, stream=None):
+    """Run `work()` like a slow kernel: in its turn on the stream, while the host goes on."""
+    _streams.enqueue(work, (stream or _streams.get_current_stream())._key())
+
+
+def communicators():
+    """This process's NCCL communicators that are neither destroyed nor aborted."""
+    return [communicator for communicator in nccl._communicators if communicator.comm]
+
+
+def fail_async(status=6):
+    """Make check_async_error raise, by default as if the network had lost a peer."""
+    for communicator in communicators():
+        communicator._async_error = status
