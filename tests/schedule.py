@@ -13,13 +13,13 @@ from distops.testing.marks import needs_ranks
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "alone: has a tight time bound, so runs by itself")
+    config.addinivalue_line("markers", "alone: polls or has a tight time bound")
     if hasattr(config, "workerinput"):
         config.pluginmanager.register(Turns(os.path.dirname(config.option.basetemp)))
 
 
 def is_alone(item):
-    return needs_ranks(item) or any(map(item.get_closest_marker, ["alone", "mpi"]))
+    return needs_ranks(item) or item.get_closest_marker("alone") is not None
 
 
 def shares_a_fixture_with_its_file(item):

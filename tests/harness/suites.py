@@ -24,3 +24,11 @@ def run_suite(directory, files, *options):
         assert case.get("name") not in cases
         [cases[case.get("name")]] = outcomes or [("passed", "")]
     return Suite(directory, result.stdout + result.stderr, cases)
+
+
+def assert_output_is_shown_by_rank(suite):
+    """For a suite whose ranks print "said by RANK" in a failure, and "last words" in a crash."""
+    lines = [line.strip("- ") for line in suite.output.splitlines()]
+    for rank in (0, 1):
+        assert lines[lines.index(f"said by {rank}") - 1] == f"Captured stdout rank {rank}", lines
+    assert "last words" in lines, lines

@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 import pytest
-from harness.suites import run_suite
+from harness.suites import assert_output_is_shown_by_rank, run_suite
 
 pytestmark = pytest.mark.mpi
 
@@ -131,10 +131,7 @@ def test_the_other_tests_pass_or_skip(suite):
 
 
 def test_output_is_shown_by_rank(suite):
-    lines = [line.strip("- ") for line in suite.output.splitlines()]
-    for rank in (0, 1):
-        assert lines[lines.index(f"said by {rank}") - 1] == f"Captured stdout rank {rank}"
-    assert "last words" in lines
+    assert_output_is_shown_by_rank(suite)
 
 
 def test_ranks_are_reused_and_tear_down_after_a_failure(suite):

@@ -1,7 +1,7 @@
 """What plain pytest reports for suites that use the plugin, and for those that do not."""
 
 import pytest
-from harness.suites import run_suite
+from harness.suites import assert_output_is_shown_by_rank, run_suite
 
 CONFTEST = """
     import pytest
@@ -338,10 +338,7 @@ def test_the_other_tests_pass(suite):
 
 
 def test_output_is_shown_by_rank(suite):
-    lines = [line.strip("- ") for line in suite.output.splitlines()]
-    for rank in (0, 1):
-        assert lines[lines.index(f"said by {rank}") - 1] == f"Captured stdout rank {rank}"
-    assert "last words" in lines
+    assert_output_is_shown_by_rank(suite)
     assert "UserWarning: mind this" in suite.output
 
 

@@ -29,16 +29,21 @@ def test_it_learns_the_digits_and_the_ranks_agree():
     assert output.endswith("All ranks hold the same bits.\n")
 
 
-def test_three_ranks_learn_what_one_does():
-    alone, together = (losses(train(ranks, "--epochs", "3")) for ranks in (1, 3))
+@pytest.fixture(scope="module")
+def on_three_ranks():
+    return train(3, "--epochs", "3")
+
+
+def test_three_ranks_learn_what_one_does(on_three_ranks):
+    alone, together = losses(train(1, "--epochs", "3")), losses(on_three_ranks)
     assert len(alone) == 3
     assert together == pytest.approx(alone, abs=2e-3)  # the sums are rounded in another order
 
 
-def test_overlapping_the_exchange_changes_no_bit():
+def test_overlapping_the_exchange_changes_no_bit(on_three_ranks):
     plain, overlapped = (
-        re.findall(r"sha256 (\S+)", train(3, "--epochs", "3", *flag))
-        for flag in ([], ["--overlap"])
+        re.findall(r"sha256 (\S+)", output)
+        for output in (on_three_ranks, train(3, "--epochs", "3", "--overlap"))
     )
     assert len(plain) == 3
     assert overlapped == plain

@@ -13,6 +13,8 @@ import pytest
 from benchmarks.peers import peer_at_hand
 from benchmarks.two_hosts import HostsUnavailable, two_hosts
 
+pytestmark = pytest.mark.alone
+
 ROOT = Path(__file__).parents[2]
 TRAINING = ROOT / "launch" / "train_digits.py"
 EPOCHS = 2
