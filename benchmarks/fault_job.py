@@ -35,7 +35,7 @@ def execute(command: Sequence[str], limit: float) -> Outcome:
     with TemporaryDirectory() as name, TemporaryFile("w+") as out, TemporaryFile("w+") as err:
         folder = Path(name).resolve()
         env = os.environ | {"PYTHONPATH": str(_ROOT), "TMPDIR": name, "HOME": name}
-        shared_before = set(_SHARED_MEMORY.iterdir())
+        shared_before = _shared_files()
         job = subprocess.Popen(
             command, cwd=folder, env=env, stdin=subprocess.DEVNULL, stdout=out, stderr=err
         )
@@ -48,7 +48,7 @@ def execute(command: Sequence[str], limit: float) -> Outcome:
                 with suppress(ProcessLookupError):
                     os.kill(pid, signal.SIGKILL)
             job.wait()
-        files = [*folder.iterdir(), *_lasting(set(_SHARED_MEMORY.iterdir()) - shared_before)]
+        files = [*folder.iterdir(), *_lasting(_shared_files() - shared_before)]
         out.seek(0)
         err.seek(0)
         orphans = [] if code is None else left
@@ -62,6 +62,11 @@ def _processes_in(folder: Path) -> list[int]:
             if os.readlink(f"/proc/{pid}/cwd") == str(folder):
                 found.append(int(pid))
     return found
+
+
+def _shared_files() -> set[Path]:
+    """These jobs use no MPI, so MPICH's files, which it leaves after an abort, are another's."""
+    return {file for file in _SHARED_MEMORY.iterdir() if not file.name.startswith("mpich_")}
 
 
 def _lasting(files: set[Path]) -> set[Path]:
