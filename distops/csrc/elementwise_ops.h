@@ -8,15 +8,37 @@ namespace distops::DISTOPS_ISA {
 template <class T>
 concept Integer = requires(T x) { x % x; };
 
+// NVRTC declares the math functions itself, and lacks GCC's built-in names for them.
+#ifdef __CUDACC_RTC__
+#define DISTOPS_MATH(name) ::name
+#else
+#define DISTOPS_MATH(name) __builtin_##name
+#endif
+
 // The C library's, by argument type.
-inline float remainder_of(float a, float b) { return __builtin_fmodf(a, b); }
-inline double remainder_of(double a, double b) { return __builtin_fmod(a, b); }
-inline float floor_of(float x) { return __builtin_floorf(x); }
-inline double floor_of(double x) { return __builtin_floor(x); }
-inline float with_sign_of(float x, float sign) { return __builtin_copysignf(x, sign); }
-inline double with_sign_of(double x, double sign) { return __builtin_copysign(x, sign); }
-inline float power_of(float a, float b) { return __builtin_powf(a, b); }
-inline double power_of(double a, double b) { return __builtin_pow(a, b); }
+inline float remainder_of(float a, float b) { return DISTOPS_MATH(fmodf)(a, b); }
+inline double remainder_of(double a, double b) { return DISTOPS_MATH(fmod)(a, b); }
+inline float floor_of(float x) { return DISTOPS_MATH(floorf)(x); }
+inline double floor_of(double x) { return DISTOPS_MATH(floor)(x); }
+inline float with_sign_of(float x, float sign) { return DISTOPS_MATH(copysignf)(x, sign); }
+inline double with_sign_of(double x, double sign) { return DISTOPS_MATH(copysign)(x, sign); }
+inline float power_of(float a, float b) { return DISTOPS_MATH(powf)(a, b); }
+inline double power_of(double a, double b) { return DISTOPS_MATH(pow)(a, b); }
+
+inline Complex<double> power_of(Complex<double> a, Complex<double> b) {
+#ifdef __CUDACC_RTC__
+  const Complex<double> logarithm{::log(::hypot(a.re, a.im)), ::atan2(a.im, a.re)};
+  const auto [growth, angle] = Prod<Complex<double>>::apply(b, logarithm);
+  const double size = ::exp(growth);
+  // A size that overflows or vanishes must not make NaN of a part that is zero.
+  if (size == 0 && angle - angle != 0) return {0, 0};
+  return {size * ::cos(angle), angle == 0 ? angle : size * ::sin(angle)};
+#else
+  const __complex__ double base{a.re, a.im}, exponent{b.re, b.im};
+  const __complex__ double power = __builtin_cpow(base, exponent);
+  return {__real__ power, __imag__ power};
+#endif
+}
 
 // Takes integers as unsigned, which wrap.
 template <class T>
@@ -135,7 +157,8 @@ struct Pow : Operation<T> {
     const Wide one{1, 0};
     if (b.re == 0 && b.im == 0) return one;
     if (a.re == 0 && a.im == 0) {
-      return b.re > 0 ? Wide{0, 0} : Wide{__builtin_nan(""), __builtin_nan("")};
+      const double nan = bits_as<double>(0x7ff8ull << 48);
+      return b.re > 0 ? Wide{0, 0} : Wide{nan, nan};
     }
     // Small whole powers are products, so that 1j squared is exactly -1.
     if (const double size = with_sign_of(b.re, 1.0);
@@ -143,9 +166,7 @@ struct Pow : Operation<T> {
       const Wide power = by_squaring(one, a, static_cast<u64>(size));
       return b.re > 0 ? power : Div<Wide>::apply(one, power);
     }
-    const __complex__ double base{a.re, a.im}, exponent{b.re, b.im};
-    const __complex__ double power = __builtin_cpow(base, exponent);
-    return {__real__ power, __imag__ power};
+    return power_of(a, b);
   }
 };
 

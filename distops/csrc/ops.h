@@ -45,11 +45,17 @@ inline u8 widen(Bool x) { return x.byte != 0; }
 inline float widen(BFloat16 x) { return bits_as<float>(u32{x.bits} << 16); }
 
 inline float widen(Half x) {
+#ifdef __CUDA_ARCH__
+  float wide;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(x.bits));
+  return wide;
+#else
   const u32 sign = (x.bits & 0x8000u) << 16, magnitude = x.bits & 0x7fffu;
   const u32 rebias = magnitude >= 0x7c00u ? 255u - 31u : 127u - 15u;
   const u32 normal = (magnitude << 13) + (rebias << 23);
   const u32 denormal = bits_as<u32>(static_cast<float>(static_cast<i32>(magnitude)) * 0x1p-24f);
   return bits_as<float>(sign | (magnitude < 0x400u ? denormal : normal));
+#endif
 }
 
 template <class T, class Wide>
@@ -74,6 +80,11 @@ inline BFloat16 narrow<BFloat16>(float x) {
 
 template <>
 inline Half narrow<Half>(float x) {
+#ifdef __CUDA_ARCH__
+  u16 bits;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x));
+  return {bits};
+#else
   const u32 bits = bits_as<u32>(x), magnitude = bits & 0x7fffffffu;
   const u32 normal = (magnitude - ((127u - 15u) << 23) + 0xfffu + ((magnitude >> 13) & 1u)) >> 13;
   // Beside 0.5 a float's last bit is worth 2^-24, a half's denormal step, so the addition rounds.
@@ -82,6 +93,7 @@ inline Half narrow<Half>(float x) {
   const u32 finite = magnitude < bits_as<u32>(0x1p-14f) ? denormal : normal;
   const u32 half = magnitude >= bits_as<u32>(0x1p16f) ? beyond : finite;
   return {static_cast<u16>(((bits >> 16) & 0x8000u) | half)};
+#endif
 }
 
 template <class T>

@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 
 from distops import _core, dtypes
-from distops.arrays import Array, Kind, Shape, as_array, as_kind, as_out
+from distops.arrays import GPU_KINDS, Array, Kind, Shape, as_array, as_kind, as_out, on_gpu
 from distops.dtypes import DType
 from distops.enums import ElementWiseOperation, as_member, spellings
 from distops.errors import DistopsError, in_call
 from distops.kernels.elementwise_overlap import make_safe
+from distops.kernels.placement import one_gpu
 from distops.kernels.shapes import broadcast
 
 _Op = ElementWiseOperation
@@ -20,7 +21,8 @@ _LOGICAL = (_Op.AND, _Op.OR, _Op.XOR)
 _COMPARISONS = (_Op.EQUAL, _Op.GREATER, _Op.LESS)
 _NEED_ORDER = (_Op.MAX, _Op.MIN, _Op.FLOOR_DIV, _Op.GREATER, _Op.LESS)
 _NUMBERS = (bool, int, float, complex)  # each fits where a later one does
-_KINDS: tuple[Kind, ...] = ("number", "scalar", "numpy", "torch")  # the later decides the result's
+# The later decides the result's.
+_KINDS: tuple[Kind, ...] = ("number", "scalar", "numpy", "torch", "cupy", "torch-cuda")
 
 _run = _core.Elementwise(spellings(ElementWiseOperation)).run
 
@@ -87,6 +89,8 @@ def _convert_and_run(a: Any, b: Any, op: Any, out: Any) -> Any:
     left, right, kind = _operands(a, b)
     dtype = result_dtype(left.dtype, right.dtype, op)
     shape = _result_shape(left.shape, right.shape)
+    if kind in GPU_KINDS:
+        return _run_on_gpu(left, right, kind, op, shape, dtype, out)
     if out is None:
         return as_kind(_run(left, right, op, None, None), kind)
     target = as_out(out, shape, dtype)
@@ -94,6 +98,20 @@ def _convert_and_run(a: Any, b: Any, op: Any, out: Any) -> Any:
         (left, right), order = make_safe((left, right), target)
         _run(left, right, op, target, order)
     return out
+
+
+def _run_on_gpu(
+    a: Array, b: Array, kind: Kind, op: ElementWiseOperation, shape: Shape, dtype: DType, out: Any
+) -> Any:
+    from distops.kernels import cuda
+
+    target = None if out is None else as_out(out, shape, dtype, gpu=True)
+    # A single number travels with the launch, so it may be on the host.
+    operands = {name: x for name, x in (("a", a), ("b", b)) if x.ndim or on_gpu(x)}
+    with one_gpu(kind, **operands, out=target):
+        result = cuda.empty(shape, dtype) if target is None else target
+        cuda.combine(a, b, op, result)
+        return as_kind(result, kind) if out is None else out
 
 
 def _operands(a: Any, b: Any) -> tuple[Array, Array, Kind]:

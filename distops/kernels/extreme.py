@@ -5,10 +5,11 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from distops import dtypes
-from distops.arrays import as_array, as_axis, as_flag, as_kind
+from distops.arrays import GPU_KINDS, Array, Kind, as_array, as_axis, as_flag, as_kind
 from distops.enums import ReduceExtremeOperation as Extreme
 from distops.enums import ReduceOperation, as_member
-from distops.errors import in_call
+from distops.errors import DistopsError, in_call
+from distops.kernels.placement import one_gpu
 from distops.kernels.reduce import native, reduced_shape
 
 Function = TypeVar("Function")
@@ -29,7 +30,7 @@ def reduce_extreme(x: Any, dim: int, op: Extreme | str, *, keepdims: bool = Fals
         return result
     try:
         return _reduce_extreme(x, dim, op, keepdims)
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, DistopsError) as error:
         raise in_call(error, "reduce_extreme") from None
 
 
@@ -46,6 +47,8 @@ def _reduce_extreme(x: Any, dim: Any, op: Any, keepdims: Any) -> Any:
             f"dim {dim} has length {array.shape[dim]}, but indices are int32, which allows "
             f"{_LONGEST}. Search it in parts."
         )
+    if kind in GPU_KINDS:
+        return _search_on_gpu(array, kind, dim, op, largest, keepdims)
     if array.size:
         found = native.extreme(array, dim, op, keepdims)
     else:
@@ -57,3 +60,18 @@ def _reduce_extreme(x: Any, dim: Any, op: Any, keepdims: Any) -> Any:
     if isinstance(found, tuple):
         return tuple(as_kind(np.asarray(part), kind) for part in found)
     return as_kind(np.asarray(found), kind)
+
+
+def _search_on_gpu(
+    array: Array, kind: Kind, dim: int, op: Extreme, largest: bool, keepdims: bool
+) -> Any:
+    from distops.kernels import cuda
+
+    shape = reduced_shape(array.shape, [dim], keepdims)
+    with one_gpu(kind, x=array):
+        indices = cuda.empty(shape, np.int32)
+        values = cuda.empty(shape, array.dtype) if op in (Extreme.MIN, Extreme.MAX) else None
+        if array.size:
+            cuda.search(array, dim, largest, values, indices)
+        found = as_kind(indices, kind)
+        return found if values is None else (as_kind(values, kind), found)

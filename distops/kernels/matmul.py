@@ -6,11 +6,12 @@ import numpy as np
 
 from distops import dtypes
 from distops._core import Matmul
-from distops.arrays import Array, Shape, as_array, as_kind, as_out
+from distops.arrays import GPU_KINDS, Array, Kind, Shape, as_array, as_kind, as_out
 from distops.dtypes import DType
 from distops.enums import MatrixOperation, as_member, spellings
 from distops.errors import in_call
 from distops.kernels import blas
+from distops.kernels.placement import one_gpu
 from distops.kernels.shapes import DYNAMIC, broadcast
 
 _native = Matmul(spellings(MatrixOperation), blas.multiply).multiply
@@ -91,6 +92,14 @@ def _converted(a: Any, b: Any, op_a: Any, op_b: Any, out: Any) -> Any:
     (a, a_kind), (b, b_kind) = as_array(a, "a"), as_array(b, "b")
     shape = product_shape(a.shape, op_a, b.shape, op_b)
     dtype = product_dtype(a.dtype, b.dtype)
+    if a_kind in GPU_KINDS or b_kind in GPU_KINDS:
+        from distops.kernels import cuda
+
+        kind: Kind = "torch-cuda" if "torch-cuda" in (a_kind, b_kind) else "cupy"
+        target = None if out is None else as_out(out, shape, dtype, gpu=True)
+        with one_gpu(kind, a=a, b=b, out=target):
+            product = cuda.multiply(a, op_a, b, op_b, shape, target)
+            return as_kind(product, kind) if out is None else out
     target = None if out is None else as_out(out, shape, dtype)
     a, b = _usable(a), _usable(b)
     if target is None:

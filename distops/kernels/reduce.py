@@ -6,10 +6,21 @@ from typing import Any
 import numpy as np
 
 from distops import _core, dtypes
-from distops.arrays import Array, Shape, as_array, as_axis, as_flag, as_kind, as_out
+from distops.arrays import (
+    GPU_KINDS,
+    Array,
+    Kind,
+    Shape,
+    as_array,
+    as_axis,
+    as_flag,
+    as_kind,
+    as_out,
+)
 from distops.enums import ReduceExtremeOperation, ReduceOperation, as_reduction, spellings
-from distops.errors import in_call
+from distops.errors import DistopsError, in_call
 from distops.kernels.descriptor import ReduceDescriptor
+from distops.kernels.placement import one_gpu
 
 native = _core.Reductions(
     spellings(ReduceOperation, but=ReduceOperation.NONE), spellings(ReduceExtremeOperation)
@@ -36,7 +47,7 @@ def reduce(
         return result
     try:
         return _reduce(x, op, axis, keepdims, scale, out)
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, DistopsError) as error:
         raise in_call(error, "reduce") from None
 
 
@@ -74,11 +85,13 @@ def _reduce(x: Any, op: Any, axis: Any, keepdims: Any, scale: Any, out: Any) -> 
     keepdims = as_flag(keepdims, "keepdims")
     exact = reduced_shape(array.shape, axes, keepdims)
     shape = exact or ((1,) if descriptor else ())
+    if kind in GPU_KINDS:
+        return _reduce_on_gpu(array, kind, op, axes, step, shape, out)
 
     result = np.empty(shape, dtype) if out is None else as_out(out, shape, dtype)
     target = result if shape == exact else result.reshape(exact)
     if array.size == 0:
-        _fill_empty(target, op, step)
+        target.fill(_empty_value(dtype, op, step))
     elif np.may_share_memory(array, target):
         target[...] = native.reduce(array, op, axes, keepdims, step, None)
     else:
@@ -86,11 +99,25 @@ def _reduce(x: Any, op: Any, axis: Any, keepdims: Any, scale: Any, out: Any) -> 
     return out if out is not None else as_kind(result, "scalar" if kind == "numpy" else kind)
 
 
-def _fill_empty(result: Array, op: ReduceOperation, scale: float) -> None:
+def _reduce_on_gpu(
+    array: Array, kind: Kind, op: ReduceOperation, axes: Shape, scale: float, shape: Shape, out: Any
+) -> Any:
+    from distops.kernels import cuda
+
+    target = None if out is None else as_out(out, shape, array.dtype, gpu=True)
+    with one_gpu(kind, x=array, out=target):
+        result = cuda.empty(shape, array.dtype) if target is None else target
+        if array.size:
+            cuda.reduce(array, op, axes, scale, result)
+        else:
+            cuda.fill(result, _empty_value(array.dtype, op, scale))
+        return as_kind(result, kind) if out is None else out
+
+
+def _empty_value(dtype: dtypes.DType, op: ReduceOperation, scale: float) -> float:
     if scale:
-        result.fill(native.quantize(dtypes.empty_value(np.dtype(np.float32), op), scale))
-    else:
-        result.fill(dtypes.empty_value(dtypes.native(result.dtype), op))
+        return int(native.quantize(dtypes.empty_value(np.dtype(np.float32), op), scale))
+    return dtypes.empty_value(dtype, op)
 
 
 def _as_scale(scale: Any, array: Array) -> float:

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from support.inputs import LAYOUTS, NUMPY_DTYPES, WRITABLE_LAYOUTS, values
+from support.matmul_oracle import exact_values, expected, operand_shapes
 
 from distops import MatrixOperation, ReduceOperation, matrix_multiply
 
@@ -17,31 +18,6 @@ HALVES = [np.float16, ml_dtypes.bfloat16]
 PAIRS = list(itertools.product(["none", "transpose", "vector"], repeat=2))
 # M, K and N of products that are tiny, thin, and large enough for BLAS in every dtype.
 SIZES = [(2, 3, 4), (3, 70, 101), (101, 70, 2), (1, 300, 1), (21, 37, 35)]
-
-
-def exact_values(shape, dtype, seed):
-    """Return values whose products add up to the same float32 in any order."""
-    rng, dtype = np.random.default_rng(seed), np.dtype(dtype)
-    if dtype.kind == "b":
-        return rng.random(shape) < 0.15
-    if dtype.kind in "iu":
-        return values(shape, dtype, seed)
-    real, imaginary = rng.integers(-40, 41, (2, *shape)) / 8
-    return np.asarray(real + 1j * imaginary if dtype.kind == "c" else real).astype(dtype)
-
-
-def operand_shapes(m, k, n, op_a, op_b):
-    a = {"none": (m, k), "transpose": (k, m), "vector": (k,)}[op_a]
-    return a, {"none": (k, n), "transpose": (n, k), "vector": (k,)}[op_b]
-
-
-def expected(a, b, op_a="none", op_b="none"):
-    wide = {"b": bool, "i": np.uint64, "u": np.uint64, "c": complex}.get(a.dtype.kind, float)
-    left = {"none": "mk", "transpose": "km", "vector": "k"}[op_a]
-    right = {"none": "kn", "transpose": "nk", "vector": "k"}[op_b]
-    kept = (left + right).replace("k", "")
-    total = np.einsum(f"...{left},...{right}->...{kept}", a.astype(wide), b.astype(wide))
-    return np.asarray(total).astype(a.dtype)
 
 
 def assert_same(actual, wanted):

@@ -2,6 +2,7 @@
 
 from cupy._devices import Device
 from cupy._memory import MemoryPointer, UnownedMemory, alloc
+from cupy._rawkernel import nvrtc
 from cupy._streams import Event, ExternalStream, Stream, get_current_stream, get_elapsed_time
 from cupy.cuda import runtime
 
@@ -16,6 +17,7 @@ __all__ = [
     "get_current_stream",
     "get_device_id",
     "get_elapsed_time",
+    "nvrtc",
     "runtime",
 ]
 

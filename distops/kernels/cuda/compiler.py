@@ -1,0 +1,74 @@
+"""Turns the catalog's source into kernels, with NVRTC.
+
+CuPy's own compiler appends -ftz=true to any options, which would flush denormals. So NVRTC is
+called directly, and CuPy is only given the binary to load.
+"""
+
+import hashlib
+import os
+import tempfile
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from distops import cuda
+from distops.kernels.cuda import catalog
+from distops.kernels.cuda.catalog import Kernel
+
+_OPTIONS = (
+    "--std=c++20",
+    "--device-as-default-execution-space",
+    "--device-int128",
+    "--ftz=false",
+    "--fmad=false",
+    "--prec-div=true",
+    "-DDISTOPS_ISA=gpu",
+)
+_HEADERS = ("ops.h", "elementwise_ops.h", "cuda/layout.h", "cuda/elementwise.h", "cuda/reduce.h")
+
+
+@cache
+def function(kernel: Kernel, device: int) -> Any:
+    """Return the `RawKernel`. `device` must be the current one."""
+    return _module(kernel.unit, device).get_function(kernel.name)
+
+
+def translate(nvrtc: Any, source: str, architecture: str) -> tuple[bytes, bytes]:
+    """Return PTX, and for an architecture named sm_*, the binary that was made from it."""
+    names = tuple(name.encode() for name in _HEADERS)
+    program = nvrtc.createProgram(source, "distops.cu", _header_texts(), names)
+    try:
+        nvrtc.compileProgram(program, (*_OPTIONS, f"--gpu-architecture={architecture}"))
+        is_binary = architecture.startswith("sm_")
+        return nvrtc.getPTX(program), nvrtc.getCUBIN(program) if is_binary else b""
+    except nvrtc.NVRTCError as error:
+        error.add_note(nvrtc.getProgramLog(program))
+        raise
+    finally:
+        nvrtc.destroyProgram(program)
+
+
+@cache
+def _module(unit: tuple[str, str], device: int) -> Any:
+    cupy = cuda.load()
+    nvrtc, source = cupy.cuda.nvrtc, catalog.sources()[unit]
+    wanted = int(cupy.cuda.Device(device).compute_capability)
+    known = max(each for each in nvrtc.getSupportedArchs() if each <= wanted)
+    # The driver finishes the work for a GPU that is newer than NVRTC.
+    architecture = f"sm_{known}" if known == wanted else f"compute_{known}"
+    inputs = repr((source, _header_texts(), _OPTIONS, architecture, nvrtc.getVersion()))
+    folder = Path(os.environ.get("CUPY_CACHE_DIR", "~/.cupy/kernel_cache")).expanduser()
+    path = folder / f"distops-{hashlib.sha256(inputs.encode()).hexdigest()}"
+    if not path.exists():
+        ptx, binary = translate(nvrtc, source, architecture)
+        folder.mkdir(parents=True, exist_ok=True)
+        # Renamed once whole, since other ranks may be looking for it.
+        with tempfile.NamedTemporaryFile(dir=folder, delete=False) as file:
+            file.write(binary or ptx)
+        Path(file.name).replace(path)
+    return cupy.RawModule(path=str(path))
+
+
+@cache
+def _header_texts() -> tuple[bytes, ...]:
+    return tuple((Path(__file__).parents[2] / "csrc" / name).read_bytes() for name in _HEADERS)

@@ -1,0 +1,118 @@
+"""Elementwise operations and copies. CuPy's own would flush denormals, or compute otherwise."""
+
+import math
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from distops import cuda, dtypes
+from distops.arrays import Array, Shape, address, may_overlap, on_gpu
+from distops.enums import ElementWiseOperation
+from distops.kernels.cuda import catalog
+from distops.kernels.cuda.catalog import Kernel
+from distops.kernels.cuda.layout import THREADS, Dim, Launch, launch_over, merged
+
+_CONSTANT_BYTES = 16
+
+
+def combine(a: Array, b: Array, op: ElementWiseOperation, out: Array) -> None:
+    """One operand may be a number: a host array of no dimensions."""
+    if not out.size:
+        return
+    if op is ElementWiseOperation.LESS:
+        a, b, op = b, a, ElementWiseOperation.GREATER
+    target = out if is_aligned(out) else empty(out.shape, out.dtype)
+    kernel = catalog.combiner(name_of(a), op.name)
+    _run(kernel, _readable(a, target), _readable(b, target), target)
+    if target is not out:
+        copy(target, out)
+
+
+def convert(x: Array, dtype: Any) -> Array:
+    """Return a 16-bit float array as float32, or the reverse, in the same order of strides."""
+    result: Array = cuda.load().empty_like(x, dtype)
+    _run(catalog.converter(name_of(x), name_of(result)), aligned(x), None, result)
+    return result
+
+
+def copy(source: Array, out: Array) -> None:
+    """Copy or broadcast between arrays of one dtype that are apart, whatever their alignment."""
+    word = math.gcd(8, out.itemsize, address(source), address(out), *source.strides, *out.strides)
+    kernel = catalog.converter(f"uint{8 * word}", f"uint{8 * word}")
+    shape, still = (*out.shape, out.itemsize // word), (0,) * (out.ndim + 1)
+    _plan(kernel, shape, (*_steps(source, out.shape), word), still, (*out.strides, word), b"").run(
+        source, None, out
+    )
+
+
+def fill(out: Array, value: float) -> None:
+    if out.size:
+        source = empty((), out.dtype)
+        source.fill(value)
+        copy(source, out)
+
+
+def empty(shape: Shape, dtype: Any) -> Array:
+    array: Array = cuda.load().empty(shape, dtype)
+    return array
+
+
+def name_of(x: Array) -> str:
+    return dtypes.ARITHMETIC[dtypes.code(x.dtype)]  # dtype.name takes microseconds
+
+
+def is_aligned(x: Array) -> bool:
+    """A GPU that reads an element at another address stops, and the process cannot use it again."""
+    return math.gcd(x.itemsize, address(x), *x.strides) == x.itemsize
+
+
+def aligned(x: Array) -> Array:
+    return x if is_aligned(x) else _copy_of(x)
+
+
+def _copy_of(x: Array) -> Array:
+    result = empty(x.shape, x.dtype)
+    copy(x, result)
+    return result
+
+
+def _readable(x: Array, out: Array) -> Array:
+    """Threads run in any order, so each may overwrite only the elements that it reads itself."""
+    if not on_gpu(x):
+        return x.astype(dtypes.native(x.dtype))
+    if may_overlap(x, out) and _placement(x, out.shape) != _placement(out, out.shape):
+        return _copy_of(x)
+    return aligned(x)
+
+
+def _placement(x: Array, shape: Shape) -> tuple[int, ...]:
+    return address(x), x.itemsize, *_steps(x, shape)
+
+
+def _steps(x: Array | None, shape: Shape) -> Shape:
+    """Return the strides of `x` once it is broadcast."""
+    own = () if x is None else [step * (n > 1) for n, step in zip(x.shape, x.strides, strict=True)]
+    return (0,) * (len(shape) - len(own)) + tuple(own)
+
+
+def _run(kernel: Kernel, a: Array, b: Array | None, out: Array) -> None:
+    constant = b"".join(x.tobytes() for x in (a, b) if x is not None and not on_gpu(x))
+    shape = out.shape
+    launch = _plan(kernel, shape, _steps(a, shape), _steps(b, shape), out.strides, constant)
+    launch.run(a if on_gpu(a) else None, b if on_gpu(b) else None, out)
+
+
+@lru_cache(maxsize=1024)
+def _plan(
+    kernel: Kernel,
+    shape: Shape,
+    a: Sequence[int],
+    b: Sequence[int],
+    out: Sequence[int],
+    constant: bytes,
+) -> Launch:
+    dims = merged(map(Dim, shape, zip(a, b, out, strict=True)), space=2)
+    header = np.frombuffer(constant.ljust(_CONSTANT_BYTES, b"\0"), np.int64).tolist()
+    return launch_over(kernel, header, dims, kernel.lanes, THREADS)
