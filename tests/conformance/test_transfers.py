@@ -231,6 +231,7 @@ def test_ctrl_c_ends_a_wait_and_tells_the_peer(comm):
         comm.barrier()
 
 
+@pytest.mark.only_on("shm", "mpi")  # two ranks on two hosts use the MPI transport too
 @pytest.mark.ranks(2)
 def test_more_than_2_to_the_31_elements(comm):
     # Marks a prime distance apart show a block in the wrong place, and leave most pages untouched.
