@@ -12,6 +12,7 @@ from distops.comm.callsite import call_site, submitted_at
 from distops.comm.intercept import unwrap
 from distops.comm.lane import Lane
 from distops.comm.letters import Transfer
+from distops.comm.streams import Selection
 from distops.comm.transfers import Transfers
 
 _STOP_SECONDS = 1.0  # for a lane to notice that its transport is broken
@@ -62,7 +63,7 @@ class Background:
             self._start_transfer(future, transfers, bound.__name__, args, kwargs)
         else:
             call = partial(method, *args, **kwargs)
-            self._collectives.add(partial(self._run_collective, future, call, call_site()))
+            self._collectives.add(partial(self._run_collective, future, call, call_site(), Selection()))
         return future
 
     def finish_collectives(self) -> None:
@@ -82,10 +83,11 @@ class Background:
             lane.finish(_STOP_SECONDS)
             lane.retire()
 
-    def _run_collective(self, future: Future[Any], call: Callable[[], Any], site: str) -> None:
+    def _run_collective(self, future: Future[Any], call: Callable[[], Any], site: str, selection: Selection) -> None:
         submitted_at.set(site)
         try:
-            result = call()
+            with selection.adopted():
+                result = call()
         except BaseException as error:
             self._settle(future, future.set_exception, error)
         else:

@@ -1,12 +1,14 @@
 """One rank's part in one collective: agreeing on it, or finding out why the ranks do not."""
 
 import marshal
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack, suppress
 from typing import Any, NoReturn, TypeVar
 
-from distops.arrays import as_int
+from distops.arrays import GPU_KINDS, Array, Kind, as_int, on_gpu
+from distops.comm import streams
 from distops.comm.callsite import call_site
+from distops.comm.gpus import Gpus
 from distops.comm.mismatch import Account, mismatch_error
 from distops.errors import DistopsError
 from distops.transport.contract import Transport
@@ -25,35 +27,55 @@ def encode(data: Any) -> bytes:
 
 
 class Call:
-    def __init__(self, transport: Transport, name: str) -> None:
-        self.transport = transport
+    _beside: ExitStack | None = None
+
+    def __init__(self, transport: Transport, name: str, gpus: Gpus) -> None:
+        self.transport, self._gpus = transport, gpus
         self.rank, self.size = transport.rank, transport.size
         self._name = name
-        self._facts: Facts = {}
-        self._signature = b""
+        self.facts: Facts = {}
+        self.signature = b""
         self._peers_wait = True
 
     def run(self, collective: Callable[..., Deliver], *arguments: Any) -> Any:
-        self.transport.enter(self._name)
         try:
-            deliver = collective(self, *arguments)
-        except Exception as error:
-            if self._peers_wait:
-                self._refuse(error)
+            result = self._exchanges(collective, arguments)()
+        except BaseException as error:
+            if self._beside:
+                self._beside.__exit__(type(error), error, error.__traceback__)
             raise
-        except BaseException:
-            self.transport.abandon()
-            raise
-        return deliver()
+        if self._beside:
+            self._beside.close()
+        return result
+
+    def place(self, kinds: Iterable[Kind], x: Any, out: Any, hint: Any = None) -> None:
+        """If any result is on a GPU, do the rest of the call on the arrays' device and stream."""
+        for kind in kinds:
+            if kind in GPU_KINDS:
+                found = streams.gpu_arrays(x=x, out=out)
+                self._beside = ExitStack()
+                self._beside.enter_context(
+                    streams.beside_all(self._gpus.transport(), kind, found, hint)
+                )
+                return
+
+    def teach_express(self, x: Any, op: Any) -> None:
+        """Let later allreduces like this one, which is enqueued, take the GPU's express route."""
+        if self._beside:
+            self._gpus.express.learn(x, op, self)
+
+    def carrier(self, array: Array) -> Any:
+        """Return the transport whose exchanges take `array`."""
+        return self._gpus.transport() if on_gpu(array) else self.transport
 
     def sign(self, equal: Facts, shown: Facts | None = None) -> None:
         """State what must be equal on all ranks, and what else a mismatch should show."""
-        self._signature = encode((self._name, equal))
-        self._facts = equal | shown if shown else equal
+        self.signature = encode((self._name, equal))
+        self.facts = equal | shown if shown else equal
 
     def exchange(self, method: Callable[..., T | None], *arguments: Any) -> T:
         """Call a method of the transport, and raise MismatchError if the ranks disagree."""
-        result = self._guarded(method, self._signature, *arguments)
+        result = self._guarded(method, self.signature, *arguments)
         if not result:
             self.disagree()
         return result
@@ -64,11 +86,23 @@ class Call:
 
     def disagree(self, **shown: Any) -> NoReturn:
         """Raise MismatchError. All ranks must have reached this verdict."""
-        self._facts = self._facts | shown
+        self.facts = self.facts | shown
         raise mismatch_error(self._accounts(None))
 
     def as_rank(self, value: Any, argument: str = "root") -> int:
         return as_rank(value, self.size, argument)
+
+    def _exchanges(self, collective: Callable[..., Deliver], arguments: Any) -> Deliver:
+        self.transport.enter(self._name)
+        try:
+            return collective(self, *arguments)
+        except Exception as error:
+            if self._peers_wait:
+                self._refuse(error)
+            raise
+        except BaseException:
+            self.transport.abandon()
+            raise
 
     def _refuse(self, error: Exception) -> None:
         """Take part as a rank with bad arguments, so that the peers are not left waiting."""
@@ -78,7 +112,7 @@ class Call:
 
     def _accounts(self, refusal: str | None) -> list[Account]:
         self._peers_wait = False
-        own = Account(self._name, self._facts, call_site(), refusal)
+        own = Account(self._name, self.facts, call_site(), refusal)
         notes = self._guarded(self.transport.agree, b"accounts", encode(tuple(own)))
         return [Account(*marshal.loads(note)) for note in notes or ()]
 

@@ -3,18 +3,20 @@
 import os
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from numbers import Real
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
-from distops import job
+from distops import cuda, job
 from distops._core import Gate
 from distops.arrays import as_int
 from distops.comm import departure, extreme, groups, moves, reductions
 from distops.comm.background import Background
+from distops.comm.blame import attribute
 from distops.comm.call import Call, Deliver
+from distops.comm.gpus import Gpus
+from distops.comm.timeouts import as_timeout
 from distops.comm.transfers import Transfers
 from distops.enums import ReduceExtremeOperation, ReduceOperation
-from distops.errors import CollectiveTimeout, DistopsError, PeerLostError, in_call, name_ranks
+from distops.errors import DistopsError, in_call
 from distops.transport.contract import NoExpress, Transport
 
 if TYPE_CHECKING:
@@ -31,7 +33,7 @@ class Communicator:
     and dtype, may be or overlap the input, and is what the call returns.
     """
 
-    def __init__(self, transport: Transport, world_ranks: Iterable[int]) -> None:
+    def __init__(self, transport: Transport, world_ranks: Iterable[int], exact_order: bool = False) -> None:
         self._transport: Transport | None = transport
         self._rank, self._size, self._name = transport.rank, transport.size, transport.name
         self._local_rank, self._local_size = transport.local_rank, transport.local_size
@@ -39,7 +41,8 @@ class Communicator:
         self._world_ranks = tuple(world_ranks)
         self._gate = Gate()
         self._express = transport.express(self._gate)
-        self._attribute = partial(attribute, rank=self._rank, world_ranks=self._world_ranks)
+        self._gpus = Gpus(transport, self._gate, exact_order)
+        self._attribute = partial(attribute, rank=self._rank, world_ranks=self._world_ranks, explain=self._gpus.explain)
         self._transfers: Transfers | None = Transfers(transport)
         self._background = Background(self._gate, self._attribute)
         self._id = transport.key
@@ -67,6 +70,14 @@ class Communicator:
     def local_size(self) -> int:
         """The number of members on this rank's host."""
         return self._local_size
+
+    @property
+    def device_index(self) -> int:
+        """The GPU that this rank should select: its local rank modulo the visible GPUs."""
+        try:
+            return self._local_rank % int(cuda.load("it").cuda.runtime.getDeviceCount())
+        except Exception as error:
+            raise in_call(error, "device_index", self._rank) from None
 
     @property
     def world_ranks(self) -> list[int]:
@@ -97,6 +108,13 @@ class Communicator:
         """Return the reduction over all ranks of an array, a number, or a list or dict of them."""
         if (result := self._express.allreduce(x, op, out)) is not NotImplemented:
             return result
+        if (on_gpus := self._gpus.express) is not None:
+            try:
+                if (result := on_gpus.allreduce(x, op, out)) is not NotImplemented:
+                    return result
+            except Exception as error:
+                self._attribute(error, "allreduce")
+                raise
         return self._general(reductions.allreduce, x, op, out)
 
     def reduce(self, x: Any, op: Op = "sum", *, root: int = 0, out: Any = None) -> Any:
@@ -219,8 +237,9 @@ class Communicator:
         except Exception as error:
             self._attribute(error, "shrink")
             raise
-        self._successor = Communicator(transport, (self._world_ranks[rank] for rank in members))
-        self.close()
+        self._successor = self._child(transport, members)
+        self._background.finish()
+        self._drop()
         # Some may have gone during the call, unseen by any collective.
         job.current().report_lost(set(self._world_ranks) - set(self._successor._world_ranks))
         job.current().report_recovered()
@@ -236,9 +255,13 @@ class Communicator:
         departure.abort(code, self._transport)
 
     def close(self) -> None:
-        """Wait for submitted calls, and leave the communicator. Closing twice does nothing."""
+        """Wait for submitted calls and enqueued GPU work, and leave. Closing twice does nothing."""
         try:
             self._background.finish()
+            self._gpus.finish()
+        except Exception as error:
+            self._attribute(error, "close")
+            raise
         finally:
             self._drop()
 
@@ -268,12 +291,18 @@ class Communicator:
             raise _closed()
         return self._transfers
 
-    def _drop(self) -> None:
+    def _drop(self, gpu_seconds: float = departure.HASTY_SECONDS) -> None:
         """Close without waiting for any peer. Submitted calls that are unfinished fail."""
         if (transport := self._transport) is not None:
             self._background.stop(transport.abandon)
             self._transport, self._transfers, self._express = None, None, NoExpress()
-            transport.close()
+            try:
+                self._gpus.close(gpu_seconds)
+            finally:
+                transport.close()
+
+    def _has_used_gpus(self) -> bool:
+        return self._gpus.started is not None
 
     def _await_turn(self) -> None:
         """Let the collectives that were submitted earlier run first."""
@@ -292,7 +321,11 @@ class Communicator:
         except Exception as error:
             self._attribute(error, call)
             raise
-        return Communicator(transport, (self._world_ranks[rank] for rank in members))
+        return self._child(transport, members)
+
+    def _child(self, transport: Transport, members: Iterable[int]) -> "Communicator":
+        world_ranks = (self._world_ranks[rank] for rank in members)
+        return Communicator(transport, world_ranks, self._gpus.exact_order)
 
     def _transfer(self, call: str, x: Any, dst: Any, src: Any, tag: Any, out: Any) -> Any:
         try:
@@ -305,7 +338,7 @@ class Communicator:
         name = name or collective.__name__
         try:
             self._await_turn()
-            call = Call(self._open(), name)
+            call = Call(self._open(), name, self._gpus)
             if not self._gate.enter():
                 raise DistopsError(
                     "another thread is inside a collective of this communicator. Give each thread "
@@ -333,22 +366,3 @@ def _closed() -> DistopsError:
     return DistopsError("the communicator is closed. distops.init() gives a new one.")
 
 
-def attribute(error: Exception, call: str, rank: int, world_ranks: Sequence[int]) -> None:
-    """Name the call and the rank in `error`, and tell the launcher if a peer is its cause."""
-    in_call(error, call, rank)
-    if isinstance(error, PeerLostError | CollectiveTimeout):
-        culprits = [world_ranks[peer] for peer in error.ranks]
-        if culprits != error.ranks:
-            error.add_note(f"In the whole job, that is {name_ranks(culprits)}.")
-        place = job.current()
-        (place.report_lost if isinstance(error, PeerLostError) else place.report_late)(culprits)
-
-
-def as_timeout(seconds: Any, argument: str = "timeout") -> float:
-    if not isinstance(seconds, Real) or isinstance(seconds, bool):
-        raise TypeError(f"{argument} is {seconds!r}. Pass seconds, or math.inf for no limit.")
-    if not float(seconds) > 0:
-        raise ValueError(
-            f"{argument} is {seconds!r}. Pass seconds above 0, or math.inf for no limit."
-        )
-    return float(seconds)

@@ -1,6 +1,7 @@
 """Leaving a job abruptly, so that the peers hear of it at once."""
 
 import atexit
+import math
 import os
 import sys
 from contextlib import suppress
@@ -15,10 +16,13 @@ from distops.transport.contract import Transport
 
 
 class _Closable(Protocol):
-    def _drop(self) -> None: ...
+    def _drop(self, gpu_seconds: float = ...) -> None: ...
+
+    def _has_used_gpus(self) -> bool: ...
 
 
 _GRACE_SECONDS = 1.0  # for the peers to raise and clean up
+HASTY_SECONDS = 0.5  # that a failing rank gives its GPU work, since its peers must hear within 1 s
 
 enrolled: WeakSet[_Closable] = WeakSet()
 
@@ -29,9 +33,17 @@ def enrol(comm: _Closable) -> None:
     _hook_exceptions()
 
 
-def close_all() -> None:
+def close_all(gpu_seconds: float = HASTY_SECONDS) -> None:
     for comm in list(enrolled):
-        comm._drop()
+        comm._drop(gpu_seconds)
+
+
+@atexit.register
+def _finish_gpu_work() -> None:
+    """Exiting would cut enqueued work short. The watchdog bounds this wait."""
+    for comm in list(enrolled):
+        if comm._has_used_gpus():
+            comm._drop(math.inf)
 
 
 @cache
@@ -42,7 +54,7 @@ def guard_mpi() -> None:
 
     def leave(*_: object) -> None:
         if mpi_library.is_running():
-            close_all()
+            close_all(math.inf)
             if mpi_library.has_failed():
                 _end_mpi_job(1, _GRACE_SECONDS)
             mpi_post.drain()

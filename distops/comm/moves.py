@@ -5,16 +5,14 @@ rank whose `out` turned out not to fit.
 """
 
 import pickle
-from itertools import accumulate
 from typing import Any
 
-import numpy as np
-
-from distops.arrays import Array, as_axis, as_flag, plain
+from distops.arrays import Array, as_axis, as_flag, module_of, plain
 from distops.comm import trees
 from distops.comm.call import Call, Deliver
 from distops.comm.operands import Layout, Operand, mix_numbers, piece_lengths
 from distops.comm.results import Bundle, Outs, Result, axis_first
+from distops.transport.pieces import cut
 
 
 def barrier(call: Call) -> Deliver:
@@ -37,9 +35,10 @@ def _gather(call: Call, x: Any, root: int | None, axis: Any, stack: Any, out: An
     axis = as_axis(axis, operand.array.ndim + stack)
     facts = {"x": operand.describe(None if stack else axis), "axis": axis, "stack": stack}
     call.sign(facts if root is None else facts | {"root": root}, {"x": operand.describe()})
+    call.place([operand.kind], x, out if root in (None, call.rank) else None)
     if stack:
         [operand] = mix_numbers(call, [operand])
-        operand = Operand(np.expand_dims(operand.array, axis), operand.kind)
+        operand = Operand(module_of(operand.array).expand_dims(operand.array, axis), operand.kind)
         lengths = [1] * call.size
     else:
         lengths = call.agree(operand.array.shape[axis])
@@ -48,7 +47,7 @@ def _gather(call: Call, x: Any, root: int | None, axis: Any, stack: Any, out: An
     src = plain(axis_first(operand.array, axis))
     result = Result(layout, out, src, axis) if root in (None, call.rank) else None
     dst = result.buffer if result else None
-    call.exchange(call.transport.allgather, src, dst, layout.nbytes(axis, lengths), root)
+    call.exchange(call.carrier(src).allgather, src, dst, layout.nbytes(axis, lengths), root)
     return result.deliver if result else lambda: None
 
 
@@ -58,16 +57,18 @@ def broadcast(call: Call, x: Any, root: Any, out: Any) -> Deliver:
     if call.rank == root:
         operands = {path: Operand.of(leaf, f"x{path}") for path, leaf in trees.leaves(x).items()}
         layouts = {path: operand.layout for path, operand in operands.items()}
+        call.place([each.kind for each in layouts.values()], x, out)
         call.agree((trees.outline(x), {path: each.encode() for path, each in layouts.items()}))
         bundle = Bundle(x, layouts, {path: each.array for path, each in operands.items()}, out)
     else:
         outline, encoded = call.agree()[root]
         layouts = {path: Layout.decode(each) for path, each in encoded.items()}
+        call.place([each.kind for each in layouts.values()], None, out, hint=x)
         bundle = Bundle(trees.from_outline(outline), layouts, {}, out)
     if not bundle.transfers:
         call.agree()
     for src, dst in bundle.transfers:
-        call.exchange(call.transport.broadcast, src, dst, root)
+        call.exchange(call.carrier(dst).broadcast, src, dst, root)
     return bundle.deliver
 
 
@@ -80,6 +81,7 @@ def scatter(call: Call, x: Any, root: Any, axis: Any, counts: Any, out: Any) -> 
         operand = Operand.of(x)
         axis = as_axis(axis, operand.array.ndim)
         lengths = piece_lengths(counts, operand.array.shape, axis, call.size)
+        call.place([operand.kind], x, out)
         src = plain(axis_first(operand.array, axis))
         note = operand.layout.encode(), axis, lengths
     encoded, root_axis, lengths = call.agree(note)[root]
@@ -93,10 +95,12 @@ def scatter(call: Call, x: Any, root: Any, axis: Any, counts: Any, out: Any) -> 
             f"{lengths}. Pass the root's values, or leave them out."
         )
     axis = root_axis
+    if call.rank != root:
+        call.place([layout.kind], None, out, hint=x)
     result = Result(layout.along(axis, lengths[call.rank]), out, src, axis)
     sent = layout.nbytes(axis, lengths) if call.rank == root else [0] * call.size
     received = [result.buffer.nbytes * (rank == root) for rank in range(call.size)]
-    call.exchange(call.transport.alltoall, src, sent, result.buffer, received)
+    call.exchange(call.carrier(result.buffer).alltoall, src, sent, result.buffer, received)
     return result.deliver
 
 
@@ -111,6 +115,7 @@ def alltoall(call: Call, x: Any, counts: Any, out: Any) -> Deliver:
     sent = piece_lengths(counts, operand.array.shape, 0, call.size)
     call.sign({"x": operand.describe(0)}, {"x": operand.describe()})
     received = _tell_lengths(call, sent)
+    call.place([operand.kind], x, out)
     src = plain(operand.array)
     layout = operand.layout.along(0, sum(received))
     # Uneven pieces would be overwritten before they are sent, so nothing is done in place.
@@ -137,15 +142,17 @@ def _alltoall_list(call: Call, x: Any, counts: Any, out: Any) -> Deliver:
     dtype = operands[0].layout.dtype
     if any(each.layout.dtype != dtype for each in operands):
         raise TypeError("x mixes ints and floats. Give all its numbers one type.")
-    src = plain(np.concatenate([np.atleast_1d(each.array) for each in operands], dtype=dtype))
+    call.place([operands[0].kind], x, out)
+    xp = module_of(operands[0].array)
+    src = plain(xp.concatenate([xp.atleast_1d(each.array) for each in operands], dtype=dtype))
     sent = [1 if numbers else len(each.array) for each in operands]
     received = _tell_lengths(call, sent)
 
     layout = Layout(dtype, src.shape, operands[0].kind).along(0, sum(received))
-    dst = np.empty(layout.shape, layout.dtype)
+    dst = layout.empty()
     pieces = {
         f"[{rank}]": piece.reshape(()) if numbers else piece
-        for rank, piece in enumerate(np.split(dst, list(accumulate(received[:-1]))))
+        for rank, piece in enumerate(cut(dst, received))
     }
     layouts = {path: layout._replace(shape=piece.shape) for path, piece in pieces.items()}
     outs = Outs([None] * call.size, layouts, out)
@@ -161,7 +168,7 @@ def _swap_pieces(
     call: Call, layout: Layout, src: Array, sent: list[int], dst: Array, received: list[int]
 ) -> None:
     sent, received = layout.nbytes(0, sent), layout.nbytes(0, received)
-    call.exchange(call.transport.alltoall, src, sent, dst, received)
+    call.exchange(call.carrier(dst).alltoall, src, sent, dst, received)
 
 
 def broadcast_object(call: Call, obj: Any, root: Any) -> Deliver:

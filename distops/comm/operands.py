@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from distops import dtypes
-from distops.arrays import Array, Kind, Shape, as_array, as_int
+from distops.arrays import GPU_KINDS, Array, Kind, Shape, as_array, as_int, module_for
 from distops.comm.call import Call
 from distops.dtypes import DType
 
@@ -25,6 +25,14 @@ class Layout(NamedTuple):
     @classmethod
     def decode(cls, data: Any) -> "Layout":
         return cls(dtypes.decode(data[0]), *data[1:])
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.kind in GPU_KINDS
+
+    def empty(self) -> Array:
+        array: Array = module_for(self.kind).empty(self.shape, self.dtype)
+        return array
 
     def along(self, axis: int, length: int) -> "Layout":
         """Return this layout with another length on one axis."""
@@ -53,7 +61,8 @@ class Operand(NamedTuple):
     @property
     def is_number(self) -> bool:
         """Whether a peer's Python int or float could stand opposite it."""
-        return self.array.ndim == 0 and self.array.dtype.str[1:] in ("i8", "f8")
+        array = self.array
+        return array.ndim == 0 and array.dtype.str[1:] in ("i8", "f8") and not self.layout.on_gpu
 
     def describe(self, free_axis: int | None = None) -> str:
         """Return what must be equal on all ranks, which leaves out the length of `free_axis`."""
@@ -62,7 +71,8 @@ class Operand(NamedTuple):
         shape = str(self.array.shape)
         if free_axis is not None:
             shape = str(self.layout.along(free_axis, -1).shape)
-        return f"{dtypes.encode(self.array.dtype)} {shape}"
+        place = " on a GPU" if self.kind in GPU_KINDS else ""
+        return f"{dtypes.encode(self.array.dtype)} {shape}{place}"
 
 
 def mix_numbers(call: Call, operands: list[Operand], *, as_float: bool = False) -> list[Operand]:

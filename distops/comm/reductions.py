@@ -2,10 +2,8 @@
 
 from typing import Any
 
-import numpy as np
-
 from distops import dtypes
-from distops.arrays import as_axis, as_flag, plain
+from distops.arrays import as_axis, as_flag, module_of, plain
 from distops.comm import trees
 from distops.comm.call import Call, Deliver, Facts
 from distops.comm.operands import Operand, mix_numbers, piece_lengths
@@ -14,10 +12,11 @@ from distops.enums import ReduceOperation, as_reduction
 
 
 def allreduce(call: Call, x: Any, op: Any, out: Any) -> Deliver:
-    op = as_reduction(op)
-    bundle = _bundle(call, x, op, out, {})
+    reduction = as_reduction(op)
+    bundle = _bundle(call, x, reduction, out, {})
     for src, dst in bundle.transfers:
-        call.exchange(call.transport.allreduce, src, dst, op)
+        call.exchange(call.carrier(src).allreduce, src, dst, reduction)
+    call.teach_express(x, op)
     return bundle.deliver
 
 
@@ -27,8 +26,8 @@ def reduce(call: Call, x: Any, op: Any, root: Any, out: Any) -> Deliver:
     bundle = _bundle(call, x, op, out if receives else None, {"root": root})
     for src, dst in bundle.transfers:
         counts = [src.nbytes * (rank == root) for rank in range(call.size)]
-        dst = dst if receives else np.empty(0, dst.dtype)
-        call.exchange(call.transport.reduce_scatter, src, dst, op, counts)
+        dst = dst if receives else module_of(dst).empty(0, dst.dtype)
+        call.exchange(call.carrier(src).reduce_scatter, src, dst, op, counts)
     return bundle.deliver if receives else lambda: None
 
 
@@ -39,10 +38,11 @@ def reduce_scatter(call: Call, x: Any, op: Any, axis: Any, counts: Any, out: Any
     axis = as_axis(axis, len(layout.shape))
     lengths = piece_lengths(counts, layout.shape, axis, call.size)
     call.sign({"x": operand.describe(), "op": op.name, "axis": axis, "counts": lengths})
+    call.place([operand.kind], x, out)
     src = plain(axis_first(operand.array, axis))
     result = Result(layout.along(axis, lengths[call.rank]), out, src, axis)
     call.exchange(
-        call.transport.reduce_scatter, src, result.buffer, op, layout.nbytes(axis, lengths)
+        call.carrier(src).reduce_scatter, src, result.buffer, op, layout.nbytes(axis, lengths)
     )
     return result.deliver
 
@@ -54,9 +54,10 @@ def scan(call: Call, x: Any, op: Any, exclusive: Any, out: Any) -> Deliver:
     operand = _reducible(x, op)
     call.sign({"x": operand.describe(), "op": op.name, "exclusive": exclusive})
     [operand] = mix_numbers(call, [operand])
+    call.place([operand.kind], x, out)
     src = plain(operand.array)
     result = Result(operand.layout, out, src)
-    call.exchange(call.transport.scan, src, result.buffer, op, exclusive)
+    call.exchange(call.carrier(src).scan, src, result.buffer, op, exclusive)
 
     def deliver() -> Any:
         if exclusive and call.rank == 0:
@@ -86,6 +87,7 @@ def _bundle(call: Call, x: Any, op: ReduceOperation, out: Any, facts: Facts) -> 
     mixed = mix_numbers(call, list(operands.values()), as_float=op is ReduceOperation.AVG)
     operands = dict(zip(operands, mixed, strict=True))
     layouts = {path: operand.layout for path, operand in operands.items()}
+    call.place([operand.kind for operand in mixed], x, out)
     bundle = Bundle(x, layouts, {path: operand.array for path, operand in operands.items()}, out)
     if not bundle.transfers:
         call.agree()

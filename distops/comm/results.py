@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from distops.arrays import Array, as_kind, as_out, is_plain, plain
+from distops.arrays import Array, address, as_kind, as_out, is_plain, may_overlap, module_of, plain
 from distops.comm import trees
 from distops.comm.operands import Layout
 from distops.dtypes import DType
@@ -14,7 +14,11 @@ from distops.dtypes import DType
 
 def axis_first(array: Array, axis: int) -> Array:
     """Transports cut and join along the first axis only."""
-    return np.moveaxis(array, axis, 0) if axis else array
+    return module_of(array).moveaxis(array, axis, 0) if axis else array
+
+
+def copy(dst: Array, src: Array) -> None:
+    module_of(dst).copyto(dst, src)
 
 
 class Result:
@@ -25,26 +29,27 @@ class Result:
     ) -> None:
         dtype, shape, self._kind = layout
         self._out = out
-        self._array = np.empty(shape, dtype) if out is None else as_out(out, shape, dtype)
+        self._array = layout.empty() if out is None else as_out(out, shape, dtype, gpu=layout.on_gpu)
         self._target = self.buffer = axis_first(self._array, axis)
         clashes = (
-            src is not None
-            and np.may_share_memory(self._target, src)
+            out is not None
+            and src is not None
+            and may_overlap(self._target, src)
             and not (in_place and _same_bytes(self._target, src))
         )
         # The gaps in a view of some fields hold the other fields, which are not ours to write.
         has_fields = out is not None and dtype.names is not None
         if clashes or has_fields or not is_plain(self._target):
-            self.buffer = np.empty(self._target.shape, dtype)
+            self.buffer = layout._replace(shape=self._target.shape).empty()
 
     def deliver(self) -> Any:
         if self.buffer is not self._target:
-            np.copyto(self._target, self.buffer)
+            copy(self._target, self.buffer)
         return as_kind(self._array, self._kind) if self._out is None else self._out
 
 
 def _same_bytes(a: Array, b: Array) -> bool:
-    return (a.ctypes.data, a.nbytes) == (b.ctypes.data, b.nbytes)
+    return (address(a), a.nbytes) == (address(b), b.nbytes)
 
 
 class Outs:
@@ -66,7 +71,7 @@ class Outs:
         for path, leaf in leaves.items():
             if leaf is not None and not np.isscalar(leaf):
                 dtype, shape, _ = layouts[path]
-                self._views[path] = as_out(leaf, shape, dtype, f"out{path}")
+                self._views[path] = as_out(leaf, shape, dtype, f"out{path}", layouts[path].on_gpu)
             elif isinstance(self._places[path][0], tuple):
                 raise TypeError(
                     f"out{path} is {leaf!r}, which cannot be replaced inside a tuple. Use a list, "
@@ -77,7 +82,7 @@ class Outs:
         fresh = {}
         for path, array in arrays.items():
             if path in self._views:
-                np.copyto(self._views[path], array)
+                copy(self._views[path], array)
             else:
                 fresh[path] = as_kind(array, self._layouts[path].kind)
         if self._out is None:
@@ -89,7 +94,7 @@ class Outs:
 
 
 class Bundle:
-    """An array or a nested structure, as the fewest transfers: one for each dtype.
+    """An array or a nested structure, as the fewest transfers: one a dtype and place.
 
     `layouts` and `sources` are by path. A rank that only receives has no sources.
     """
@@ -106,18 +111,18 @@ class Bundle:
             return
 
         outs = Outs(template, layouts, out)
-        paths_by_dtype: dict[DType, list[str]] = {}
+        paths_by_type: dict[tuple[DType, bool], list[str]] = {}
         for path, layout in layouts.items():
-            paths_by_dtype.setdefault(layout.dtype, []).append(path)
+            paths_by_type.setdefault((layout.dtype, layout.on_gpu), []).append(path)
         views = {}
-        for dtype, paths in paths_by_dtype.items():
+        for paths in paths_by_type.values():
             sizes = [prod(layouts[path].shape) for path in paths]
-            packed = np.empty(sum(sizes), dtype)
+            packed = layouts[paths[0]]._replace(shape=(sum(sizes),)).empty()
             at = 0
             for path, size in zip(paths, sizes, strict=True):
                 views[path] = packed[at : at + size].reshape(layouts[path].shape)
                 at += size
             self.transfers.append((packed if sources else None, packed))
         for path, array in sources.items():
-            np.copyto(views[path], array)
+            copy(views[path], array)
         self.deliver = lambda: outs.deliver(views)

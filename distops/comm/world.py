@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 from distops import job
 from distops.arrays import as_flag
 from distops.comm import departure
-from distops.comm.communicator import Communicator, as_timeout, attribute
+from distops.comm.blame import attribute
+from distops.comm.communicator import Communicator
+from distops.comm.timeouts import DEFAULT_TIMEOUT, as_timeout, default_timeout
 from distops.errors import BackendUnavailable, in_call
 from distops.transport.rendezvous import Meeting
 from distops.transport.shm import SharedMemory
 
-_DEFAULT_TIMEOUT = 600.0
 _TRANSPORTS = ("auto", "shm", "mpi")
 
 _lock = threading.Lock()
@@ -36,7 +37,7 @@ def init(
 
     Without a launcher it has size 1. `timeout` is the seconds that a call waits for a peer: by
     default DISTOPS_TIMEOUT, or 600. DISTOPS_TRANSPORT decides what "auto" means. With
-    `exact_order`, float sums across hosts are the fold in rank order, as they are on one host.
+    `exact_order`, float sums across hosts and on GPUs are the fold in rank order too.
     """
     global _world
     place = job.current()
@@ -89,7 +90,7 @@ def leave() -> None:
 
 def solo() -> Communicator:
     """Return a fresh communicator of this process alone."""
-    alone = Meeting(job.new_nonce(), 0, 1, _DEFAULT_TIMEOUT, has_left=lambda rank: False)
+    alone = Meeting(job.new_nonce(), 0, 1, DEFAULT_TIMEOUT, has_left=lambda rank: False)
     return Communicator(SharedMemory(alone), [0])
 
 
@@ -104,7 +105,7 @@ def _over_mpi(comm: Any, settings: _Settings, world_ranks: Iterable[int]) -> Com
     from distops.transport import placement
 
     departure.guard_mpi()
-    return Communicator(placement.join(comm, *settings), world_ranks)
+    return Communicator(placement.join(comm, *settings), world_ranks, settings.exact_order)
 
 
 def _join(place: job.Job, settings: _Settings) -> Communicator:
@@ -122,7 +123,7 @@ def _join(place: job.Job, settings: _Settings) -> Communicator:
     _joins[place.nonce] += 1
     key = f"{place.nonce}#{_joins[place.nonce]}"
     meeting = Meeting(key, place.rank, place.size, settings.timeout, place.is_lost)
-    return Communicator(SharedMemory(meeting), range(place.size))
+    return Communicator(SharedMemory(meeting), range(place.size), settings.exact_order)
 
 
 def _settings(transport: str, timeout: float | None, exact_order: bool) -> _Settings:
@@ -131,13 +132,7 @@ def _settings(transport: str, timeout: float | None, exact_order: bool) -> _Sett
         source, transport = "DISTOPS_TRANSPORT", os.environ.get("DISTOPS_TRANSPORT") or "auto"
     if transport not in _TRANSPORTS:
         raise ValueError(f"{source} is {transport!r}. Use one of: {', '.join(_TRANSPORTS)}.")
-    seconds = _default_timeout() if timeout is None else as_timeout(timeout)
+    seconds = default_timeout() if timeout is None else as_timeout(timeout)
     return _Settings(transport, seconds, as_flag(exact_order, "exact_order"))
 
 
-def _default_timeout() -> float:
-    text = os.environ.get("DISTOPS_TIMEOUT") or _DEFAULT_TIMEOUT
-    try:
-        return as_timeout(float(text))
-    except ValueError:
-        raise ValueError(f"DISTOPS_TIMEOUT is {text!r}. Set it to seconds above 0.") from None

@@ -1,6 +1,6 @@
 """What the communicator needs from a way of moving bytes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
 
 from distops._core import Gate
@@ -110,6 +110,15 @@ class Transport(Protocol):
 
     def abandon(self, *, aborting: bool = False) -> None:
         """Break the transport for all: this rank left an exchange half-way, or ends the job."""
+
+    def look_out(self, peers: Iterable[int]) -> None:
+        """Raise if the transport is broken or one of `peers` is known to have died. Never wait.
+
+        A rank that has closed is not missed: it finished its part first. Any thread may ask.
+        """
+
+    def give_up(self) -> None:
+        """Break the transport for all, because work that the ranks agreed on has timed out."""
 
     def close(self) -> None:
         """Leave without waiting for any peer."""

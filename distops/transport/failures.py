@@ -58,7 +58,7 @@ def describe_call(call: str, seconds_ago: float, *, late: bool) -> str:
 
 
 def _somebody(ranks: Sequence[int]) -> str:
-    """Over MPI it may not be known who."""
+    """Over MPI and NCCL it may not be known who."""
     return name_ranks(ranks) if ranks else "a rank or its data"
 
 

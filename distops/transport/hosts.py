@@ -19,8 +19,9 @@ from distops.errors import CollectiveTimeout, PeerLostError
 from distops.transport import failures
 from distops.transport.contract import Counts
 from distops.transport.mpi import Mpi, Setting
-from distops.transport.mpi_folds import Folds
-from distops.transport.mpi_wire import Wire, as_bytes
+from distops.transport.mpi_folds import MpiFolds
+from distops.transport.mpi_wire import Wire
+from distops.transport.pieces import as_bytes
 from distops.transport.rendezvous import Meeting
 from distops.transport.shm import SharedMemory
 
@@ -48,7 +49,7 @@ class Hosts(Mpi):
         leaders = [setting.hosts.index(host) for host in dict.fromkeys(setting.hosts)]
         self._first_ranks = leaders
         self._leads = self.local_rank == 0
-        self._between = Folds(wire, leaders) if self._leads else None
+        self._between = MpiFolds(wire, leaders) if self._leads else None
         self._leaders = None
         if len(leaders) > FEW_HOSTS:
             self._leaders = wire.comm.Split(int(self._leads), self.rank)

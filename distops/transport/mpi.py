@@ -2,7 +2,7 @@
 
 import weakref
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -14,10 +14,11 @@ from distops.errors import DistopsError
 from distops.transport import failures, mpi_library, mpi_wire
 from distops.transport.contract import Counts, Transport
 from distops.transport.mpi_express import MpiExpress
-from distops.transport.mpi_folds import Folds
+from distops.transport.mpi_folds import MpiFolds
 from distops.transport.mpi_mailbox import MpiMailbox
 from distops.transport.mpi_watch import Watch
-from distops.transport.mpi_wire import Wire, as_bytes, cut
+from distops.transport.mpi_wire import Wire
+from distops.transport.pieces import as_bytes, cut
 
 Hosts = Sequence[str]  # each member's host
 
@@ -39,7 +40,7 @@ class Mpi:
         here = setting.hosts[self.rank]
         self._neighbours = [rank for rank, host in enumerate(setting.hosts) if host == here]
         self.local_rank, self.local_size = self._neighbours.index(self.rank), len(self._neighbours)
-        self._folds = Folds(wire, range(self.size))
+        self._folds = MpiFolds(wire, range(self.size))
         self._groups_made: Counter[tuple[int, ...]] = Counter()
         self._watch.exchanges += 1
         self._transfers, request = wire.comm.Idup()
@@ -114,7 +115,7 @@ class Mpi:
         self, signature: bytes, src: Array | None, sent: Counts, dst: Array, received: Counts
     ) -> bool:
         if agreed := self._agreed(signature):
-            self._swap(cut(as_bytes(dst if src is None else src), sent), dst, received)
+            self._swap(cut(as_bytes(src), sent), dst, received)
         return agreed
 
     def subgroup(self, members: Sequence[int]) -> Transport:
@@ -134,8 +135,19 @@ class Mpi:
     def abandon(self, *, aborting: bool = False) -> None:
         self._watch.fail((failures.aborted if aborting else failures.abandoned)([self.rank]))
 
+    def look_out(self, peers: Iterable[int]) -> None:
+        if mpi_library.is_running() and self._takes_threads():
+            self._watch.post.collect()
+        self._watch.check()
+
+    def give_up(self) -> None:
+        self._watch.fail(failures.timed_out([], self.timeout))
+
     def close(self) -> None:
         self._release()
+
+    def _takes_threads(self) -> bool:
+        return bool(self._wire.mpi.Query_thread() >= self._wire.mpi.THREAD_MULTIPLE)
 
     def _agreed(self, signature: bytes) -> bool:
         return self._wire.agree(signature) is not None

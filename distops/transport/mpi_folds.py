@@ -1,7 +1,4 @@
-"""Reductions in which MPI only moves the data, and our own kernel folds it in rank order.
-
-MPI's reductions differ by build, saturate small integers, lose NaNs and have no bfloat16.
-"""
+"""Rank-order folds of host arrays, which MPI moves."""
 
 from collections.abc import Sequence
 
@@ -11,56 +8,18 @@ from distops import _core, dtypes
 from distops.arrays import Array
 from distops.dtypes import DType
 from distops.enums import ReduceOperation
+from distops.transport.folds import Folds
 from distops.transport.mpi_wire import PIECE_BYTES, Wire
 
-_ALIGNMENT = 64  # a multiple of every element's size
-_SMALL_BYTES = 32 << 10  # in all, up to which one exchange of everything beats two of shares
 
-
-class Folds:
-    """Takes arrays of bytes. `ranks` are those that take part, in the order of the fold."""
-
+class MpiFolds(Folds):
     def __init__(self, wire: Wire, ranks: Sequence[int]) -> None:
-        self._wire, self._ranks, self._place = wire, ranks, ranks.index(wire.rank)
-        self._piece = max(PIECE_BYTES // len(ranks) // _ALIGNMENT, 1) * _ALIGNMENT
+        super().__init__(wire, ranks, PIECE_BYTES)
         self._room = np.empty((len(ranks), self._piece), np.uint8)  # untouched until it is used
-
-    def allreduce(self, src: Array, dst: Array, dtype: DType, op: ReduceOperation) -> None:
-        size = len(self._ranks)
-        if len(src) * size <= _SMALL_BYTES:
-            return self._fold([src] * size, size, dst, dtype, op)
-        for start in range(0, len(src), self._piece * size):
-            length = min(len(src) - start, self._piece * size)
-            share = -(-length // (size * _ALIGNMENT)) * _ALIGNMENT
-            spans = [slice(start + at, start + at + share) for at in range(0, share * size, share)]
-            mine = dst[spans[self._place]]
-            self._fold([src[span] for span in spans], size, mine, dtype, op)
-            theirs = {rank: dst[span] for rank, span in zip(self._ranks, spans, strict=True)}
-            del theirs[self._wire.rank]
-            self._wire.swap(dict.fromkeys(theirs, mine), theirs)
-        return None
-
-    def reduce_scatter(
-        self, pieces: Sequence[Array], dst: Array, dtype: DType, op: ReduceOperation
-    ) -> None:
-        for at in range(0, max(map(len, pieces)), self._piece):
-            span = slice(at, at + self._piece)
-            self._fold([piece[span] for piece in pieces], len(pieces), dst[span], dtype, op)
-
-    def scan(
-        self, src: Array, dst: Array, dtype: DType, op: ReduceOperation, exclusive: bool
-    ) -> None:
-        for at in range(0, len(src), self._piece):
-            span = slice(at, at + self._piece)
-            pieces = [
-                src[span if place >= self._place else slice(0)] for place in range(len(self._ranks))
-            ]
-            self._fold(pieces, self._place + (not exclusive), dst[span], dtype, op)
 
     def _fold(
         self, pieces: Sequence[Array], senders: int, dst: Array, dtype: DType, op: ReduceOperation
     ) -> None:
-        """Send each rank its piece, and fold what the first `senders` send here."""
         me = self._wire.rank
         sends = {rank: piece for rank, piece in zip(self._ranks, pieces, strict=True) if rank != me}
         sources = {

@@ -13,7 +13,8 @@ from distops.errors import DistopsError
 from distops.transport import mpi_library
 from distops.transport.contract import NoExpressLetters, Ranks
 from distops.transport.mpi_watch import Watch
-from distops.transport.mpi_wire import PIECE_BYTES, as_bytes
+from distops.transport.mpi_wire import PIECE_BYTES
+from distops.transport.pieces import as_bytes
 
 _ENCLOSED_BYTES = 2048  # with the label, below the size at which MPI waits for the receiver
 _LENGTH_BYTES = 4

@@ -3,7 +3,6 @@
 import struct
 from collections.abc import Mapping
 from functools import partial
-from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ from distops._core import digest
 from distops.arrays import Array
 from distops.transport.contract import Counts
 from distops.transport.mpi_watch import Watch
+from distops.transport.pieces import cut
 
 PIECE_BYTES = 4 << 20
 SHORT_NOTE_BYTES = 112
@@ -25,14 +25,6 @@ EXPRESS = b"!"
 
 _RECORD_TAG = 1
 _RECORD = struct.Struct(f"<QQ{SHORT_NOTE_BYTES}s")  # signature, the note's length, a short note
-
-
-def as_bytes(array: Array) -> Array:
-    return array.reshape(-1).view(np.uint8) if array.nbytes else np.empty(0, np.uint8)
-
-
-def cut(data: Array, counts: Counts) -> list[Array]:
-    return [data[end - count : end] for count, end in zip(counts, accumulate(counts), strict=True)]
 
 
 class Wire:

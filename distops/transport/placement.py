@@ -10,6 +10,7 @@ from distops._core import Presence, digest
 from distops.errors import BackendUnavailable, CollectiveTimeout, MismatchError, PeerLostError
 from distops.transport import failures, hosts
 from distops.transport.contract import Transport
+from distops.transport.machine import boot_id
 from distops.transport.mpi import Hosts, Mpi, Setting, release
 from distops.transport.mpi_post import Post
 from distops.transport.mpi_watch import Watch
@@ -49,8 +50,7 @@ def join(comm: Any, transport: str, timeout: float, exact_order: bool) -> Transp
 
 def _whereabouts() -> tuple[str, str]:
     """Ranks share a host if they can reach one abstract socket as one user, whatever its name."""
-    with open("/proc/sys/kernel/random/boot_id") as file:
-        machine = file.read()
+    machine = boot_id()
     network, label = os.readlink("/proc/self/ns/net"), os.environ.get("DISTOPS_HOST_ID", "")
     host = f"{machine} {network} {os.geteuid()} {label}"
     return f"{digest(machine.encode()):x}", f"{digest(host.encode()):x}"

@@ -3,11 +3,11 @@
 import marshal
 import os
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
 from distops import dtypes
-from distops._core import Express, Fault, Gate
+from distops._core import Express, Fault, Gate, Presence
 from distops.arrays import Array
 from distops.cores import cpu_quota
 from distops.enums import ReduceOperation, spellings
@@ -117,6 +117,15 @@ class SharedMemory:
     def abandon(self, *, aborting: bool = False) -> None:
         self._channel.fail(Fault.ABORTED if aborting else Fault.ABANDONED, [self.rank])
 
+    def look_out(self, peers: Iterable[int]) -> None:
+        if dead := [rank for rank in peers if self._channel.presence(rank) is Presence.DEAD]:
+            self._channel.fail(Fault.LOST, sorted(dead))
+        if error := self._failure():
+            raise error
+
+    def give_up(self) -> None:
+        self._channel.fail(Fault.TIMEOUT, [])
+
     def close(self) -> None:
         self._channel.close()
 
@@ -159,6 +168,8 @@ class SharedMemory:
         if failure is None:
             return None
         if failure.fault is Fault.TIMEOUT:
+            if not failure.culprits:
+                return failures.timed_out([], failure.waited)
             doings = [
                 failures.describe_doing(
                     channel.presence(rank), channel.activity(rank), late=rank in failure.culprits
