@@ -12,7 +12,7 @@ from distops.comm.callsite import call_site, submitted_at
 from distops.comm.intercept import unwrap
 from distops.comm.lane import Lane
 from distops.comm.letters import Transfer
-from distops.comm.streams import Selection
+from distops.comm.streams import Selection, adopted
 from distops.comm.transfers import Transfers
 
 _STOP_SECONDS = 1.0  # for a lane to notice that its transport is broken
@@ -63,7 +63,9 @@ class Background:
             self._start_transfer(future, transfers, bound.__name__, args, kwargs)
         else:
             call = partial(method, *args, **kwargs)
-            self._collectives.add(partial(self._run_collective, future, call, call_site(), Selection()))
+            self._collectives.add(
+                partial(self._run_collective, future, call, call_site(), Selection.of_this_thread())
+            )
         return future
 
     def finish_collectives(self) -> None:
@@ -83,10 +85,12 @@ class Background:
             lane.finish(_STOP_SECONDS)
             lane.retire()
 
-    def _run_collective(self, future: Future[Any], call: Callable[[], Any], site: str, selection: Selection) -> None:
+    def _run_collective(
+        self, future: Future[Any], call: Callable[[], Any], site: str, selection: Selection | None
+    ) -> None:
         submitted_at.set(site)
         try:
-            with selection.adopted():
+            with adopted(selection):
                 result = call()
         except BaseException as error:
             self._settle(future, future.set_exception, error)
@@ -118,7 +122,7 @@ class Background:
                 fail(error)
 
         try:
-            transfer = Transfer(transfers.size, *_TRANSFERS[name](*args, **kwargs))
+            transfer = Transfer(transfers.size, transfers.gpus, *_TRANSFERS[name](*args, **kwargs))
             transfer.then = deliver
             transfers.start(transfer)
         except Exception as error:

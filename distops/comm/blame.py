@@ -6,7 +6,13 @@ from distops import job
 from distops.errors import CollectiveTimeout, PeerLostError, in_call, name_ranks
 
 
-def attribute(error: Exception, call: str, rank: int, world_ranks: Sequence[int], explain: Callable[[Exception], None] = lambda error: None) -> None:
+def attribute(
+    error: Exception,
+    call: str,
+    rank: int,
+    world_ranks: Sequence[int],
+    explain: Callable[[Exception], None] = lambda error: None,
+) -> None:
     """Name the call and the rank in `error`, and tell the launcher if a peer is its cause."""
     explain(error)
     in_call(error, call, rank)

@@ -33,7 +33,9 @@ class Communicator:
     and dtype, may be or overlap the input, and is what the call returns.
     """
 
-    def __init__(self, transport: Transport, world_ranks: Iterable[int], exact_order: bool = False) -> None:
+    def __init__(
+        self, transport: Transport, world_ranks: Iterable[int], exact_order: bool = False
+    ) -> None:
         self._transport: Transport | None = transport
         self._rank, self._size, self._name = transport.rank, transport.size, transport.name
         self._local_rank, self._local_size = transport.local_rank, transport.local_size
@@ -42,8 +44,10 @@ class Communicator:
         self._gate = Gate()
         self._express = transport.express(self._gate)
         self._gpus = Gpus(transport, self._gate, exact_order)
-        self._attribute = partial(attribute, rank=self._rank, world_ranks=self._world_ranks, explain=self._gpus.explain)
-        self._transfers: Transfers | None = Transfers(transport)
+        self._attribute = partial(
+            attribute, rank=self._rank, world_ranks=self._world_ranks, explain=self._gpus.explain
+        )
+        self._transfers: Transfers | None = Transfers(transport, self._gpus)
         self._background = Background(self._gate, self._attribute)
         self._id = transport.key
         self._successor: Communicator | None = None  # what shrink() made of it
@@ -364,5 +368,3 @@ class Communicator:
 
 def _closed() -> DistopsError:
     return DistopsError("the communicator is closed. distops.init() gives a new one.")
-
-

@@ -1,4 +1,4 @@
-"""The express route on GPUs: the float sum of a contiguous array, in one host step and one NCCL call.
+"""The express route on GPUs: a contiguous float sum, in one host step and one NCCL call.
 
 It posts the very signature and note that the general route would, so its peers may take either.
 """

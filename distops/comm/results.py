@@ -29,7 +29,9 @@ class Result:
     ) -> None:
         dtype, shape, self._kind = layout
         self._out = out
-        self._array = layout.empty() if out is None else as_out(out, shape, dtype, gpu=layout.on_gpu)
+        self._array = (
+            layout.empty() if out is None else as_out(out, shape, dtype, gpu=layout.on_gpu)
+        )
         self._target = self.buffer = axis_first(self._array, axis)
         clashes = (
             out is not None

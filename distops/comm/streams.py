@@ -2,8 +2,8 @@
 
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from typing import TYPE_CHECKING, Any
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from distops import cuda
 from distops.arrays import GPU_KINDS, Kind, as_array
@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from distops.transport.gpu import GpuTransport
 
 Found = dict[str, tuple[Any, Kind]]  # views and their kinds, by the argument's name
+
+_NOTHING = nullcontext()
 
 
 def gpu_arrays(**arguments: Any) -> Found:
@@ -88,32 +90,44 @@ def _stand_in(gpu: "GpuTransport", kind: Kind, hint: Any) -> tuple[Any, Kind]:
         return cupy.empty(0), kind
 
 
-class Selection:
-    """A thread's current devices and streams, for another thread that works on its behalf."""
+class Selection(NamedTuple):
+    """A thread's devices and their streams, for another thread that works on its behalf."""
 
-    def __init__(self) -> None:
-        self._cupy: list[tuple[int, Any]] = []
-        self._torch: list[tuple[int, Any]] = []
-        if "cupy" in sys.modules and (count := cuda.device_count()):
-            cupy = cuda.load()
-            streams = [cupy.cuda.get_current_stream(device) for device in range(count)]
-            self._cupy = _in_use(streams, (s.ptr for s in streams), cupy.cuda.runtime.getDevice())
+    cupy: list[tuple[int, Any]]  # the current device is last
+    torch: list[tuple[int, Any]]
+
+    @classmethod
+    def of_this_thread(cls) -> "Selection | None":
+        """Return None in a program that uses no GPU library."""
         torch = sys.modules.get("torch")
-        if torch is not None and torch.cuda.is_initialized():
+        uses_torch = torch is not None and torch.cuda.is_initialized()
+        uses_cupy = "cupy" in sys.modules and cuda.device_count()
+        if not (uses_cupy or uses_torch):
+            return None
+        selection = cls([], [])
+        if uses_cupy:
+            cupy = cuda.load()
+            streams = [cupy.cuda.get_current_stream(at) for at in range(cuda.device_count())]
+            handles = [stream.ptr for stream in streams]
+            selection.cupy.extend(_in_use(streams, handles, cupy.cuda.runtime.getDevice()))
+        if torch is not None and uses_torch:
             streams = [torch.cuda.current_stream(at) for at in range(torch.cuda.device_count())]
-            handles = (stream.cuda_stream for stream in streams)
-            self._torch = _in_use(streams, handles, torch.cuda.current_device())
+            handles = [stream.cuda_stream for stream in streams]
+            selection.torch.extend(_in_use(streams, handles, torch.cuda.current_device()))
+        return selection
 
-    @contextmanager
-    def adopted(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            for device, stream in self._torch:
-                stack.enter_context(sys.modules["torch"].cuda.device(device))
-                stack.enter_context(sys.modules["torch"].cuda.stream(stream))
-            for device, stream in self._cupy:
-                stack.enter_context(cuda.load().cuda.Device(device))
-                stack.enter_context(stream)
-            yield
+
+def adopted(selection: Selection | None) -> AbstractContextManager[Any]:
+    if selection is None:
+        return _NOTHING
+    with ExitStack() as stack:
+        for device, stream in selection.torch:
+            stack.enter_context(sys.modules["torch"].cuda.device(device))
+            stack.enter_context(sys.modules["torch"].cuda.stream(stream))
+        for device, stream in selection.cupy:
+            stack.enter_context(cuda.load().cuda.Device(device))
+            stack.enter_context(stream)
+        return stack.pop_all()
 
 
 def _in_use(streams: list[Any], handles: Iterable[int], current: int) -> list[tuple[int, Any]]:

@@ -7,16 +7,26 @@ of the one that is wanted is held in memory, so that no tag can block another.
 import threading
 from collections import deque
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from distops.comm.letters import Letter, Transfer, fresh_room, read_label, write_label
+from distops.comm.gpus import Gpus
+from distops.comm.letters import NOTICE, Letter, Transfer, fresh_room, host_room, read_label, write_label
 from distops.transport.contract import Transport
+
+if TYPE_CHECKING:
+    from distops.comm.handover import Handover
+
+_NO_DATA = np.empty(0, np.uint8)
 
 
 class Transfers:
-    def __init__(self, transport: Transport) -> None:
+    def __init__(self, transport: Transport, gpus: Gpus) -> None:
+        self.gpus = gpus
+        self._handover: Handover | None = None
+        self._half_sent: set[int] = set()  # the peers to whom a host letter is under way
         self._transport, self._mailbox = transport, transport.mailbox()
         self._rank, self.size = transport.rank, transport.size
         self.check_threads = self._mailbox.check_threads
@@ -36,7 +46,7 @@ class Transfers:
             dst = None
         if dst is None and (result := self._express.recv(src, tag, out)) is not NotImplemented:
             return result
-        transfer = Transfer(self.size, x, dst, src, tag, out)
+        transfer = Transfer(self.size, self.gpus, x, dst, src, tag, out)
         self.start(transfer)
         if not transfer.is_done():
             self.wait(call, transfer)
@@ -73,7 +83,7 @@ class Transfers:
     def _enqueue(self, transfer: Transfer) -> None:
         dst, src, tag = transfer.dst, transfer.src, transfer.tag
         if dst == self._rank:
-            self._deliver(dst, tag, Letter(transfer.data.copy(), transfer.kind))
+            self._deliver(dst, tag, transfer.to_self())
             transfer.dst = None
         elif dst is not None:
             self._leaving.setdefault(dst, deque()).append(transfer)
@@ -92,7 +102,9 @@ class Transfers:
             for src in tuple(self._wanted):
                 if src != self._rank:
                     self._receive_from(src)
-            self._express.allowed = not (self._leaving or self._wanted or self._held)
+            if self._handover:
+                self._advance_handover(self._handover)
+            self._express.allowed = not (self._leaving or self._wanted or self._held or self._arriving)
         # Outside the lock, since a future's callbacks may start transfers.
         while self._sequels:
             try:
@@ -101,30 +113,74 @@ class Transfers:
                 return
             sequel()
 
+    def _advance_handover(self, handover: "Handover") -> None:
+        for peer in {*handover.offers, *handover.outbox}:
+            self._receive_from(peer)
+            self._send_to(peer)
+            self._receive_from(peer)  # a letter may have waited only for its answer to leave
+
     def _send_to(self, dst: int) -> None:
-        queue = self._leaving[dst]
-        while queue and self._mailbox.send(dst, queue[0].label, queue[0].data):
-            transfer = _pop(self._leaving, dst)
+        if self._handover and dst not in self._half_sent and not self._handover.flush(dst):
+            return
+        while queue := self._leaving.get(dst):
+            transfer = queue[0]
+            if transfer.from_gpu:
+                if not self._open_handover().push(dst, transfer):
+                    return
+            elif self._mailbox.send(dst, transfer.label, transfer.data):
+                self._half_sent.discard(dst)
+            else:
+                self._half_sent.add(dst)
+                return
+            _pop(self._leaving, dst)
             transfer.dst = None
             self._note_progress(transfer)
+            if self._handover and not self._handover.flush(dst):
+                return
 
     def _receive_from(self, src: int) -> None:
-        while src in self._wanted:
+        while src in self._wanted or (self._handover and self._is_expected(self._handover, src)):
             if src in self._arriving:
                 tag, letter = self._arriving.pop(src)
-            elif label := self._mailbox.open(src):
-                tag, layout = read_label(label)
-                takers = self._wanted[src].get(tag)
-                room = (
-                    takers[0].room_for(layout) if takers else np.empty(layout.shape, layout.dtype)
-                )
-                letter = Letter(room, layout.kind)
-            else:
+            elif not (label := self._mailbox.open(src)):
                 return
-            if not self._mailbox.receive(src, letter.data):
+            elif label.startswith(NOTICE):
+                self._read_notice(src, label)
+                continue
+            else:
+                tag, layout = read_label(label)
+                takers = self._wanted.get(src, {}).get(tag)
+                room = takers[0].room_for(layout) if takers else host_room(layout)
+                letter = Letter(room, layout.kind)
+            if letter.filled:  # NCCL brings it, once the sender has heard that it is accepted
+                has_come = src not in self._open_handover().outbox
+            else:
+                has_come = self._mailbox.receive(src, letter.data)
+            if not has_come:
                 self._arriving[src] = tag, letter
                 return
             self._deliver(src, tag, letter)
+
+    def _is_expected(self, handover: "Handover", src: int) -> bool:
+        return src in handover.offers or src in self._arriving
+
+    def _read_notice(self, src: int, notice: bytes) -> None:
+        self._mailbox.receive(src, _NO_DATA)
+        if coming := self._open_handover().read(src, notice, partial(self._taker_of, src)):
+            self._arriving[src] = read_label(coming[0])[0], coming[1]
+
+    def _taker_of(self, src: int, label: bytes) -> tuple[Transfer, bool]:
+        by_tag = self._wanted.get(src, {})
+        if takers := by_tag.get(read_label(label)[0]):
+            return takers[0], True
+        return (next(iter(by_tag.values())) if by_tag else self._leaving[src])[0], False
+
+    def _open_handover(self) -> "Handover":
+        if self._handover is None:
+            from distops.comm.handover import Handover
+
+            self._handover = Handover(self.gpus.transport(), self._mailbox)
+        return self._handover
 
     def _deliver(self, src: int, tag: int, letter: Letter) -> None:
         by_tag = self._wanted.get(src, {})

@@ -134,5 +134,3 @@ def _settings(transport: str, timeout: float | None, exact_order: bool) -> _Sett
         raise ValueError(f"{source} is {transport!r}. Use one of: {', '.join(_TRANSPORTS)}.")
     seconds = default_timeout() if timeout is None else as_timeout(timeout)
     return _Settings(transport, seconds, as_flag(exact_order, "exact_order"))
-
-

@@ -20,7 +20,7 @@ from distops.transport.watchdog import Watchdog
 
 
 class Engine(Protocol):
-    """The exchanges of a `Transport`, once the ranks have agreed, on the current device and stream."""
+    """The exchanges of a `Transport`, after the agreement, on the current device and stream."""
 
     def allreduce(self, src: Array, dst: Array, op: ReduceOperation) -> None: ...
 
@@ -50,7 +50,7 @@ class GpuTransport:
         self.last_device = 0
         self._engines: dict[tuple[bytes, ...], Engine] = {}
         self.last_exchange: tuple[list[bytes], Engine | None] = [], None
-        self._warned = False
+        self.warned = False
 
     def engine(self, notes: list[bytes]) -> Engine:
         """Return the engine for the ranks' devices. All ranks call this after an agreement."""
@@ -61,8 +61,8 @@ class GpuTransport:
         return self._engines[devices]
 
     def warn_of_staging(self, reason: str) -> None:
-        if not self._warned:
-            self._warned = True
+        if not self.warned:
+            self.warned = True
             warnings.warn(f"distops: {reason}", RuntimeWarning, stacklevel=2)
 
     def _exchange(self, name: str, signature: bytes, *arguments: Any) -> bool:
@@ -83,9 +83,12 @@ class GpuTransport:
         wire = NcclWire(self.watchdog, device, host.rank, host.size)
         if host.size > 1:
             notes = host.agree(b"sites", marshal.dumps(tuple(Site.of(device)))) or []
-            if reason := obstacle({at: Site(*marshal.loads(note)) for at, note in enumerate(notes)}):
+            if reason := obstacle(
+                {at: Site(*marshal.loads(note)) for at, note in enumerate(notes)}
+            ):
                 if host.rank == 0:
                     self.warn_of_staging(reason)
+                self.warned = True
                 return Staged(host)
             name = b"" if host.rank else cuda.load_nccl().get_unique_id()
             wire.start((host.agree(b"NCCL's id", name) or [])[0])

@@ -1,27 +1,29 @@
 """GPU arrays by way of pinned host memory, where NCCL cannot serve. This waits for the stream."""
 
 from collections.abc import Callable
+from math import prod
 from typing import Any
 
 import numpy as np
 
 from distops import cuda
-from distops.arrays import Array
+from distops.arrays import Array, Shape
+from distops.dtypes import DType
 from distops.enums import ReduceOperation
 from distops.transport.contract import Counts, Transport
 
 _AGREED = b"staged"
 
 
-def pinned_like(array: Array) -> Array:
-    if not array.nbytes:
-        return np.empty(array.shape, array.dtype)
-    memory = cuda.load().cuda.alloc_pinned_memory(array.nbytes)
-    return np.frombuffer(memory, array.dtype, array.size).reshape(array.shape)
+def pinned(shape: Shape, dtype: DType) -> Array:
+    if not (size := prod(shape)):
+        return np.empty(shape, dtype)
+    memory = cuda.load().cuda.alloc_pinned_memory(size * dtype.itemsize)
+    return np.frombuffer(memory, dtype, size).reshape(shape)
 
 
 def download(array: Any) -> Array:
-    copy = pinned_like(array)
+    copy = pinned(array.shape, array.dtype)
     if copy.nbytes:
         array.get(out=copy)
     return copy
@@ -63,7 +65,7 @@ class Staged:
     def _through(
         self, exchange: Callable[..., bool], src: Array | None, dst: Array | None, *rest: Any
     ) -> None:
-        room = None if dst is None else pinned_like(dst)
+        room = None if dst is None else pinned(dst.shape, dst.dtype)
         exchange(_AGREED, None if src is None else download(src), room, *rest)
         if room is not None:
             upload(dst, room)

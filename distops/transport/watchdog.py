@@ -64,7 +64,7 @@ class Watchdog:
         self._thread: threading.Thread | None = None
 
     def follow(self, device: int, stream: Any, peers: Sequence[int], keep: object) -> None:
-        """Watch all that is on `stream`, of the current device, and hold `keep` until it is done."""
+        """Watch all that is on `stream`, and hold `keep` until it is done. `device` is current."""
         spare = self._spare_events[device]
         with self.lock:
             event = spare.pop() if spare else self._cuda.Event(disable_timing=True)
