@@ -9,7 +9,20 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from distops import cuda
-from distops.arrays import GPU_KINDS, Array, Kind, Shape, as_array, as_int, as_kind, as_out, is_plain, may_overlap, on_gpu, plain
+from distops.arrays import (
+    GPU_KINDS,
+    Array,
+    Kind,
+    Shape,
+    as_array,
+    as_int,
+    as_kind,
+    as_out,
+    is_plain,
+    may_overlap,
+    on_gpu,
+    plain,
+)
 from distops.comm import streams
 from distops.comm.call import as_rank, encode
 from distops.comm.gpus import Gpus
@@ -63,7 +76,9 @@ class Transfer:
     _selection: streams.Selection | None = None
     _room: Array | None = None  # the GPU array that was chosen for this receive
 
-    def __init__(self, size: int, gpus: Gpus, x: Any, dst: Any, src: Any, tag: Any, out: Any) -> None:
+    def __init__(
+        self, size: int, gpus: Gpus, x: Any, dst: Any, src: Any, tag: Any, out: Any
+    ) -> None:
         self.dst = None if dst is None else as_rank(dst, size, "dst")
         self.src = None if src is None else as_rank(src, size, "src")
         self.tag = as_int(tag, "tag")
@@ -88,7 +103,10 @@ class Transfer:
     def sending(self) -> Iterator[None]:
         """Work on the device and the stream of `x`."""
         found = {"x": (self._x, self.kind)}
-        with streams.adopted(self._selection), streams.beside_all(self._gpus.transport(), self.kind, found):
+        with (
+            streams.adopted(self._selection),
+            streams.beside_all(self._gpus.transport(), self.kind, found),
+        ):
             yield
 
     @contextmanager
@@ -96,7 +114,10 @@ class Transfer:
         """Work on the device, which this gives, and the stream of the result."""
         found = streams.gpu_arrays(out=self._out)
         hint = self._room if self._room is not None else self._x if self.from_gpu else None
-        with streams.adopted(self._selection), streams.beside_all(self._gpus.transport(), kind, found, hint) as device:
+        with (
+            streams.adopted(self._selection),
+            streams.beside_all(self._gpus.transport(), kind, found, hint) as device,
+        ):
             yield device
 
     def to_self(self) -> Letter:
@@ -116,8 +137,8 @@ class Transfer:
         dtype, shape, _ = layout
         out = self._out
         if (
-            not layout.on_gpu and
-            type(out) is np.ndarray
+            not layout.on_gpu
+            and type(out) is np.ndarray
             and (out.dtype, out.shape) == (dtype, shape)
             and out.flags.carray
             and dtype.names is None  # the gaps between fields are not ours to write
@@ -140,7 +161,9 @@ class Transfer:
         """Return whether the letter fits `out`. If it does not, it is left for the next receive."""
         if self._out is not None and (self._out is not letter.data or letter.kind in GPU_KINDS):
             try:
-                self._view = as_out(self._out, letter.data.shape, letter.data.dtype, gpu=letter.kind in GPU_KINDS)
+                self._view = as_out(
+                    self._out, letter.data.shape, letter.data.dtype, gpu=letter.kind in GPU_KINDS
+                )
             except Exception as error:
                 error.args = (f"{error} The message is kept for the next recv.",)
                 self._error = error

@@ -13,7 +13,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from distops.comm.gpus import Gpus
-from distops.comm.letters import NOTICE, Letter, Transfer, fresh_room, host_room, read_label, write_label
+from distops.comm.letters import (
+    NOTICE,
+    Letter,
+    Transfer,
+    fresh_room,
+    host_room,
+    read_label,
+    write_label,
+)
 from distops.transport.contract import Transport
 
 if TYPE_CHECKING:
@@ -104,7 +112,9 @@ class Transfers:
                     self._receive_from(src)
             if self._handover:
                 self._advance_handover(self._handover)
-            self._express.allowed = not (self._leaving or self._wanted or self._held or self._arriving)
+            self._express.allowed = not (
+                self._leaving or self._wanted or self._held or self._arriving
+            )
         # Outside the lock, since a future's callbacks may start transfers.
         while self._sequels:
             try:

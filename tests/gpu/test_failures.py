@@ -1,0 +1,139 @@
+"""No failure leaves a rank inside NCCL, or a GPU spinning."""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+
+import pytest
+
+import distops
+from support.gpu import environment
+from support.own_gpu import gpu, values  # noqa: F401
+
+pytestmark = pytest.mark.double_only
+
+
+def run_job(tmp_path, body):
+    """Return what two ranks print. The survivors of a death go on."""
+    script = tmp_path / "job.py"
+    script.write_text(
+        "import os, threading, time, cupy, distops\n"
+        "from cupy import rig\n"
+        "comm = distops.init(timeout=30)\n"
+        "cupy.cuda.Device(comm.device_index).use()\n"
+        "x = cupy.asarray([1.0 + comm.rank, 10.0])\n" + body
+    )
+    command = [sys.executable, "-m", "distops", "run", "-n", "2", "--keep-going", script]
+    job = subprocess.run(
+        command, env=os.environ | environment(), capture_output=True, text=True, timeout=60
+    )
+    assert job.returncode == 0, job.stderr
+    return job.stdout
+
+
+DEATH = """
+for _ in range({earlier}):
+    {call}
+cupy.cuda.Device().synchronize()
+comm.barrier()
+try:
+    with rig.before_nccl(lambda name: comm.rank and name == {during!r} and os._exit(9)):
+        {call}
+    cupy.cuda.Device().synchronize()
+    comm.close()
+except distops.PeerLostError as error:
+    print(error.ranks, rig.communicators() if {earlier} else [])
+"""
+
+
+@pytest.mark.parametrize(
+    ("call", "earlier", "during"),
+    [
+        ("comm.allreduce(x)", 0, "init"),
+        ("comm.allreduce(x)", 0, "allReduce"),
+        ("comm.allreduce(x)", 1, "allReduce"),
+        ("comm.send(x, 0) if comm.rank else comm.recv(1)", 0, "init"),
+        ("comm.send(x, 0) if comm.rank else comm.recv(1)", 1, "send"),
+    ],
+)
+def test_a_death_inside_nccl_frees_the_peer(tmp_path, cupy, call, earlier, during):
+    assert run_job(tmp_path, DEATH.format(call=call, earlier=earlier, during=during)) == "[1] []\n"
+
+
+def test_a_rank_that_exits_finishes_its_enqueued_work(tmp_path, cupy):
+    body = """
+if comm.rank:
+    rig.later(lambda: threading.main_thread().join())
+result = comm.allreduce(x)
+if not comm.rank:
+    print(result.get().tolist())
+"""
+    assert run_job(tmp_path, body) == "[3.0, 20.0]\n"
+
+
+@pytest.fixture
+def stuck(comm):
+    """A function that holds up rank 1 until the test is over."""
+    over = threading.Event()
+    yield lambda *_: comm.rank and over.wait()
+    over.set()
+
+
+@pytest.mark.ranks(2)
+def test_a_timeout_ends_a_synchronise(comm, gpu, stuck):
+    x = gpu.asarray(values(comm.rank))
+    with gpu.cuda.Stream(non_blocking=True) as stream:
+        gpu.rig.later(stuck)
+        comm.allreduce(x)
+    comm.barrier()
+    if comm.rank == 0:
+        comm.timeout = 0.1
+        stream.synchronize()
+    with pytest.raises(distops.CollectiveTimeout, match=r"close on rank.*within 0.1 s"):
+        comm.close()
+    assert gpu.rig.communicators() == []
+
+
+@pytest.mark.ranks(2)
+def test_the_timeout_ends_a_start_that_hangs(comm, gpu, stuck):
+    def stall(name):
+        if comm.rank == 0:
+            comm.timeout = 0.1
+        stuck()
+
+    with gpu.rig.before_nccl(stall), pytest.raises(distops.CollectiveTimeout):
+        comm.allreduce(gpu.asarray(values(comm.rank)))
+
+
+@pytest.mark.ranks(2)
+def test_ctrl_c_ends_a_start_that_hangs(comm, gpu, stuck):
+    def stall(name):
+        if comm.rank == 0:
+            os.kill(os.getpid(), signal.SIGINT)
+        stuck()
+
+    expected = distops.PeerLostError if comm.rank else KeyboardInterrupt
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with gpu.rig.before_nccl(stall), pytest.raises(expected):
+            comm.allreduce(gpu.asarray(values(comm.rank)))
+    finally:
+        signal.signal(signal.SIGINT, handler)
+
+
+@pytest.mark.ranks(2)
+def test_an_error_in_nccl_breaks_the_communicator_for_all(comm, gpu, stuck):
+    x = gpu.asarray(values(comm.rank))
+    with gpu.cuda.Stream(non_blocking=True) as stream:
+        gpu.rig.later(stuck)
+        comm.allreduce(x)
+    comm.barrier()
+    if comm.rank == 0:
+        gpu.rig.fail_async()
+        stream.synchronize()
+    cause = "rank 0" if comm.rank else "NCCL_ERROR_REMOTE_ERROR"
+    with pytest.raises(distops.PeerLostError, match=cause) as caught:
+        comm.barrier()
+    assert caught.value.ranks == [0]
