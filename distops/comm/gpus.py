@@ -4,7 +4,7 @@ import threading
 from typing import TYPE_CHECKING, Any
 
 from distops._core import Gate
-from distops.errors import DistopsError, PeerLostError
+from distops.errors import CollectiveTimeout, DistopsError, PeerLostError
 from distops.transport.contract import Transport
 
 if TYPE_CHECKING:
@@ -18,6 +18,7 @@ class Gpus:
         self._lock = threading.Lock()  # a collective and a transfer may both be the first
         self.started: GpuTransport | None = None
         self.express: Any = None
+        self._has_raised = False  # whether a call has said that the communicator is broken
 
     def transport(self) -> "GpuTransport":
         with self._lock:
@@ -33,9 +34,8 @@ class Gpus:
 
     def explain(self, error: Exception) -> None:
         """The host knows only that this rank broke the communicator. Say why it did."""
-        if self.started and isinstance(error, DistopsError):
-            watchdog = self.started.watchdog
-            watchdog.cut_short = False
+        if self.started and isinstance(error, PeerLostError | CollectiveTimeout):
+            watchdog, self._has_raised = self.started.watchdog, True
             if watchdog.cause and isinstance(error, PeerLostError):
                 error.args = (
                     f"{watchdog.cause}. The communicator is broken. Run with NCCL_DEBUG=WARN for "
@@ -46,7 +46,7 @@ class Gpus:
         """Wait for the work that is enqueued. Raise if some was aborted and no call has said so."""
         if self.started:
             self.started.watchdog.close(float("inf"))
-            if self.started.watchdog.cut_short:
+            if self.started.watchdog.cut_short and not self._has_raised:
                 self.started.watchdog.check()
 
     def close(self, patience: float) -> None:

@@ -1,6 +1,7 @@
 """GPU arrays by way of pinned host memory, where NCCL cannot serve. This waits for the stream."""
 
 from collections.abc import Callable
+from importlib import import_module
 from math import prod
 from typing import Any
 
@@ -16,10 +17,10 @@ _AGREED = b"staged"
 
 
 def pinned(shape: Shape, dtype: DType) -> Array:
-    if not (size := prod(shape)):
-        return np.empty(shape, dtype)
-    memory = cuda.load().cuda.alloc_pinned_memory(size * dtype.itemsize)
-    return np.frombuffer(memory, dtype, size).reshape(shape)
+    cuda.load()
+    empty = import_module("cupyx").empty_pinned if prod(shape) else np.empty
+    array: Array = empty(shape, dtype)
+    return array
 
 
 def download(array: Any) -> Array:

@@ -54,7 +54,7 @@ class Watchdog:
         self.lock = threading.RLock()
         self.stopped = False
         self.cause: str | None = None  # what failed, if it was NCCL or CUDA on this rank
-        self.cut_short = False  # whether work was aborted, and no call has said so yet
+        self.cut_short = False  # whether work was aborted
         self._comms: list[tuple[int, Any]] = []  # each with its device
         # An event or an errand, its device, the ranks that it needs, and what it keeps alive.
         self._pending: deque[tuple[Any, int, Sequence[int], object]] = deque()

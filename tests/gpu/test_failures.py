@@ -7,10 +7,10 @@ import sys
 import threading
 
 import pytest
+from support.gpu import environment
+from support.rank_values import values
 
 import distops
-from support.gpu import environment
-from support.own_gpu import gpu, values  # noqa: F401
 
 pytestmark = pytest.mark.double_only
 
@@ -79,13 +79,16 @@ def stuck(comm):
     over = threading.Event()
     yield lambda *_: comm.rank and over.wait()
     over.set()
+    for thread in threading.enumerate():
+        if thread.name == "distops NCCL":  # a start that was left behind, and can now end
+            thread.join(5)
 
 
 @pytest.mark.ranks(2)
-def test_a_timeout_ends_a_synchronise(comm, gpu, stuck):
+def test_a_timeout_ends_a_synchronise(comm, gpu, rig, stuck):
     x = gpu.asarray(values(comm.rank))
     with gpu.cuda.Stream(non_blocking=True) as stream:
-        gpu.rig.later(stuck)
+        rig.later(stuck)
         comm.allreduce(x)
     comm.barrier()
     if comm.rank == 0:
@@ -93,22 +96,22 @@ def test_a_timeout_ends_a_synchronise(comm, gpu, stuck):
         stream.synchronize()
     with pytest.raises(distops.CollectiveTimeout, match=r"close on rank.*within 0.1 s"):
         comm.close()
-    assert gpu.rig.communicators() == []
+    assert rig.communicators() == []
 
 
 @pytest.mark.ranks(2)
-def test_the_timeout_ends_a_start_that_hangs(comm, gpu, stuck):
+def test_the_timeout_ends_a_start_that_hangs(comm, gpu, rig, stuck):
     def stall(name):
         if comm.rank == 0:
             comm.timeout = 0.1
         stuck()
 
-    with gpu.rig.before_nccl(stall), pytest.raises(distops.CollectiveTimeout):
+    with rig.before_nccl(stall), pytest.raises(distops.CollectiveTimeout):
         comm.allreduce(gpu.asarray(values(comm.rank)))
 
 
 @pytest.mark.ranks(2)
-def test_ctrl_c_ends_a_start_that_hangs(comm, gpu, stuck):
+def test_ctrl_c_ends_a_start_that_hangs(comm, gpu, rig, stuck):
     def stall(name):
         if comm.rank == 0:
             os.kill(os.getpid(), signal.SIGINT)
@@ -117,21 +120,21 @@ def test_ctrl_c_ends_a_start_that_hangs(comm, gpu, stuck):
     expected = distops.PeerLostError if comm.rank else KeyboardInterrupt
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
-        with gpu.rig.before_nccl(stall), pytest.raises(expected):
+        with rig.before_nccl(stall), pytest.raises(expected):
             comm.allreduce(gpu.asarray(values(comm.rank)))
     finally:
         signal.signal(signal.SIGINT, handler)
 
 
 @pytest.mark.ranks(2)
-def test_an_error_in_nccl_breaks_the_communicator_for_all(comm, gpu, stuck):
+def test_an_error_in_nccl_breaks_the_communicator_for_all(comm, gpu, rig, stuck):
     x = gpu.asarray(values(comm.rank))
     with gpu.cuda.Stream(non_blocking=True) as stream:
-        gpu.rig.later(stuck)
+        rig.later(stuck)
         comm.allreduce(x)
     comm.barrier()
     if comm.rank == 0:
-        gpu.rig.fail_async()
+        rig.fail_async()
         stream.synchronize()
     cause = "rank 0" if comm.rank else "NCCL_ERROR_REMOTE_ERROR"
     with pytest.raises(distops.PeerLostError, match=cause) as caught:

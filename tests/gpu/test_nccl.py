@@ -1,13 +1,13 @@
-"""What is particular to GPU arrays in the collectives. The conformance suite checks their values."""
+"""What is particular to calls on GPU arrays. The conformance suite checks their values."""
 
 import functools
 import sys
 
 import numpy as np
 import pytest
+from support.rank_values import values
 
 import distops
-from support.own_gpu import gpu, values  # noqa: F401
 
 pytestmark = pytest.mark.ranks(2)
 

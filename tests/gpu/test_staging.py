@@ -4,10 +4,10 @@ import warnings
 
 import numpy as np
 import pytest
+from support.gpu import nccl_settings
+from support.rank_values import values
 
 from distops import cuda
-from support.gpu import nccl_settings
-from support.own_gpu import values
 
 pytestmark = pytest.mark.ranks(2)
 

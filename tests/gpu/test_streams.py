@@ -6,17 +6,16 @@ from contextlib import contextmanager
 
 import numpy as np
 import pytest
-
-from support.own_gpu import gpu, values  # noqa: F401
+from support.rank_values import values
 
 pytestmark = [pytest.mark.ranks(2), pytest.mark.double_only]
 
 
 @contextmanager
-def slow_kernel(gpu, work=lambda: None):
+def slow_kernel(rig, work=lambda: None):
     """Occupy the current stream until the block ends, and then do `work` on it."""
     release = threading.Event()
-    gpu.rig.later(lambda: (release.wait(), work()))
+    rig.later(lambda: (release.wait(), work()))
     try:
         yield
     finally:
@@ -24,22 +23,24 @@ def slow_kernel(gpu, work=lambda: None):
 
 
 @pytest.mark.parametrize("submitted", [False, True])
-def test_allreduce_follows_a_slow_kernel_on_the_callers_stream(comm, gpu, submitted):
-    with gpu.cuda.Stream(non_blocking=True) as stream, gpu.rig.watch() as watch:
+def test_allreduce_follows_a_slow_kernel_on_the_callers_stream(comm, gpu, rig, submitted):
+    with gpu.cuda.Stream(non_blocking=True) as stream, rig.watch() as watch:
         for _ in range(2):  # the general route, then the express one
             x, finished = gpu.zeros(7, "float32"), gpu.asarray(values(comm.rank))
             watch.syncs.clear()
-            with slow_kernel(gpu, lambda x=x, finished=finished: gpu.copyto(x, finished)):
+            with slow_kernel(rig, lambda x=x, finished=finished: gpu.copyto(x, finished)):
                 result = comm.submit(comm.allreduce, x).result() if submitted else comm.allreduce(x)
                 assert watch.syncs == []
             np.testing.assert_array_equal(result.get(), values(0) + values(1))
-    assert [(call.name, call.stream) for call in watch.nccl_calls] == [("allReduce", stream.ptr)] * 2
+    assert [(call.name, call.stream) for call in watch.nccl_calls] == [
+        ("allReduce", stream.ptr)
+    ] * 2
 
 
-def test_a_transfer_is_ordered_on_both_streams(comm, gpu):
+def test_a_transfer_is_ordered_on_both_streams(comm, gpu, rig):
     x, finished = gpu.zeros(7, "float32"), gpu.asarray(values(comm.rank))
     with gpu.cuda.Stream(non_blocking=True):
-        with slow_kernel(gpu, lambda: gpu.copyto(x, finished)):
+        with slow_kernel(rig, lambda: gpu.copyto(x, finished)):
             if comm.rank:
                 comm.submit(comm.recv, 0, out=x).result()
             else:
@@ -50,9 +51,9 @@ def test_a_transfer_is_ordered_on_both_streams(comm, gpu):
             x.fill(0)
 
 
-def test_no_call_synchronises(comm, gpu):
+def test_no_call_synchronises(comm, gpu, rig):
     x, peer = gpu.asarray(values(comm.rank, 8)), 1 - comm.rank
-    with gpu.rig.watch() as watch:
+    with rig.watch() as watch:
         comm.allreduce({"x": x, "loss": 1.0}, "avg")
         comm.reduce(x, "max")
         comm.scan(x, exclusive=True)
@@ -63,25 +64,25 @@ def test_no_call_synchronises(comm, gpu):
     assert watch.syncs == []
 
 
-def test_buffers_live_until_the_work_is_done_and_close_waits_for_it(comm, gpu):
+def test_buffers_live_until_the_work_is_done_and_close_waits_for_it(comm, gpu, rig):
     inputs = [gpu.asarray(values(comm.rank)) for _ in range(2)]
     alive = [weakref.ref(x) for x in inputs]
-    with slow_kernel(gpu):
+    with slow_kernel(rig):
         results = [comm.allreduce(inputs.pop()) for _ in range(2)]
         assert all(x() is not None for x in alive)
     comm.close()
     assert gpu.cuda.get_current_stream().done
     assert [x() for x in alive] == [None, None]
-    assert gpu.rig.communicators() == []
+    assert rig.communicators() == []
     for result in results:
         np.testing.assert_array_equal(result.get(), values(0) + values(1))
 
 
-def test_two_communicators_on_two_streams_do_not_wait_for_each_other(comm, gpu):
+def test_two_communicators_on_two_streams_do_not_wait_for_each_other(comm, gpu, rig):
     x = gpu.asarray(values(comm.rank))
     slow, quick = (gpu.cuda.Stream(non_blocking=True) for _ in range(2))
     with comm.group([1, 0]) as other, slow:
-        with slow_kernel(gpu):
+        with slow_kernel(rig):
             first = comm.allreduce(x)
             with quick:
                 np.testing.assert_array_equal(other.allreduce(x).get(), values(0) + values(1))

@@ -1,8 +1,8 @@
-"""For tests of the NCCL transport: a GPU for each rank, and values to send."""
+"""For tests of the NCCL transport: a GPU for each rank."""
 
-import numpy as np
+import importlib
+
 import pytest
-
 from support.gpu import nccl_settings
 
 
@@ -16,5 +16,7 @@ def gpu(comm, cupy, monkeypatch):
         yield cupy
 
 
-def values(rank, n=7, dtype="float32"):
-    return (100 * (rank + 1) + np.arange(n) * (rank + 2)).astype(dtype)
+@pytest.fixture
+def rig(cupy):
+    """The controls of the double."""
+    return importlib.import_module("cupy.rig")
