@@ -6,24 +6,24 @@ from typing import Any
 
 import numpy as np
 
-from distops.arrays import Array, Kind, as_array, as_out
+from distops.arrays import Array, as_array, as_out, may_overlap
 from distops.dtypes import DType, native
 from distops.network.plan import Plan
 from distops.network.spec import Spec, can_be_equal
 
 
-def bind_inputs(plan: Plan, inputs: Any) -> tuple[dict[int, Array], Kind]:
-    """Return the input arrays by tensor, and the kind that results should have."""
+def bind_inputs(plan: Plan, inputs: Any) -> tuple[dict[int, Array], bool]:
+    """Return the input arrays by tensor, and whether any came from PyTorch."""
     _check_names(inputs, "inputs", plan.inputs, "inputs")
     arrays = {}
-    result_kind: Kind = "numpy"
+    from_torch = False
     for name, tensor in plan.inputs.items():
         spec, argument = plan.specs[tensor], f"inputs[{name!r}]"
         if name not in inputs:
             raise ValueError(f"{argument} is missing. Pass an array of {spec}.")
         array, kind = as_array(inputs[name], argument)
-        if kind == "torch":
-            result_kind = kind
+        if kind in ("torch", "torch-cuda"):
+            from_torch = True
         elif kind == "number" and _fits(inputs[name], spec.dtype):
             array = array.astype(spec.dtype)
         if native(array.dtype) != spec.dtype:
@@ -37,18 +37,18 @@ def bind_inputs(plan: Plan, inputs: Any) -> tuple[dict[int, Array], Kind]:
                 "Pass that shape, or give add_input -1 for the lengths that vary."
             )
         arrays[tensor] = array
-    return arrays, result_kind
+    return arrays, from_torch
 
 
-def bind_out(plan: Plan, out: Any, specs: Mapping[int, Spec]) -> dict[int, Array]:
+def bind_out(plan: Plan, out: Any, specs: Mapping[int, Spec], gpu: bool) -> dict[int, Array]:
     """Return writable views of the arrays that `out` names, by tensor."""
     _check_names(out, "out", plan.outputs, "outputs")
     views = {}
     for name, value in out.items():
         dtype, shape = specs[plan.outputs[name]]
-        views[name] = as_out(value, shape, dtype, f"out[{name!r}]")
+        views[name] = as_out(value, shape, dtype, f"out[{name!r}]", gpu)
     for first, second in combinations(views, 2):
-        if np.shares_memory(views[first], views[second]):
+        if (may_overlap if gpu else np.shares_memory)(views[first], views[second]):
             raise ValueError(
                 f"out[{first!r}] and out[{second!r}] share memory. Give each an array of its own."
             )

@@ -1,6 +1,7 @@
 """The calls that put a network together."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 from distops.comm.callsite import call_site
@@ -13,8 +14,8 @@ from distops.enums import (
     MatrixOperation,
     ReduceOperation,
 )
-from distops.errors import BackendUnavailable
 from distops.network.deadlock import check_exchanges, exchanges
+from distops.network.device import as_device
 from distops.network.engine import Engine
 from distops.network.graph import Graph, Node, as_name
 from distops.network.handles import Layer, Tensor, named_call, tensor_index
@@ -131,7 +132,8 @@ class Network:
         """Return this rank's engine, which later changes to the network do not affect.
 
         Every rank of `comm` calls it; without `comm` the network runs alone. It raises
-        MismatchError on all ranks if their collectives differ or would deadlock.
+        MismatchError on all ranks if their collectives differ or would deadlock. `device` is
+        'cpu', 'cuda' for CuPy's current GPU, or one such as 'cuda:1'.
         """
         if comm is None:
             comm = solo()
@@ -141,12 +143,13 @@ class Network:
                 "or nothing for one rank."
             )
         try:
-            _check_device(device)
+            place = as_device(device)
             plan = make_plan(self._graph, comm.rank, comm.size)
+            plan = replace(plan, constants=place.keep(plan.constants))
         except Exception as error:
             comm._refuse("build", error)
-        check_exchanges(comm.allgather_object(exchanges(plan)))
-        return Engine(plan, comm)
+        check_exchanges(comm.allgather_object(exchanges(plan, place.is_gpu)))
+        return Engine(plan, comm, place)
 
     def _add(self, op: Op, **operands: Tensor | Layer) -> Layer:
         graph = self._graph
@@ -159,12 +162,3 @@ class Network:
         graph.names.extend(f"{name}:{at}" for at in range(op.output_count))
         graph.nodes.append(Node(name, op, inputs, outputs, call_site()))
         return Layer(graph, len(graph.nodes) - 1)
-
-
-def _check_device(device: Any) -> None:
-    if device == "cuda":
-        raise BackendUnavailable(
-            "device is 'cuda', but distops has no GPU transport. Build with device='cpu'."
-        )
-    if device != "cpu":
-        raise ValueError(f"device is {device!r}. Use 'cpu'.")

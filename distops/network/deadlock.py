@@ -16,14 +16,17 @@ class Exchange:
 
     op: Op
     spec: Spec
+    on_gpu: bool
     site: str
 
     def __str__(self) -> str:
-        return f"{self.op} of {self.spec}, added at {self.site}"
+        return f"{self.op} of {self.spec}{' on a GPU' * self.on_gpu}, added at {self.site}"
 
 
-def exchanges(plan: Plan) -> list[Exchange]:
-    return [Exchange(s.op, plan.specs[s.inputs[0]], s.site) for s in plan.steps if s.op.members]
+def exchanges(plan: Plan, on_gpu: bool) -> list[Exchange]:
+    return [
+        Exchange(s.op, plan.specs[s.inputs[0]], on_gpu, s.site) for s in plan.steps if s.op.members
+    ]
 
 
 def check_exchanges(by_rank: Sequence[Sequence[Exchange]]) -> None:
@@ -45,7 +48,7 @@ def check_exchanges(by_rank: Sequence[Sequence[Exchange]]) -> None:
         if not _agree(met):
             raise MismatchError(
                 f"build: the ranks' collectives differ.\n{_next_steps(pending, sorted(members))}\n"
-                "Give every rank of a group the same operation, root, dtype and shape."
+                "Give every rank of a group the same operation, root, dtype, shape and device."
             )
         for rank in members:
             pending[rank].popleft()
@@ -60,8 +63,8 @@ def check_exchanges(by_rank: Sequence[Sequence[Exchange]]) -> None:
 
 
 def _agree(met: Sequence[Exchange]) -> bool:
-    same = all(each.op == met[0].op and each.spec.dtype == met[0].spec.dtype for each in met)
-    return same and can_be_equal(*(each.spec.shape for each in met))
+    kinds = {(each.op, each.spec.dtype, each.on_gpu) for each in met}
+    return len(kinds) == 1 and can_be_equal(*(each.spec.shape for each in met))
 
 
 def _next_steps(pending: Sequence[deque[Exchange]], ranks: Iterable[int]) -> str:

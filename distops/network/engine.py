@@ -1,15 +1,14 @@
 """Running a plan."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any
-
-import numpy as np
 
 from distops.arrays import Array, Shape, as_kind
 from distops.comm.communicator import Communicator
 from distops.errors import DistopsError, MismatchError, in_call
 from distops.network.bindings import bind_inputs, bind_out
+from distops.network.device import Device
 from distops.network.graph import Node
 from distops.network.ops.base import Group
 from distops.network.plan import Plan, describe, infer
@@ -21,7 +20,8 @@ _CALL = "engine.run"
 class Engine:
     """A built network on one rank. `Network.build` makes it."""
 
-    def __init__(self, plan: Plan, comm: Communicator) -> None:
+    def __init__(self, plan: Plan, comm: Communicator, device: Device) -> None:
+        self._device = device
         self._plan = plan
         self._comm = comm
         # Made in the order of first use, in which build has shown that all members arrive.
@@ -50,27 +50,32 @@ class Engine:
         The ranks that share a collective must all call it. If one cannot go on, those that
         would wait for it raise MismatchError, and `out` is untouched.
         """
-        plan = self._plan
+        plan, device = self._plan, self._device
         out = {} if out is None else out
         for group in self._subgroups.values():
             group.timeout = self._comm.timeout
-        try:
-            values, kind = bind_inputs(plan, inputs)
-            specs = self._sized(values)
-            targets = bind_out(plan, out, specs)
-        except Exception as error:
-            self._release_peers(plan.steps, error)
-            in_call(error, _CALL, plan.rank)
-            raise
-        values.update(plan.constants)
-        self._run_steps(values, specs, targets)
-        for tensor, target in targets.items():
-            if values[tensor] is not target:
-                target[...] = values[tensor]
-        return {
-            name: out[name] if tensor in targets else as_kind(values[tensor], kind)
-            for name, tensor in plan.outputs.items()
-        }
+        with ExitStack() as selection:
+            try:
+                values, from_torch = bind_inputs(plan, inputs)
+                kind = device.result_kind(from_torch)
+                selection.enter_context(device.selected(kind))
+                for name, at in plan.inputs.items():
+                    values[at] = device.take(values[at], f"inputs[{name!r}]")
+                specs = self._sized(values)
+                targets = bind_out(plan, out, specs, device.is_gpu)
+            except Exception as error:
+                self._release_peers(plan.steps, error)
+                in_call(error, _CALL, plan.rank)
+                raise
+            values.update(plan.constants)
+            self._run_steps(values, specs, targets)
+            for tensor, target in targets.items():
+                if values[tensor] is not target:
+                    target[...] = values[tensor]
+            return {
+                name: out[name] if tensor in targets else as_kind(values[tensor], kind)
+                for name, tensor in plan.outputs.items()
+            }
 
     def __str__(self) -> str:
         return describe(self._plan)
@@ -97,7 +102,9 @@ class Engine:
             try:
                 for at in step.outputs:
                     dtype, shape = specs[at]
-                    values[at] = direct[at] if at in direct else np.empty(shape, dtype)
+                    values[at] = (
+                        direct[at] if at in direct else self._device.arrays.empty(shape, dtype)
+                    )
             except Exception as error:
                 self._release_peers(steps[index:], error)
                 raise

@@ -5,7 +5,6 @@ import inspect
 import numpy as np
 import pytest
 
-import distops
 from distops import CollectiveOperation, DataType, ElementWiseOperation, Network
 
 REDUCING = ["all_reduce", "reduce", "reduce_scatter"]
@@ -90,7 +89,6 @@ def test_input_must_suit_the_collective(net, dtype, shape, operation, op, error,
         (lambda net: net.build(), ValueError, "build on rank 0: .*mark_output"),
         (lambda net: net.build(2), TypeError, "comm is of type int"),
         (lambda net: net.build(device="tpu"), ValueError, "device is 'tpu'"),
-        (lambda net: net.build(device="cuda"), distops.BackendUnavailable, "device='cpu'"),
     ],
 )
 def test_bad_arguments(net, x, call, error, message):

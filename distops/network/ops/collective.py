@@ -4,9 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
-import numpy as np
-
-from distops.arrays import Array, Shape, as_int
+from distops.arrays import Array, Shape, as_int, module_of
 from distops.comm.communicator import Communicator
 from distops.dtypes import check_reducible
 from distops.enums import CollectiveOperation as Collective
@@ -102,7 +100,7 @@ class DistCollective(Op):
             case Collective.SCATTER:
                 comm.scatter(x, root=root, out=out)
         if self.operation in (Collective.REDUCE, Collective.GATHER) and comm.rank != root:
-            out[...] = np.zeros((), out.dtype)
+            out[...] = module_of(out).zeros((), out.dtype)
 
     def __str__(self) -> str:
         words = [self.operation.name]

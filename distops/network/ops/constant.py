@@ -3,9 +3,9 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
-from distops.arrays import Array, Shape, as_array
+from distops.arrays import Array, Shape, as_array, on_gpu
 from distops.comm.communicator import Communicator
 from distops.dtypes import native
 from distops.kernels.shapes import DYNAMIC
@@ -16,7 +16,8 @@ from distops.network.spec import Spec, as_shape
 def as_weights(value: Any, argument: str = "weights") -> Array:
     """Return a read-only copy, which every engine of the network can share."""
     array, _ = as_array(value, argument)
-    weights = array.astype(native(array.dtype), order="C")
+    host: Array = cast(Any, array).get() if on_gpu(array) else array
+    weights = host.astype(native(array.dtype), order="C")
     weights.flags.writeable = False
     return weights
 
