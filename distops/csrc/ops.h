@@ -32,7 +32,13 @@ struct Complex {
 
 template <class To, class From>
 inline To bits_as(From from) {
+#ifdef __CUDACC_RTC__  // early releases of NVRTC 12 have no bit cast
+  To to;
+  memcpy(&to, &from, sizeof(To));
+  return to;
+#else
   return __builtin_bit_cast(To, from);
+#endif
 }
 
 // widen() gives the value that arithmetic is done on; narrow() rounds it back for storing.

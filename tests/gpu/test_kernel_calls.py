@@ -2,8 +2,10 @@
 
 import numpy as np
 import pytest
+from support import gpu
 
 from distops import elementwise, matrix_multiply, reduce, reduce_extreme
+from distops.kernels.cuda import compiler
 
 SQUARE = np.arange(9, dtype=np.float32).reshape(3, 3)
 CALLS = [
@@ -85,3 +87,36 @@ def test_the_host_never_waits(cupy, call):
         assert not seen.syncs
         result.get()
         assert seen.syncs
+
+
+@pytest.mark.double_only
+def test_binaries_are_kept_for_each_architecture(cupy, monkeypatch, tmp_path):
+    targets, translate = [], compiler.translate
+    monkeypatch.setattr(compiler, "translate", lambda *a: targets.append(a[2]) or translate(*a))
+    monkeypatch.setenv("CUPY_CACHE_DIR", str(tmp_path / "new"))
+    for capability in ("80", "80", "90", "130"):
+        monkeypatch.setattr(cupy.cuda.Device, "compute_capability", capability)
+        compiler.function.cache_clear()  # as in a new process
+        compiler._module.cache_clear()
+        assert reduce(cupy.asarray(SQUARE)).get() == 36
+    assert targets == ["sm_80", "sm_90", "compute_90"]
+
+
+@pytest.mark.skipif(not gpu.IS_REAL, reason="CUDA tensors need a GPU")
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("call", CALLS)
+def test_tensors_stay_tensors_on_pytorchs_stream(cupy, call, dtype):
+    import torch
+
+    if not torch.cuda.is_available():
+        pytest.skip("this PyTorch was built without CUDA")
+    on_host = torch.from_numpy(SQUARE).to(getattr(torch, dtype))
+    x = torch.zeros_like(on_host, device="cuda")
+    call(x)  # compiling would give the stream time to catch up
+    ready = on_host.cuda()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(50_000_000)  # work on any other stream would read the zeros
+        result = call(x.copy_(ready))
+        assert result.is_cuda
+        torch.testing.assert_close(result.cpu(), call(on_host), rtol=0, atol=0)

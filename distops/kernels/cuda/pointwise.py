@@ -50,7 +50,7 @@ def copy(source: Array, out: Array) -> None:
 def fill(out: Array, value: float) -> None:
     if out.size:
         source = empty((), out.dtype)
-        source.fill(value)
+        source.fill(out.dtype.type(value))
         copy(source, out)
 
 

@@ -17,6 +17,7 @@ static Grid* grid;
 #define __launch_bounds__(threads)
 #define __shared__ static  // blocks run in turn
 #define __syncthreads() grid->barrier()
+#define memcpy __builtin_memcpy
 #define threadIdx grid->thread
 #define blockIdx grid->block
 
