@@ -12,7 +12,7 @@ from distops.comm.callsite import call_site, submitted_at
 from distops.comm.intercept import unwrap
 from distops.comm.lane import Lane
 from distops.comm.letters import Transfer
-from distops.comm.streams import Selection, adopted
+from distops.comm.streams import Selection, adopted, move_to
 from distops.comm.transfers import Transfers
 
 _STOP_SECONDS = 1.0  # for a lane to notice that its transport is broken
@@ -90,6 +90,7 @@ class Background:
     ) -> None:
         submitted_at.set(site)
         try:
+            move_to(selection)
             with adopted(selection):
                 result = call()
         except BaseException as error:
@@ -117,6 +118,7 @@ class Background:
 
         def see_through() -> None:
             try:
+                move_to(transfer.selection)
                 transfers.wait(name, transfer)
             except Exception as error:
                 fail(error)

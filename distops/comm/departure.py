@@ -39,8 +39,8 @@ def close_all(gpu_seconds: float = HASTY_SECONDS) -> None:
 
 
 @atexit.register
-def _finish_gpu_work() -> None:
-    """Exiting would cut enqueued work short. The watchdog bounds this wait."""
+def _close_gpu_users() -> None:
+    """Or peers whose GPU work is unfinished would take this exit for a death."""
     for comm in list(enrolled):
         if comm._has_used_gpus():
             comm._drop(math.inf)

@@ -15,6 +15,7 @@ from distops.enums import ReduceOperation, as_reduction
 from distops.transport.gpu import GpuTransport, device_note
 from distops.transport.nccl import Nccl
 
+_OP_TYPES = (str, ReduceOperation)  # other enums' members compare equal to ours
 _PLANS = 1024
 _LARGE_BYTES = 1 << 20  # from here on, it is worth freeing finished buffers before making another
 
@@ -45,10 +46,12 @@ class GpuExpress:
 
     def allreduce(self, x: Any, op: Any, out: Any) -> Any:
         """Return NotImplemented, with nothing posted, for anything but the common case."""
+        if type(op) not in _OP_TYPES:
+            return NotImplemented
         kind = type(x)
         if kind is self._ndarray:
             device = self._device()
-            plan = self._plans.get((x.dtype, x.shape, op, type(op), device))
+            plan = self._plans.get((x.dtype, x.shape, op, device))
             memory = x.data
             if plan is None or memory.device_id != device or not x.flags.c_contiguous:
                 return NotImplemented
@@ -74,7 +77,7 @@ class GpuExpress:
             device = self._device()
             if x.get_device() != device or x.is_nested:
                 return NotImplemented
-            plan = self._plans.get((x.dtype, x.shape, op, type(op), device))
+            plan = self._plans.get((x.dtype, x.shape, op, device))
             if plan is None or (tensors := self._tensors(x, out, device)) is None:
                 return NotImplemented
             out, stream = tensors
@@ -126,7 +129,7 @@ class GpuExpress:
         if codes := engine.own_sum(array.dtype, operation):
             if len(self._plans) >= _PLANS:
                 self._plans.clear()
-            self._plans[x.dtype, x.shape, op, type(op), device] = _Plan(
+            self._plans[x.dtype, x.shape, op, device] = _Plan(
                 call.facts,
                 call.signature,
                 device_note(device),

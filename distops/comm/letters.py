@@ -73,7 +73,7 @@ class Transfer:
     from_gpu = False
     filled: Any = None  # the events after which `data` may be read, and may be overwritten
     sent: Any = None
-    _selection: streams.Selection | None = None
+    selection: streams.Selection | None = None
     _room: Array | None = None  # the GPU array that was chosen for this receive
 
     def __init__(
@@ -90,7 +90,7 @@ class Transfer:
             self.from_gpu = self.kind in GPU_KINDS
             self.label = write_label(self.tag, native(self.data.dtype), self.data.shape, self.kind)
         if self.from_gpu or (src is not None and type(out) is not np.ndarray):
-            self._selection = streams.Selection.of_this_thread()  # any thread may move it along
+            self.selection = streams.Selection.of_this_thread()  # any thread may move it along
         if self.from_gpu:
             self._x = self.data
             with self.sending():
@@ -104,7 +104,7 @@ class Transfer:
         """Work on the device and the stream of `x`."""
         found = {"x": (self._x, self.kind)}
         with (
-            streams.adopted(self._selection),
+            streams.adopted(self.selection),
             streams.beside_all(self._gpus.transport(), self.kind, found),
         ):
             yield
@@ -115,7 +115,7 @@ class Transfer:
         found = streams.gpu_arrays(out=self._out)
         hint = self._room if self._room is not None else self._x if self.from_gpu else None
         with (
-            streams.adopted(self._selection),
+            streams.adopted(self.selection),
             streams.beside_all(self._gpus.transport(), kind, found, hint) as device,
         ):
             yield device

@@ -117,6 +117,14 @@ class Selection(NamedTuple):
         return selection
 
 
+def move_to(selection: Selection | None) -> None:
+    """For distops' own threads: on leaving `adopted` they would make a context on GPU 0."""
+    if selection is not None and selection.cupy:
+        device = selection.cupy[-1][0]
+        if device != cuda.load().cuda.runtime.getDevice():
+            cuda.load().cuda.Device(device).use()
+
+
 def adopted(selection: Selection | None) -> AbstractContextManager[Any]:
     if selection is None:
         return _NOTHING

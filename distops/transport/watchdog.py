@@ -4,7 +4,9 @@ NCCL's kernels spin until their peers come. So a thread looks at the unfinished 
 buffers of what has finished, and aborts NCCL if a peer is lost, time runs out or NCCL has failed.
 """
 
+import atexit
 import logging
+import math
 import os
 import threading
 import time
@@ -12,6 +14,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, NoReturn
+from weakref import WeakSet
 
 from distops import cuda
 from distops.errors import DistopsError
@@ -21,6 +24,8 @@ _LOOK_SECONDS = 0.02
 _LINGER_SECONDS = 1.0  # with no work, before the thread ends
 _LAUNCH_SECONDS = 0.2  # for a call that is inside NCCL to come out before NCCL is aborted
 _END_SECONDS = 5.0  # for NCCL to free its communicators
+
+_watchdogs: "WeakSet[Watchdog]" = WeakSet()
 
 
 class Errand:
@@ -40,8 +45,8 @@ class Errand:
 
     def _run(self, device: int, work: Callable[[], None]) -> None:
         try:
-            with cuda.load().cuda.Device(device):
-                work()
+            cuda.load().cuda.Device(device).use()  # `with` would end by making a context on GPU 0
+            work()
         except Exception as error:
             self.error = error
         self._ended.set()
@@ -62,6 +67,7 @@ class Watchdog:
         self._progress = 0.0  # when work last finished, or was added to none
         self._reaping, self._stopping = threading.Lock(), threading.Lock()
         self._thread: threading.Thread | None = None
+        _watchdogs.add(self)
 
     def follow(self, device: int, stream: Any, peers: Sequence[int], keep: object) -> None:
         """Watch all that is on `stream`, and hold `keep` until it is done. `device` is current."""
@@ -71,14 +77,14 @@ class Watchdog:
             event.record(stream)
             self._pending.append((event, device, peers, keep))
             if self._thread is None:
-                self._start()
+                self._start(device)
 
     def send_on(self, device: int, peers: Sequence[int], work: Callable[[], None]) -> Errand:
         errand = Errand(device, work)
         with self._reaping:
             self._pending.append((errand, device, peers, None))
             if self._thread is None:
-                self._start()
+                self._start(device)
         return errand
 
     def wait_for(self, errand: Errand) -> None:
@@ -130,26 +136,32 @@ class Watchdog:
                 elif marker.error:
                     raise marker.error
 
+    def drain(self, patience: float) -> None:
+        end = time.monotonic() + patience
+        while os.getpid() == self._pid and self._look() and time.monotonic() < end:
+            time.sleep(_LOOK_SECONDS / 20)
+
     def close(self, patience: float) -> None:
         """Give the work that is enqueued `patience` seconds to finish, and free NCCL."""
         if os.getpid() != self._pid:
             return
-        end = time.monotonic() + patience
         try:
-            while self._look() and time.monotonic() < end:
-                time.sleep(_LOOK_SECONDS / 20)
+            self.drain(patience)
         finally:
             if self._pending and not self.stopped:
                 self._host.abandon()  # or the peers' kernels would wait for ours
                 self._look()
             self._stop("destroy")
 
-    def _start(self) -> None:
+    def _start(self, device: int) -> None:
         self._progress = time.monotonic()
-        self._thread = threading.Thread(target=self._watch, name="distops watchdog", daemon=True)
+        self._thread = threading.Thread(
+            target=self._watch, args=(device,), name="distops watchdog", daemon=True
+        )
         self._thread.start()
 
-    def _watch(self) -> None:
+    def _watch(self, device: int) -> None:
+        self._cuda.Device(device).use()
         busy_at = time.monotonic()
         while not self.stopped:
             time.sleep(_LOOK_SECONDS)
@@ -219,3 +231,10 @@ class Watchdog:
                 errand.wait(max(end - time.monotonic(), 0))
         with suppress(Exception):  # the failure is known already
             self._reap()
+
+
+@atexit.register
+def _drain_all() -> None:
+    """Exiting would cut enqueued work short. Registered late, this runs before MPI is left."""
+    for watchdog in list(_watchdogs):
+        watchdog.drain(math.inf)

@@ -15,7 +15,7 @@ import distops
 pytestmark = pytest.mark.double_only
 
 
-def run_job(tmp_path, body):
+def run_job(tmp_path, body, option="--keep-going"):
     """Return what two ranks print. The survivors of a death go on."""
     script = tmp_path / "job.py"
     script.write_text(
@@ -25,7 +25,7 @@ def run_job(tmp_path, body):
         "cupy.cuda.Device(comm.device_index).use()\n"
         "x = cupy.asarray([1.0 + comm.rank, 10.0])\n" + body
     )
-    command = [sys.executable, "-m", "distops", "run", "-n", "2", "--keep-going", script]
+    command = [sys.executable, "-m", "distops", "run", "-n", "2", option, script]
     job = subprocess.run(
         command, env=os.environ | environment(), capture_output=True, text=True, timeout=60
     )
@@ -62,7 +62,8 @@ def test_a_death_inside_nccl_frees_the_peer(tmp_path, cupy, call, earlier, durin
     assert run_job(tmp_path, DEATH.format(call=call, earlier=earlier, during=during)) == "[1] []\n"
 
 
-def test_a_rank_that_exits_finishes_its_enqueued_work(tmp_path, cupy):
+@pytest.mark.parametrize("option", ["--keep-going", pytest.param("--mpi", marks=pytest.mark.mpi)])
+def test_a_rank_that_exits_finishes_its_enqueued_work(tmp_path, cupy, option):
     body = """
 if comm.rank:
     rig.later(lambda: threading.main_thread().join())
@@ -70,7 +71,7 @@ result = comm.allreduce(x)
 if not comm.rank:
     print(result.get().tolist())
 """
-    assert run_job(tmp_path, body) == "[3.0, 20.0]\n"
+    assert run_job(tmp_path, body, option) == "[3.0, 20.0]\n"
 
 
 @pytest.fixture

@@ -62,6 +62,13 @@ def test_express_ranks_that_differ_see_both_calls(comm, gpu):
     np.testing.assert_array_equal(x.get(), values(comm.rank, x.size))
 
 
+def test_a_bad_op_on_a_repeated_call_reaches_the_peer(comm, gpu):
+    x = gpu.asarray(values(comm.rank))
+    comm.allreduce(x)
+    with pytest.raises(TypeError if comm.rank else distops.MismatchError, match="op is"):
+        comm.allreduce(x, ["sum"] if comm.rank else "sum")
+
+
 def test_out_may_overlap_x_on_a_repeated_call(comm, gpu):
     for _ in range(2):
         both = gpu.asarray(values(comm.rank, 8))
