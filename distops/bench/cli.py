@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import platform
 import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
@@ -10,8 +11,8 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import distops
-from distops import dtypes, job
-from distops.bench import hardware, report
+from distops import cuda, dtypes, job
+from distops.bench import devices, hardware, report
 from distops.bench.collectives import COLLECTIVES
 from distops.bench.options import at_least, output_file
 from distops.bench.sizes import format_size, parse_size
@@ -60,6 +61,8 @@ def _run(comm: distops.Communicator, sweep: Sweep) -> tuple[str, list[Row]]:
     machine = hardware.describe(comm.size, len(set().union(*comm.allgather_object(own_cores))))
     if comm.transport != "shm":
         machine += f", transport: {comm.transport}"
+    if sweep.device == "cuda":
+        machine += f", {devices.describe_gpus(comm)}"
     show(report.header(sweep, machine))
     rows = []
     for row in measure(comm, sweep):
@@ -88,6 +91,7 @@ def _parser() -> ArgumentParser:
     add = parser.add_argument
     add("collective", choices=COLLECTIVES, metavar="COLLECTIVE", help="one of: %(choices)s")
     add("--ranks", type=at_least(1), metavar="N", help="ranks to start (default: 2)")
+    add("--device", choices=devices.NAMES, default="cpu", help="where the arrays are (cpu)")
     add("-b", "--minbytes", type=parse_size, default="8", metavar="SIZE", help="first size (8)")
     add("-e", "--maxbytes", type=parse_size, default="64M", metavar="SIZE", help="last size (64M)")
     step = parser.add_mutually_exclusive_group().add_argument
@@ -134,12 +138,10 @@ def _plan(args: Namespace, ranks: int, local_ranks: int) -> Sweep:
             f"-b is {format_size(args.minbytes)}, above -e, which is "
             f"{format_size(args.maxbytes)}. Lower -b or raise -e."
         )
-    if (needed := args.maxbytes * _BUFFERS_PER_RANK * local_ranks) > hardware.memory_bytes():
-        raise ValueError(
-            f"-e is {format_size(args.maxbytes)}, which takes about {format_size(needed)} on "
-            f"{local_ranks} ranks, but this host has {format_size(hardware.memory_bytes())}. "
-            "Lower -e."
-        )
+    _check_room(args.maxbytes, local_ranks, "this host", hardware.memory_bytes())
+    if args.device == "cuda":
+        memory = devices.Gpu().memory_bytes
+        _check_room(args.maxbytes, math.ceil(local_ranks / cuda.device_count()), "a GPU", memory)
     if args.stepbytes and (args.maxbytes - args.minbytes) // args.stepbytes >= _MAX_ROWS:
         raise ValueError(
             f"-i is {format_size(args.stepbytes)}, which gives more than {_MAX_ROWS} sizes. "
@@ -158,7 +160,17 @@ def _plan(args: Namespace, ranks: int, local_ranks: int) -> Sweep:
         iterations=args.iters,
         warmups=args.warmup_iters,
         checks=args.check,
+        device=args.device,
     )
+
+
+def _check_room(maxbytes: int, ranks: int, place: str, memory_bytes: int) -> None:
+    if (needed := maxbytes * _BUFFERS_PER_RANK * ranks) > memory_bytes:
+        raise ValueError(
+            f"-e is {format_size(maxbytes)}, which takes about {format_size(needed)} on "
+            f"{ranks} rank{'s' * (ranks > 1)}, but {place} has {format_size(memory_bytes)}. "
+            "Lower -e."
+        )
 
 
 def _sizes(args: Namespace) -> Iterator[int]:

@@ -5,12 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING
-
-import numpy as np
+from typing import TYPE_CHECKING, Any
 
 from distops.arrays import Array
-from distops.bench import oracle
+from distops.bench import devices, oracle
 from distops.bench.collectives import Collective
 from distops.bench.timing import time_batch, typical_seconds
 from distops.dtypes import DType
@@ -33,6 +31,7 @@ class Sweep:
     iterations: int
     warmups: int
     checks: int
+    device: str = "cpu"
 
 
 @dataclass(frozen=True)
@@ -59,9 +58,12 @@ def measure(comm: Communicator, sweep: Sweep) -> Iterator[Row]:
 
 
 def _measure(comm: Communicator, sweep: Sweep, count: int, in_place: bool) -> Result:
-    x, out = _buffers(sweep, comm.rank, count, in_place)
-    call = sweep.collective.bind(comm, x, out, sweep.op, sweep.root)
-    rewrite = partial(np.copyto, x, oracle.make_input(comm.rank, x.size, x.dtype))
+    device = devices.select(comm, sweep.device)
+    xp = device.xp
+    x, out = _buffers(xp, sweep, comm.rank, count, in_place)
+    call = device.finishing(sweep.collective.bind(comm, x, out, sweep.op, sweep.root))
+    source = xp.asarray(oracle.make_input(comm.rank, x.size, x.dtype))
+    rewrite = device.finishing(partial(xp.copyto, x, source))
     if sweep.warmups:
         time_batch(call, rewrite, comm.barrier, sweep.warmups)
     batches = [time_batch(call, rewrite, comm.barrier, sweep.iterations) for _ in range(BATCHES)]
@@ -73,11 +75,11 @@ def _measure(comm: Communicator, sweep: Sweep, count: int, in_place: bool) -> Re
             sweep.collective, input_of, comm.rank, sweep.ranks, sweep.op, sweep.root
         )
         if expected is not None:  # so that an element which the call leaves alone is wrong
-            np.invert(oracle.as_bits(expected), out=oracle.as_bits(out))
-        x[:] = input_of(comm.rank)
+            xp.copyto(oracle.as_bits(out), xp.asarray(~oracle.as_bits(expected)))
+        xp.copyto(x, xp.asarray(input_of(comm.rank)))
         call()
         if expected is not None:
-            wrong += oracle.count_wrong(out, expected)
+            wrong += oracle.count_wrong(device.to_host(out), expected)
 
     seconds = typical_seconds(zip(*comm.allgather_object(batches), strict=True))
     algbw = max(x.nbytes, out.nbytes) / seconds / 1e9
@@ -89,12 +91,12 @@ def _measure(comm: Communicator, sweep: Sweep, count: int, in_place: bool) -> Re
     )
 
 
-def _buffers(sweep: Sweep, rank: int, count: int, in_place: bool) -> tuple[Array, Array]:
+def _buffers(xp: Any, sweep: Sweep, rank: int, count: int, in_place: bool) -> tuple[Array, Array]:
     """Return the input and the output. In place, the shorter is this rank's block of the other."""
     x_length = sweep.collective.input_length(count, sweep.ranks)
     out_length = sweep.collective.output_length(count, sweep.ranks)
     if not in_place:
-        return np.zeros(x_length, sweep.dtype), np.zeros(out_length, sweep.dtype)
-    whole = np.zeros(max(x_length, out_length), sweep.dtype)
+        return xp.zeros(x_length, sweep.dtype), xp.zeros(out_length, sweep.dtype)
+    whole = xp.zeros(max(x_length, out_length), sweep.dtype)
     block = whole[rank * count : (rank + 1) * count]
     return whole if x_length == whole.size else block, whole if out_length == whole.size else block
