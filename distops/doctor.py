@@ -7,12 +7,13 @@ import platform
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+import warnings
+from collections.abc import Callable, Iterator
 from importlib import import_module, metadata
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import distops
-from distops import job
+from distops import cuda, job
 from distops.cores import cpu_quota
 from distops.launcher import mpiexec
 
@@ -24,8 +25,11 @@ _OPTIONAL = {
     "matplotlib": "bench --plot",
 }
 _TRIAL_SECONDS = 30
+_GPU_TRIAL_SECONDS = 120  # the first use of a GPU compiles kernels
 _QUOTED_LINES = 8
 _TRIAL_LENGTHS = (1, 1_000, 1_000_003)  # small, middle and large calls take different routes
+
+_Move = Callable[[Any], Any]
 
 
 class Finding(NamedTuple):
@@ -41,7 +45,7 @@ def main(argv: list[str]) -> int:
         "two ranks. If something is wrong, give the cure and exit with 1.",
     ).parse_args(argv)
     healthy = True
-    for check in (_installation, _host, _trial, _mpi):  # each needs those before it to be well
+    for check in (_installation, _host, _trial, _mpi, _gpus):  # each needs the earlier to be well
         for subject, text, ok in check():
             print(f"{subject:12} {'' if ok else 'PROBLEM: '}{text}", flush=True)
             healthy &= ok
@@ -161,6 +165,56 @@ def _mpi_trial() -> Finding:
     )
 
 
+def _gpus() -> Iterator[Finding]:
+    """Lacking a GPU or NCCL is no problem. Having a GPU on which a job fails is."""
+    try:
+        cupy = cuda.load("a GPU array")
+    except distops.BackendUnavailable as error:
+        yield Finding("gpu", f"unavailable: {error}")
+        return
+    runtime = cupy.cuda.runtime
+    built, driver = map(_cuda_version, (runtime.runtimeGetVersion(), runtime.driverGetVersion()))
+    yield Finding("cupy", f"{cupy.__version__} for CUDA {built}; the driver takes CUDA {driver}")
+    for index in range(cuda.device_count()):
+        gpu = runtime.getDeviceProperties(index)
+        model = f"{gpu['name'].decode()}, sm_{gpu['major']}{gpu['minor']}"
+        yield Finding(f"gpu {index}", f"{model}, {gpu['totalGlobalMem'] / 2**30:.0f} GiB")
+    if nccl := cuda.load_nccl():
+        major, rest = divmod(nccl.get_version(), 10_000)
+        yield Finding("nccl", f"{major}.{rest // 100}.{rest % 100}")
+    else:
+        yield Finding("nccl", f"unavailable: its library does not load. {cuda.INSTALL}")
+    yield from _gpu_trial()
+
+
+def _cuda_version(code: int) -> str:
+    return f"{code // 1000}.{code % 1000 // 10}"
+
+
+def _gpu_trial() -> Iterator[Finding]:
+    try:
+        by_rank = distops.spawn(_try_gpu_collectives, 2, timeout=_GPU_TRIAL_SECONDS)
+    except distops.DistopsError as error:
+        last = "".join(f"\n    {line}" for line in str(error).splitlines()[-_QUOTED_LINES:])
+        cure = "NCCL_DEBUG=WARN makes NCCL give its reasons."
+        yield Finding("gpu trial", f"2 ranks failed. {cure} It ended with:{last}", ok=False)
+        return
+    reasons = [reason for reasons in by_rank for reason in reasons]
+    route = f"staged: {reasons[0]}" if reasons else "nccl, because it loads and takes both ranks"
+    yield Finding("gpu route", route)
+    yield Finding("gpu trial", "2 ranks got the right sums and maxima of GPU arrays")
+
+
+def _try_gpu_collectives(comm: "distops.Communicator") -> list[str]:
+    """Return the reasons that the communicator gave for not using NCCL."""
+    cupy = cuda.load()
+    cupy.cuda.Device(comm.device_index).use()
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        _try_collectives(comm, cupy.asarray, cupy.asnumpy)
+    texts = (str(warning.message) for warning in caught)
+    return [text.removeprefix("distops: ") for text in texts if text.startswith("distops: ")]
+
+
 def _be_a_rank_of_the_mpi_trial() -> None:
     for transport in ("mpi", "auto"):
         with distops.init(transport) as comm:
@@ -168,16 +222,20 @@ def _be_a_rank_of_the_mpi_trial() -> None:
     print(chosen)
 
 
-def _try_collectives(comm: "distops.Communicator") -> str:
+def _try_collectives(
+    comm: "distops.Communicator", put: _Move = lambda x: x, get: _Move = lambda x: x
+) -> str:
     import numpy as np  # not at the top, since NumPy may be what is broken
 
     for length in _TRIAL_LENGTHS:
-        first, second = inputs = np.random.default_rng(0).random((2, length))
-        if not np.array_equal(comm.allreduce(inputs[comm.rank]), first + second):
-            raise distops.DistopsError(
-                f"an allreduce of {length} floats gave a wrong sum. Do not use this build: install "
-                "distops again, without compiler flags of your own."
-            )
+        inputs = np.random.default_rng(0).random((2, length))
+        # On a GPU a sum is NCCL's, and a maximum needs a kernel of ours to compile.
+        for op, expected in (("sum", inputs.sum(axis=0)), ("max", inputs.max(axis=0))):
+            if not np.array_equal(get(comm.allreduce(put(inputs[comm.rank]), op)), expected):
+                raise distops.DistopsError(
+                    f"an allreduce of {length} floats gave a wrong {op}. Do not use this build: "
+                    "install distops again, without compiler flags of your own."
+                )
     return comm.transport
 
 

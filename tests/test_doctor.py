@@ -5,13 +5,14 @@ import sys
 
 import numpy as np
 import pytest
+from support import gpu
 
 from distops.launcher import mpiexec
 
 
 def doctor(**variables):
     command = [sys.executable, "-m", "distops", "doctor"]
-    env = os.environ | variables
+    env = os.environ | gpu.environment() | {"CUDA_VISIBLE_DEVICES": ""} | variables
     done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=60)
     assert "Traceback" not in done.stdout + done.stderr
     return done.returncode, done.stdout
@@ -25,6 +26,7 @@ def test_a_healthy_installation():
     assert re.search(r"^trial +2 ranks", report, re.M)
     assert re.search(r"^mpiexec .*matches the library", report, re.M)
     assert re.search(r"^mpi trial +2 ranks .* one host uses shm;", report, re.M)
+    assert re.search(r"^gpu +unavailable: .*needs a GPU.*nvidia-smi", report, re.M)
 
 
 @pytest.mark.parametrize("transport", ["shm", "mpi"])
