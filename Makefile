@@ -2,6 +2,7 @@
 
 PYTHON ?= python3
 RANKS ?= 2
+COMPOSE ?= docker compose
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet
 CXX_FILES := $(shell find distops/csrc tests -name '*.cpp' -o -name '*.h')
@@ -14,7 +15,7 @@ SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("platlib"))'
 unexport PYTHONDONTWRITEBYTECODE
 .venv/.examples .venv/.test .venv/.lint: private PIP += --no-compile
 
-.PHONY: run test test-openmpi sanitize lint format bench faults build clean
+.PHONY: run test test-openmpi sanitize lint lint-docker format bench bench-gpu faults build clean
 
 run: build .venv/.examples
 	$(BIN)/distops run -n $(RANKS) launch/train_digits.py
@@ -54,12 +55,20 @@ lint: build .venv/.test .venv/.lint
 	$(BIN)/mypy
 	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
 
+# Needs no Docker engine, only these two programs.
+lint-docker:
+	$(COMPOSE) -f docker/compose.yaml config --quiet
+	hadolint --config docker/hadolint.yaml docker/Dockerfile
+
 format: .venv/.lint
 	$(BIN)/ruff format
 	$(BIN)/clang-format -i $(CXX_FILES)
 
 bench: build
 	$(BIN)/python -m benchmarks.collectives
+
+bench-gpu: build
+	$(BIN)/python -m benchmarks.gpu
 
 faults: build
 	$(BIN)/python -m benchmarks.faults

@@ -2,18 +2,19 @@
 
 import argparse
 import hashlib
+from typing import Any
 
 import digits
 
 import distops
 
 
-def parse_arguments(description: str, switches: dict[str, str]) -> argparse.Namespace:
-    """Read --epochs, and the job's own on-off flags, which `switches` maps to their help."""
+def parse_arguments(description: str, flags: dict[str, dict[str, Any]]) -> argparse.Namespace:
+    """Read --epochs, and the job's own flags, which `flags` maps to their argparse settings."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--epochs", type=int, default=100, help="passes over the data (100)")
-    for flag, meaning in switches.items():
-        parser.add_argument(flag, action="store_true", help=meaning)
+    for flag, settings in flags.items():
+        parser.add_argument(flag, **settings)
     args = parser.parse_args()
     if args.epochs < 1:
         parser.error(f"--epochs is {args.epochs}, but it must be 1 or more.")

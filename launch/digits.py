@@ -1,5 +1,7 @@
 """Handwritten digits and a small network that learns them. Nothing here knows about ranks.
 
+The weights and images may be CuPy arrays, since NumPy's functions hand those over to CuPy.
+
 The data is "Optical Recognition of Handwritten Digits" by E. Alpaydin and C. Kaynak (1998), from
 the UCI Machine Learning Repository, in the copy that scikit-learn ships.
 """

@@ -1,20 +1,30 @@
 """Train a small network on handwritten digits, with each batch divided among the ranks.
 
 Start it with: distops run -n 2 launch/train_digits.py
+Add --device cuda to give each rank a GPU.
 """
 
 import sys
 from time import perf_counter
+from typing import Any
 
+import devices
 import digits
 from console import is_milestone, parse_arguments, show, show_accuracy, show_agreement, show_data
 from digits import Examples, Weights
 
 import distops
 
-SWITCHES = {
-    "--exact-order": "sum in rank order, so that any placement on hosts gives the same weights",
-    "--overlap": "exchange each layer's gradients while the next layer's are computed",
+FLAGS: dict[str, dict[str, Any]] = {
+    "--device": {"choices": ["cpu", "cuda"], "default": "cpu", "help": "where to train (cpu)"},
+    "--exact-order": {
+        "action": "store_true",
+        "help": "sum in rank order, so that any placement on hosts gives the same weights",
+    },
+    "--overlap": {
+        "action": "store_true",
+        "help": "exchange each layer's gradients while the next layer's are computed",
+    },
 }
 
 
@@ -56,14 +66,14 @@ def sum_while_computing(
     return loss, gradients
 
 
-def train(comm: distops.Communicator, epochs: int, overlap: bool) -> bool:
+def train(comm: distops.Communicator, device: devices.Device, epochs: int, overlap: bool) -> bool:
     """Train, test and report. Return whether all ranks end with the same bits."""
-    training, test = digits.load()
+    training, test = (Examples(device.put(images), labels) for images, labels in digits.load())
     show_data(comm, training)
     comm.barrier()  # so that a rank that is slow to load does not count as communication
     start, communicating = perf_counter(), Stopwatch()
 
-    weights = digits.initial_weights() if comm.rank == 0 else None
+    weights = _moved(digits.initial_weights(), device.put) if comm.rank == 0 else None
     with communicating:
         weights = comm.broadcast(weights)
     optimizer = digits.Optimizer(weights)
@@ -83,19 +93,24 @@ def train(comm: distops.Communicator, epochs: int, overlap: bool) -> bool:
 
     predictions = digits.predict(weights, test.piece(comm.rank, comm.size).images)
     with communicating:
-        predictions = comm.allgather(predictions)
+        predictions = device.get(comm.allgather(predictions))
     seconds = perf_counter() - start
 
     show_accuracy(comm, predictions, test)
     share = comm.allreduce(communicating.seconds / seconds, "avg")
-    show(comm, f"Time: {seconds:.2f} s, {share:.1%} of it communicating or waiting for other ranks")
-    return show_agreement(comm, weights)
+    show(comm, f"Time: {seconds:.2f} s, {share:.1%} of it {device.in_collectives}")
+    return show_agreement(comm, _moved(weights, device.get))
+
+
+def _moved(weights: Weights, move: devices.Move) -> Weights:
+    return {name: move(array) for name, array in weights.items()}
 
 
 def main() -> int:
-    args = parse_arguments(__doc__, SWITCHES)
+    args = parse_arguments(__doc__, FLAGS)
     with distops.init(exact_order=args.exact_order) as comm:
-        return 0 if train(comm, args.epochs, args.overlap) else 1
+        device = devices.gpu(comm) if args.device == "cuda" else devices.HOST
+        return 0 if train(comm, device, args.epochs, args.overlap) else 1
 
 
 if __name__ == "__main__":
