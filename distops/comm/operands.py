@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from distops import dtypes
-from distops.arrays import GPU_KINDS, Array, Kind, Shape, as_array, as_int, module_for
+from distops import cuda, dtypes
+from distops.arrays import GPU_KINDS, Array, Kind, Shape, as_array, as_int
 from distops.comm.call import Call
 from distops.dtypes import DType
 
@@ -31,8 +31,8 @@ class Layout(NamedTuple):
         return self.kind in GPU_KINDS
 
     def empty(self) -> Array:
-        array: Array = module_for(self.kind).empty(self.shape, self.dtype)
-        return array
+        empty = cuda.load().empty if self.kind in GPU_KINDS else np.empty
+        return empty(self.shape, self.dtype)
 
     def along(self, axis: int, length: int) -> "Layout":
         """Return this layout with another length on one axis."""
@@ -62,7 +62,9 @@ class Operand(NamedTuple):
     def is_number(self) -> bool:
         """Whether a peer's Python int or float could stand opposite it."""
         array = self.array
-        return array.ndim == 0 and array.dtype.str[1:] in ("i8", "f8") and not self.layout.on_gpu
+        return (
+            array.ndim == 0 and array.dtype.str[1:] in ("i8", "f8") and self.kind not in GPU_KINDS
+        )
 
     def describe(self, free_axis: int | None = None) -> str:
         """Return what must be equal on all ranks, which leaves out the length of `free_axis`."""

@@ -18,7 +18,7 @@ def axis_first(array: Array, axis: int) -> Array:
 
 
 def copy(dst: Array, src: Array) -> None:
-    module_of(dst).copyto(dst, src)
+    (np if type(dst) is np.ndarray else module_of(dst)).copyto(dst, src)
 
 
 class Result:
@@ -117,9 +117,9 @@ class Bundle:
         for path, layout in layouts.items():
             paths_by_type.setdefault((layout.dtype, layout.on_gpu), []).append(path)
         views = {}
-        for paths in paths_by_type.values():
+        for (dtype, _), paths in paths_by_type.items():
             sizes = [prod(layouts[path].shape) for path in paths]
-            packed = layouts[paths[0]]._replace(shape=(sum(sizes),)).empty()
+            packed = Layout(dtype, (sum(sizes),), layouts[paths[0]].kind).empty()
             at = 0
             for path, size in zip(paths, sizes, strict=True):
                 views[path] = packed[at : at + size].reshape(layouts[path].shape)

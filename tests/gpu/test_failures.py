@@ -85,16 +85,22 @@ def stuck(comm):
             thread.join(5)
 
 
-@pytest.mark.ranks(2)
-def test_a_timeout_ends_a_synchronise(comm, gpu, rig, stuck):
+@pytest.fixture
+def stuck_stream(comm, gpu, rig, stuck):
+    """A stream with an allreduce that rank 1's GPU never gets to."""
     x = gpu.asarray(values(comm.rank))
     with gpu.cuda.Stream(non_blocking=True) as stream:
         rig.later(stuck)
         comm.allreduce(x)
     comm.barrier()
+    return stream
+
+
+@pytest.mark.ranks(2)
+def test_a_timeout_ends_a_synchronise(comm, rig, stuck_stream):
     if comm.rank == 0:
         comm.timeout = 0.1
-        stream.synchronize()
+        stuck_stream.synchronize()
     with pytest.raises(distops.CollectiveTimeout, match=r"close on rank.*within 0.1 s"):
         comm.close()
     assert rig.communicators() == []
@@ -128,15 +134,10 @@ def test_ctrl_c_ends_a_start_that_hangs(comm, gpu, rig, stuck):
 
 
 @pytest.mark.ranks(2)
-def test_an_error_in_nccl_breaks_the_communicator_for_all(comm, gpu, rig, stuck):
-    x = gpu.asarray(values(comm.rank))
-    with gpu.cuda.Stream(non_blocking=True) as stream:
-        rig.later(stuck)
-        comm.allreduce(x)
-    comm.barrier()
+def test_an_error_in_nccl_breaks_the_communicator_for_all(comm, rig, stuck_stream):
     if comm.rank == 0:
         rig.fail_async()
-        stream.synchronize()
+        stuck_stream.synchronize()
     cause = "rank 0" if comm.rank else "NCCL_ERROR_REMOTE_ERROR"
     with pytest.raises(distops.PeerLostError, match=cause) as caught:
         comm.barrier()
