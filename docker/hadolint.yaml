@@ -1,3 +1,2 @@
 ignored:
   - DL3008  # Debian drops a package's old versions, so a pinned one would soon fail to install
-  - DL3013  # pyproject.toml says which versions distops takes

@@ -14,6 +14,11 @@ TRAIN = "launch/train_digits.py --epochs 1"
 BENCH = "distops bench allreduce --device cuda -e 4K -f 512 -n 1 -w 0"
 ALLREDUCE_JOB = "distops run -n 2 launch/allreduce_gpus.py --elements 1001"
 BENCHMARK = "benchmarks.gpu --elements 32768 --dtypes float32 --cases sum-rows --sizes 1K --calls 1"
+TORCH_WITHOUT_CUDA = """
+__version__ = "2"
+class Tensor: pass
+class cuda: is_available = lambda: False
+"""
 
 
 def run(command, code=0, **variables):
@@ -67,9 +72,13 @@ def test_the_allreduce_job_gives_each_rank_its_gpu(cupy):
     assert "Every rank holds the right sum." in output
 
 
-def test_the_benchmark_runs_on_one_gpu(cupy):
+def test_the_benchmark_runs_on_one_gpu(cupy, tmp_path, monkeypatch):
+    if not gpu.IS_REAL:  # PyTorch would take seconds to import, only to say the same
+        (tmp_path / "torch.py").write_text(TORCH_WITHOUT_CUDA)
+        monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     output = run(BENCHMARK, CUDA_VISIBLE_DEVICES=first)
     assert re.search(r"^float32 sum-rows( +[\d.]+){3} .*%$", output, re.M), output
     assert re.search(r"^1 KiB( +-?[\d.]+){6}$", output, re.M), output
     assert "more ranks than GPUs" in output
+    assert gpu.IS_REAL or "is left out: it has no CUDA" in output
