@@ -1,13 +1,19 @@
 """The device source, compiled by NVIDIA's own compiler. No GPU is needed."""
 
+import contextlib
 import json
 import re
+import struct
 import subprocess
 import sys
 
+import numpy as np
 import pytest
+from support import kernel_inputs, oracle
 
-from distops.kernels.cuda import catalog
+from distops import BackendUnavailable, ElementWiseOperation
+from distops.kernels.cuda import catalog, compiler
+from distops.kernels.elementwise import result_dtype
 
 # In a process of its own, because this one's `cupy` may be the double.
 SCRIPT = """
@@ -26,6 +32,38 @@ json.dump(results, sys.stdout)
 LIBRARY_CALLERS = ("_Pow_", "_FloorDiv_", "_i128")
 
 
+def elf_length(binary):
+    """Where the file ends by its own header: after the later of its two tables."""
+    segments_at, sections_at = struct.unpack_from("<2Q", binary, 32)
+    segment_size, segments, section_size, sections = struct.unpack_from("<4H", binary, 54)
+    return max(segments_at + segment_size * segments, sections_at + section_size * sections)
+
+
+@pytest.mark.parametrize("dtype", kernel_inputs.DTYPES)
+def test_every_call_that_is_taken_has_a_kernel_among_those_compiled(dtype):
+    needed = {catalog.reducer(dtype, op.upper()) for op in oracle.operations(dtype)}
+    if dtype in kernel_inputs.ORDERED_DTYPES:
+        needed |= {catalog.searcher(dtype, largest) for largest in (False, True)}
+    for op in set(ElementWiseOperation) - {ElementWiseOperation.LESS}:  # LESS is GREATER, swapped
+        with contextlib.suppress(TypeError):
+            result_dtype(np.dtype(dtype), np.dtype(dtype), op)
+            needed.add(catalog.combiner(dtype, op.name))
+    assert {kernel.family for kernel in needed} == {"reduce", "elementwise"}
+    assert needed <= catalog.every_kernel()
+
+
+def test_a_gpu_gets_its_own_architecture_or_the_nearest_older():
+    chosen = [compiler.architecture_for(gpu, (60, 70, 80, 90)) for gpu in (70, 86, 90, 120)]
+    assert chosen == ["sm_70", "compute_80", "sm_90", "compute_90"]
+
+
+def test_a_gpu_that_is_too_old_gets_the_cure():
+    with pytest.raises(BackendUnavailable, match=r"sm_70.*need sm_75 or later.*cuda12 extra"):
+        compiler.architecture_for(70, (75, 80))
+    with pytest.raises(BackendUnavailable, match=r"sm_61.*need sm_70 or later.*a newer GPU"):
+        compiler.architecture_for(61, (50, 61, 70))
+
+
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
 def test_every_kernel_compiles_to_exact_arithmetic(architecture, monkeypatch):
     monkeypatch.delenv("PYTHONPATH", raising=False)
@@ -36,6 +74,7 @@ def test_every_kernel_compiles_to_exact_arithmetic(architecture, monkeypatch):
     for ptx, binary in json.loads(done.stdout):
         assert f".target {architecture}" in ptx
         assert binary.startswith("\x7fELF")
+        assert len(binary) == elf_length(binary.encode("latin-1"))
         for name, body in re.findall(r"\.entry (\w+)\((.*?)\n\}", ptx, re.DOTALL):
             assert f".text.{name}\0" in binary
             bodies[name] = body

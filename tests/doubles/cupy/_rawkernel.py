@@ -81,7 +81,7 @@ nvrtc = SimpleNamespace(
     compileProgram=_compile_program,
     getProgramLog=lambda prog: "",
     getPTX=lambda prog: prog.binary,
-    getCUBIN=lambda prog: prog.binary,
+    getCUBIN=lambda prog: prog.binary[:-1],  # as CuPy's, which takes the last byte for a terminator
     destroyProgram=lambda prog: None,
 )
 
