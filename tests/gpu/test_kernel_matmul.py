@@ -53,6 +53,14 @@ def test_float32_keeps_the_bits_that_tf32_drops(cupy):
     assert_same(matrix_multiply(cupy.asarray(a), cupy.asarray(np.eye(256, dtype=a.dtype))).get(), a)
 
 
+def test_more_integer_rows_than_a_grid_has_blocks_for(cupy):
+    a = np.random.default_rng(0).integers(-128, 128, (128 * 65535 + 1, 1), np.int8)
+    b = np.array([[3, -5]], np.int8)
+    result = matrix_multiply(cupy.asarray(a), cupy.asarray(b))
+    assert result.flags.c_contiguous
+    assert np.array_equal(result.get(), a * b)
+
+
 def test_a_product_too_large_to_index_is_refused(cupy):
     row = cupy.asarray(np.ones((1, 50_000), np.int8))
     with pytest.raises(ValueError, match=r"index of 2500000000.*Multiply them in parts"):

@@ -11,6 +11,8 @@ from distops.enums import MatrixOperation
 from distops.kernels.cuda.pointwise import aligned, convert, copy, empty, fill
 
 _INT_MAX = 2**31 - 1
+# CuPy's integer kernel lays blocks of 128 rows along a grid's second dimension, which is short.
+_MOST_INTEGER_ROWS = 128 * 65535
 
 
 def multiply(
@@ -47,6 +49,9 @@ def _product(a: Array, b: Array) -> Array:
         return _product(a.view(unsigned), b.view(unsigned)).view(a.dtype)
     if a.itemsize == 2 and a.dtype.kind != "u":  # cuBLAS may round their partial sums to 16 bits
         return convert(_product(convert(a, np.float32), convert(b, np.float32)), a.dtype)
+    if a.dtype.kind in "bu" and a.shape[-2] > _MOST_INTEGER_ROWS:  # so the columns are few
+        transposed = _product(b.swapaxes(-1, -2), a.swapaxes(-1, -2))
+        return transposed.swapaxes(-1, -2).copy()
     # Of two plain matrices CuPy may take a TF32 product, or a dot product that flushes denormals.
     # Its route for batches does neither, but copies an operand that is transposed.
     if a.ndim == b.ndim == 2 and (len(a) == b.shape[1] == 1 or "CUPY_TF32" in os.environ):

@@ -100,11 +100,19 @@ def _function(name, parameters, run):
     return function
 
 
+def _check_grid(a, b):
+    """CuPy's kernel for integers puts blocks of 128 rows along a grid's second dimension."""
+    if numpy.result_type(a.dtype, b.dtype).kind in "biu" and a.shape[-2:-1] > (128 * 65535,):
+        raise RuntimeError("CUDA_ERROR_INVALID_VALUE: invalid argument")
+
+
 def _ufunc(name):
     def ufunc(*args, out=None, dtype=None, casting="same_kind"):
         for operand in args:
             if not isinstance(operand, (ndarray, *SCALARS)):
                 raise TypeError(f"Unsupported type {type(operand)}")
+        if name == "matmul":
+            _check_grid(*args)
         options = {} if out is None else {"out": out}
         return run_kernel(getattr(numpy, name), *args, dtype=dtype, casting=casting, **options)
 
