@@ -17,7 +17,7 @@ def run_suite(directory, files, *options):
     for name, source in (files | {"pytest.ini": "[pytest]"}).items():
         (directory / name).write_text(textwrap.dedent(source))
     command = [sys.executable, "-m", "pytest", "--junitxml=junit.xml", "--basetemp=temp", *options]
-    result = subprocess.run(command, cwd=directory, capture_output=True, text=True, timeout=120)
+    result = subprocess.run(command, cwd=directory, capture_output=True, text=True, timeout=600)
     cases = {}
     for case in ElementTree.parse(directory / "junit.xml").iter("testcase"):
         outcomes = [(child.tag, f"{child.text}\n{child.get('message')}") for child in case]

@@ -59,12 +59,14 @@ FIRST = """
         comm.barrier()
 
     def test_setup(bad_setup): pass
-    def test_teardown(bad_teardown): pass
 
     @pytest.mark.parametrize("i", range(200))
     def test_reuse(comm, per_module, from_conftest, i):
         log("reused", os.getpid())
         assert comm.allreduce(from_conftest + comm.rank) == 11
+
+    # Ends the ranks that hold per_module, with no need to stop either in a hurry.
+    def test_teardown(bad_teardown): pass
 
     def test_skip(comm):
         if comm.rank == 1:
