@@ -3,6 +3,7 @@
 PYTHON ?= python3
 RANKS ?= 2
 COMPOSE ?= docker compose
+CUDA ?= cuda12
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet
 CXX_FILES := $(shell find distops/csrc tests -name '*.cpp' -o -name '*.h')
@@ -15,7 +16,8 @@ SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("platlib"))'
 unexport PYTHONDONTWRITEBYTECODE
 .venv/.examples .venv/.test .venv/.lint: private PIP += --no-compile
 
-.PHONY: run test test-openmpi sanitize lint lint-docker format bench bench-gpu faults build clean
+.PHONY: run test test-gpu test-openmpi sanitize lint lint-docker format build clean
+.PHONY: bench bench-gpu faults
 
 run: build .venv/.examples
 	$(BIN)/distops run -n $(RANKS) launch/train_digits.py
@@ -23,6 +25,11 @@ run: build .venv/.examples
 # tests/schedule.py says which tests run side by side.
 test: build .venv/.examples .venv/.test
 	$(BIN)/pytest -n 3
+
+# On real GPUs. Given a GPU_PYTHON that has distops, CuPy and pytest, this installs nothing.
+test-gpu: $(if $(GPU_PYTHON),,.venv/.$(CUDA))
+	DISTOPS_TEST_GPU=1 $(or $(GPU_PYTHON),$(BIN)/python) -m pytest tests/gpu tests/conformance \
+	  --ignore tests/conformance/test_torch.py -m 'gpu and not double_only and not mpi'
 
 test-openmpi: build $(OPENMPI)/.ready
 	$(OPENMPI)/bin/python -m pytest -m mpi tests/conformance tests/harness
@@ -88,6 +95,12 @@ clean:
 .venv/.build .venv/.examples .venv/.test .venv/.lint: .venv/.%: pyproject.toml .venv/.pip
 	$(PIP) --group $*
 	@touch $@
+
+# Two builds of CuPy cannot share an environment, and the tests' own is for CUDA 12.
+.venv/.cuda12 .venv/.cuda13: .venv/.%: .venv/.core .venv/.test
+	$(BIN)/pip uninstall --quiet --yes cupy-cuda12x cupy-cuda13x
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(PIP) --no-build-isolation --editable '.[$*]'
+	@rm -f .venv/.cuda1? && touch $@
 
 # Without isolation the build folder stays valid, so only changed files are compiled again.
 .venv/.core: .venv/.build CMakeLists.txt $(shell find distops/csrc -type f)

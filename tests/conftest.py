@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 from support import gpu
 
+from distops import BackendUnavailable, cuda
+
 MPI_TESTS = Path(__file__).parent / "mpi"
 
 
@@ -19,6 +21,14 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: uses the cupy fixture; `make test-gpu` runs these")
     config.addinivalue_line("markers", "double_only: cannot hold on a real GPU")
     config.addinivalue_line("markers", "mpi: starts mpiexec, as all of tests/mpi does")
+
+
+def pytest_sessionstart():
+    if gpu.IS_REAL:
+        try:
+            cuda.load("make test-gpu")
+        except BackendUnavailable as error:
+            raise pytest.UsageError(error) from None
 
 
 def pytest_itemcollected(item):

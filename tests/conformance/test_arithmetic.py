@@ -74,6 +74,7 @@ def test_worked_results(comm):
                 assert_reduces_to(comm, x, op, expected, f"{dtype} {op} {values} x{length}")
 
 
+@pytest.mark.long_on_gpus
 @pytest.mark.ranks(4)
 def test_the_fold_is_from_the_left_at_every_index_of_a_long_array(comm):
     x = np.full(10**6, [2**24, 1, 1, -(2**24)][comm.rank], np.float32)

@@ -104,17 +104,19 @@ def test_the_roots_bad_x(comm):
         assert_refused(comm, 0, name, {"x": None} if comm.rank else spoilt, error, word)
 
 
+@pytest.mark.long_on_gpus
 @pytest.mark.ranks(1, 3)
-def test_one_ranks_bad_out_leaves_every_out_untouched(comm):
+def test_one_ranks_bad_out_leaves_every_out_untouched(comm, site):
     spoilers = [
         (lambda out: out.astype("int32"), TypeError, "dtype"),
         (lambda out: out.astype("float64"), TypeError, "dtype"),
         (lambda out: out[1:], ValueError, "shape"),
         (lambda out: out.reshape(-1), ValueError, "shape"),
         (lambda out: np.concatenate([out, out]), ValueError, "shape"),
-        (read_only, ValueError, "read-only"),
         (lambda out: np.float32(7), TypeError, "out"),
     ]
+    if not site.on_gpu:  # where every array is writable
+        spoilers.append((read_only, ValueError, "read-only"))
     for call in collectives(comm):
         expected = call.expect([X] * comm.size)
         only_root = call.name in ("reduce", "gather")

@@ -25,6 +25,7 @@ def test_every_operation(comm):
                 assert_result(result, call.expect(inputs), f"{call} {route}", any_nan=True)
 
 
+@pytest.mark.host_only("CuPy lacks 8-bit floats")
 @pytest.mark.ranks(2)
 def test_moves_keep_the_small_floats(comm):
     for dtype in (ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn):

@@ -31,6 +31,7 @@ def assert_extremes(comm, mine, whole, dim):
         assert best.tobytes() == np.take_along_axis(whole, wanted, dim).tobytes()
 
 
+@pytest.mark.long_on_gpus
 def test_every_dtype_dim_and_layout(comm):
     layouts = itertools.cycle(LAYOUTS[comm.rank :])
     for seed, (dtype, dim) in enumerate(itertools.product(ORDERED, [0, 1, 2, -1, -3])):
@@ -59,6 +60,7 @@ def test_an_empty_piece_never_wins(comm, dtype, worst):
         assert (type(best), best, type(index), index) == (np.dtype(dtype).type, worst, np.int64, 0)
 
 
+@pytest.mark.long_on_gpus
 @pytest.mark.parametrize("shape", [(5, 0), (3, 200_000)])
 def test_results_that_are_empty_or_large(comm, shape):
     whole = values(shape, "float32")

@@ -26,6 +26,7 @@ def test_every_collective_runs_in_the_order_given(comm):
         assert_usable(comm)
 
 
+@pytest.mark.host_only("no array moves")
 @pytest.mark.ranks(4)
 def test_root_is_a_rank_of_the_group(comm):
     if comm.rank in (2, 3):
@@ -72,6 +73,7 @@ def test_a_mismatch_stays_inside_its_group(comm):
     assert_usable(comm)
 
 
+@pytest.mark.host_only("no array moves")
 @pytest.mark.ranks(2)
 def test_bad_members(comm):
     me = comm.rank
@@ -115,6 +117,7 @@ def test_closed_groups_leave_no_handles_descriptors_threads_or_memory(comm, site
     assert resident_bytes < 200 * cycles
 
 
+@pytest.mark.host_only("counts the handles of the host transport")
 @pytest.mark.any_order
 @pytest.mark.hosts("aba")
 def test_closed_groups_across_hosts_leave_no_handles(comm):

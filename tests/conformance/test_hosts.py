@@ -28,6 +28,7 @@ def part_of(comm, call, whole):
     return whole if call.options.get("root", comm.rank) == comm.rank else None
 
 
+@pytest.mark.host_only("no array moves")
 @pytest.mark.hosts("abab", "aaab", "baaa", "abba", "abc", "aaa")
 def test_local_rank_and_size_count_the_members_on_this_host(comm, site):
     def assert_local(communicator):
@@ -66,6 +67,7 @@ def test_the_error_is_that_of_some_order_of_wide_additions_and_one_rounding(comm
                 assert (error <= part_of(comm, call, bound)).all(), f"{call} {dtype} {length}"
 
 
+@pytest.mark.long_on_gpus
 @pytest.mark.parametrize("op", ["sum", "avg"])
 def test_every_rank_and_run_gets_the_same_bits_in_any_layout(comm, op):
     cases = [every_rank(comm.size, n, dtype) for dtype in FLOATS for n in (5, 70_001)]
@@ -83,6 +85,7 @@ def test_every_rank_and_run_gets_the_same_bits_in_any_layout(comm, op):
 
 
 @pytest.mark.parametrize("op", ["sum", "avg"])
+@pytest.mark.long_on_gpus
 def test_small_integers_held_as_floats_are_exact(comm, op):
     for dtype in (*FLOATS, "complex64"):
         for shape in ((0,), (1,), (7, 3), (300_001,)):
@@ -113,6 +116,7 @@ def test_negative_zero_denormals_and_a_sum_that_overflows_16_bits_on_the_way(com
     assert_result(comm.allreduce(x, "avg"), x)
 
 
+@pytest.mark.long_on_gpus
 def test_all_else_is_still_the_fold_in_rank_order(comm):
     for dtype in NUMPY_DTYPES:
         inputs = awkward(comm.size, 101, dtype)
@@ -135,6 +139,7 @@ def test_a_mismatch_leaves_out_untouched(comm):
     assert_usable(comm)
 
 
+@pytest.mark.gpus_on("aba")
 def test_groups_and_structures(comm):
     inputs = [x.astype("float32") for x in every_rank(comm.size, 50, "int16")]
     tree = comm.allreduce({"w": inputs[comm.rank], "loss": comm.rank + 0.5}, "avg")

@@ -14,6 +14,7 @@ class OnlyDLPack:
         self.__dlpack__, self.__dlpack_device__ = x.__dlpack__, x.__dlpack_device__
 
 
+@pytest.mark.long_on_gpus
 @pytest.mark.ranks(1, 2, 3)
 def test_every_layout_gives_a_fresh_native_result_and_keeps_the_input(comm):
     for dtype, shape in (("int32", (6,)), ("float64", (5, 3)), ("complex64", (6, 2, 700))):
@@ -64,6 +65,7 @@ def test_c_order_meets_fortran_order(comm):
     assert comm.allreduce(x).tolist() == [[2, 4], [6, 8]]
 
 
+@pytest.mark.host_only("a GPU has one byte order")
 @pytest.mark.ranks(2)
 def test_big_endian_meets_little_endian(comm):
     x = np.array([1, 256], (">i4", "<i4")[comm.rank])
@@ -78,6 +80,7 @@ def test_numpys_two_names_for_int64_are_one_dtype(comm):
         assert_result(call(comm, x), call.expect(inputs), call)
 
 
+@pytest.mark.host_only("these holders are host memory")
 @pytest.mark.ranks(2)
 def test_buffers_and_dlpack_give_numpy(comm):
     holders = [

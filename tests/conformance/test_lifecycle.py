@@ -8,7 +8,7 @@ from support.collectives import assert_usable, collectives
 
 import distops
 
-pytestmark = pytest.mark.any_order
+pytestmark = [pytest.mark.any_order, pytest.mark.host_only("no array moves")]
 
 
 @pytest.mark.ranks(1, 3)

@@ -84,6 +84,7 @@ def test_any_difference_raises_on_every_rank(comm):
                 assert_usable(comm)
 
 
+@pytest.mark.long_on_gpus
 @pytest.mark.ranks(2)
 def test_every_pair_of_different_collectives(comm):
     calls = [call(each.name, f4(4), **each.options) for each in collectives(comm)]

@@ -22,6 +22,7 @@ def test_every_arithmetic_dtype(comm):
                     assert_result(result, call.expect(inputs), f"{call} {dtype} {shape} {route}")
 
 
+@pytest.mark.host_only("CuPy lacks these dtypes")
 @pytest.mark.ranks(1, 3)
 def test_dtypes_without_arithmetic(comm):
     numbers = every_rank(comm.size, (7, 2), "int16")
@@ -36,6 +37,7 @@ def test_dtypes_without_arithmetic(comm):
         assert_result(comm.broadcast(inputs[0] if comm.rank == 0 else None), inputs[0])
 
 
+@pytest.mark.host_only("CuPy lacks these dtypes")
 @pytest.mark.ranks(2)
 def test_long_doubles_and_padded_records_keep_their_values(comm):
     for dtype in (np.longdouble, np.dtype([("a", "u1"), ("b", "f8")], align=True)):

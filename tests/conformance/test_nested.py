@@ -84,6 +84,7 @@ def test_dicts_are_matched_by_key_not_by_order(comm):
     assert {key: x.tolist() for key, x in result.items()} == {"a": [2, 4], "b": [20, 40], 3: [1]}
 
 
+@pytest.mark.host_only("no array moves")
 @pytest.mark.ranks(2)
 def test_empty_structures_and_subclasses_come_back_as_they_went(comm):
     for x in ([], (), {}, [[], {"a": ()}]):
@@ -92,6 +93,7 @@ def test_empty_structures_and_subclasses_come_back_as_they_went(comm):
     assert_same_tree(comm.allreduce(Pair(1, OrderedDict(b=2, a=3))), Pair(2, OrderedDict(b=4, a=6)))
 
 
+@pytest.mark.host_only("no array moves")
 @pytest.mark.ranks(2)
 def test_python_numbers_in_a_structure_follow_the_rules_for_numbers(comm):
     x = {"mixed": [1, 0.5][comm.rank], "count": 2**60 + comm.rank}
@@ -99,6 +101,7 @@ def test_python_numbers_in_a_structure_follow_the_rules_for_numbers(comm):
     assert_same_tree(comm.allreduce([comm.rank, np.int32(comm.rank)], "avg"), [0.5, np.int32(0)])
 
 
+@pytest.mark.long_on_gpus
 @pytest.mark.ranks(2)
 def test_thousands_of_leaves(comm):
     trees = [{f"w{i}": np.arange(i % 5) + i * rank for i in range(3000)} for rank in (1, 2)]

@@ -8,6 +8,8 @@ from support import oracle
 from support.collectives import assert_result
 from support.inputs import NUMPY_DTYPES, every_rank
 
+pytestmark = pytest.mark.host_only("numbers are never on a GPU")
+
 
 def assert_number(actual, expected):
     assert (type(actual), actual) == (type(expected), expected)

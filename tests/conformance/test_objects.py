@@ -6,7 +6,7 @@ from support.collectives import assert_usable
 
 from distops import MismatchError
 
-pytestmark = pytest.mark.any_order
+pytestmark = [pytest.mark.any_order, pytest.mark.host_only("pickles are never on a GPU")]
 
 
 def objects(rank):

@@ -9,6 +9,7 @@ from support.collectives import assert_result, collectives
 from support.inputs import WRITABLE_LAYOUTS, column, every_rank, routes, values
 
 
+@pytest.mark.long_on_gpus
 @pytest.mark.ranks(1, 2, 3)
 def test_out_in_every_layout_is_filled_and_returned(comm):
     for shape in ((0, 2), (6, 4), (7, 3), (6000, 3)):
@@ -114,6 +115,7 @@ def test_off_the_root_out_is_ignored_and_x_is_unchanged(comm):
                 assert x.tolist() == [5, 6]
 
 
+@pytest.mark.host_only("buffers and numbers are host memory")
 @pytest.mark.ranks(2)
 def test_out_may_be_a_buffer_or_0d(comm):
     buffer = array.array("i", [0, 0])

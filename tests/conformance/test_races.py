@@ -12,6 +12,7 @@ from distops import DistopsError
 pytestmark = pytest.mark.any_order
 
 
+@pytest.mark.host_only("aims at shared memory's slots")
 @pytest.mark.ranks(2, 3, timeout=180)
 def test_a_fast_rank_never_overwrites_unread_data(comm, site):
     inputs = np.stack(every_rank(comm.size, 400_000, "int32"))
@@ -33,6 +34,7 @@ def test_a_fast_rank_never_overwrites_unread_data(comm, site):
         assert result.tobytes() == expected.tobytes(), f"step {step}, length {length}"
 
 
+@pytest.mark.host_only("aims at shared memory's slots")
 @pytest.mark.ranks(3)
 def test_ranks_that_receive_nothing_cannot_run_ahead_of_a_slow_root(comm):
     inputs = np.stack(every_rank(comm.size, 300_000, "int32"))
@@ -70,6 +72,7 @@ def test_the_second_thread_inside_a_communicator_is_refused(comm, layouts):
     assert_usable(comm)
 
 
+@pytest.mark.long_on_gpus
 @pytest.mark.ranks(2)
 def test_threads_may_use_different_communicators_at_once(comm):
     def count(group, scale):

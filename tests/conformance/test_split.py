@@ -6,6 +6,7 @@ from support.inputs import every_rank
 from distops import MismatchError
 
 
+@pytest.mark.host_only("no array moves")
 @pytest.mark.ranks(4)
 def test_colors_divide_the_ranks_and_keys_order_them(comm):
     for colors, keys, groups in (
@@ -38,6 +39,7 @@ def test_a_part_has_every_call_and_splits_again(comm):
         assert part.sendrecv(comm.rank, other, other) == members[other]
 
 
+@pytest.mark.host_only("no array moves")
 @pytest.mark.ranks(2)
 def test_a_bad_color_or_key_leaves_no_rank_waiting(comm):
     for name, arguments in (("color", ["red"]), ("color", [True]), ("key", [0, 0.5])):

@@ -15,6 +15,7 @@ from distops.comm.intercept import intercept
 LONG = 300_007  # more float32 values than any transport holds on their way
 
 
+@pytest.mark.long_on_gpus
 @pytest.mark.ranks(1, 3)
 def test_collectives_keep_their_order_however_each_rank_makes_them(comm):
     own_choices, outcomes = np.random.default_rng(comm.rank).random(120), []
@@ -96,6 +97,7 @@ def test_a_mismatch_names_the_line_that_submitted(comm):
     assert after.result() == 2
 
 
+@pytest.mark.host_only("no array moves")
 @pytest.mark.ranks(2)
 def test_bad_methods_raise_at_once_and_bad_arguments_in_the_future(comm):
     for method in ("allreduce", None, print, lambda: None):
@@ -112,6 +114,7 @@ def test_bad_methods_raise_at_once_and_bad_arguments_in_the_future(comm):
     assert_usable(comm)
 
 
+@pytest.mark.host_only("no array moves")
 @pytest.mark.ranks(2)
 def test_wrappers_see_the_calls_one_at_a_time_and_in_order(comm):
     seen = []
@@ -144,6 +147,7 @@ def test_close_waits_for_what_was_submitted_and_leaves_no_thread(comm):
         comm.submit(comm.barrier)
 
 
+@pytest.mark.host_only("the arrays that it watches would not be the ones sent")
 @pytest.mark.ranks(1)
 def test_a_finished_transfer_lets_go_of_its_arrays_while_an_older_one_waits(comm):
     standing = comm.submit(comm.recv, 0, tag=1)
@@ -158,6 +162,7 @@ def test_a_finished_transfer_lets_go_of_its_arrays_while_an_older_one_waits(comm
     assert (standing.result(), is_kept) == (5, False)
 
 
+@pytest.mark.host_only("no array moves")
 @pytest.mark.ranks(3)
 @pytest.mark.parametrize(("error", "culprit"), [(CollectiveTimeout, 1), (PeerLostError, 2)])
 def test_only_the_peer_at_fault_is_blamed(comm, error, culprit):
@@ -171,6 +176,7 @@ def test_only_the_peer_at_fault_is_blamed(comm, error, culprit):
         comm.barrier()
 
 
+@pytest.mark.host_only("no array moves")
 @pytest.mark.ranks(2)
 def test_an_exception_leaves_a_block_without_waiting(comm):
     group = comm.group([0, 1])

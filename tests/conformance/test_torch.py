@@ -6,7 +6,10 @@ import torch
 from support.collectives import assert_result, collectives
 from support.inputs import every_rank
 
-pytestmark = pytest.mark.ranks(2, timeout=120)
+pytestmark = [
+    pytest.mark.ranks(2, timeout=120),
+    pytest.mark.host_only("its tensors are on the CPU"),
+]
 
 
 def assert_tensor(actual, expected):

@@ -37,6 +37,7 @@ def test_a_ring_passes_any_dtype_and_size(comm):
         assert_result(comm.sendrecv(inputs[comm.rank], right, left), inputs[left], (shape, dtype))
 
 
+@pytest.mark.host_only("numbers, text and records are never on a GPU")
 @pytest.mark.ranks(2)
 def test_kind_shape_and_dtype_travel(comm):
     wide = np.dtype([(f"{field}" + "x" * 300, "u1") for field in range(1000)])  # a long label
@@ -63,6 +64,7 @@ def test_any_layout_is_sent_and_filled(comm):
             assert np.array_equal(out, inputs[left])
 
 
+@pytest.mark.gpus_on("aba")
 @pytest.mark.ranks(1, 3)
 def test_out_may_be_or_overlap_what_is_sent(comm):
     right, left = neighbours(comm)
@@ -84,6 +86,7 @@ def test_a_peer_of_none_moves_nothing(comm):
     assert out.tolist() == [comm.rank - 1] * 2
 
 
+@pytest.mark.long_on_gpus
 @pytest.mark.ranks(3)
 def test_each_pair_and_tag_keeps_its_order(comm):
     rng = np.random.default_rng(5)
@@ -98,6 +101,7 @@ def test_each_pair_and_tag_keeps_its_order(comm):
                 assert_result(comm.recv(src, tag=tags[at]), values(lengths[at], seed=(src, at)))
 
 
+@pytest.mark.long_on_gpus
 @pytest.mark.ranks(2)
 def test_a_long_stream_of_short_messages_by_every_route(comm):
     lengths = np.random.default_rng(3).integers(0, 3000, 600)
@@ -125,6 +129,7 @@ def test_messages_stay_apart_from_collectives_and_other_communicators(comm):
         assert comm.recv(other) == 10 + other
 
 
+@pytest.mark.long_on_gpus
 @pytest.mark.ranks(2)
 def test_threads_transfer_at_once(comm):
     other = 1 - comm.rank
@@ -142,19 +147,21 @@ def test_threads_transfer_at_once(comm):
 
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("length", [4, LONG])
-def test_a_bad_out_keeps_the_message_and_frees_the_sender(comm, length):
+def test_a_bad_out_keeps_the_message_and_frees_the_sender(comm, site, length):
     first, second = every_rank(2, length)
     if comm.rank:
         comm.send(first, 0)
         comm.barrier()
         comm.send(second, 0)
         return
-    for out, error in (
+    unfit = [
         (np.zeros(length + 1, "float32"), ValueError),
         (np.zeros(length, "int32"), TypeError),
-        (read_only(np.zeros(length, "float32")), ValueError),
         ("text", TypeError),
-    ):
+    ]
+    if not site.on_gpu:  # where every array is writable
+        unfit.append((read_only(np.zeros(length, "float32")), ValueError))
+    for out, error in unfit:
         with pytest.raises(error, match=r"^recv on rank 0: out .* kept for the next recv"):
             comm.recv(1, out=out)
     comm.barrier()
@@ -208,6 +215,7 @@ def test_a_peer_that_leaves_is_named(comm, call):
                 group.send(0, 0)
 
 
+@pytest.mark.host_only("no array moves")
 @pytest.mark.ranks(2)
 def test_a_wrong_pairing_times_out_and_breaks_the_communicator(comm):
     with comm.group([0, 1]) as group:
@@ -220,6 +228,7 @@ def test_a_wrong_pairing_times_out_and_breaks_the_communicator(comm):
             group.barrier()
 
 
+@pytest.mark.host_only("no array moves")
 @pytest.mark.ranks(2)
 def test_ctrl_c_ends_a_wait_and_tells_the_peer(comm):
     with comm.group([0, 1]) as group:

@@ -5,7 +5,10 @@ import pytest
 
 import distops
 
-pytestmark = pytest.mark.any_order
+pytestmark = [
+    pytest.mark.any_order,
+    pytest.mark.host_only("keys, numbers, records and CPU tensors"),
+]
 
 
 class Lookalike:

@@ -33,6 +33,7 @@ def test_rows_of_no_bytes_are_still_counted(comm):
     assert comm.alltoall(x).shape == ((3, 2, 1)[comm.rank], 0)
 
 
+@pytest.mark.gpus_on("aba")
 @pytest.mark.ranks(3)
 def test_7_rows_over_3_ranks_are_3_2_and_2(comm):
     x = np.arange(14).reshape(7, 2)

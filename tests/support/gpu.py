@@ -4,6 +4,8 @@ import os
 from pathlib import Path
 
 IS_REAL = os.environ.get("DISTOPS_TEST_GPU") == "1"
+# DISTOPS_TEST_GPU=double runs on the double what CI has no time for, as real GPUs always do.
+IS_THOROUGH = "DISTOPS_TEST_GPU" in os.environ
 DOUBLES = Path(__file__).parents[1] / "doubles"
 
 

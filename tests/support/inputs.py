@@ -99,9 +99,12 @@ LAYOUTS = (*WRITABLE_LAYOUTS, read_only)
 
 
 def routes(comm):
-    """Yield a name and this rank's layout: all ranks plain, none plain, and both mixtures."""
-    yield "plain", contiguous
-    yield "general", general
+    """Return names and this rank's layouts: all ranks plain, none plain, and both mixtures.
+
+    Calls on GPU arrays cost more to test, so there each use gets the next one alone.
+    """
+    every = [("plain", contiguous), ("general", general)]
     if comm.size > 1:
-        yield "odd ranks general", general if comm.rank % 2 else contiguous
-        yield "even ranks general", contiguous if comm.rank % 2 else general
+        every.append(("odd ranks general", general if comm.rank % 2 else contiguous))
+        every.append(("even ranks general", contiguous if comm.rank % 2 else general))
+    return [every[next(comm.turns) % len(every)]] if hasattr(comm, "turns") else every

@@ -1,5 +1,6 @@
 """Devices. Each thread has a current one, which begins as 0."""
 
+import functools
 import os
 import threading
 
@@ -21,8 +22,12 @@ class CUDARuntimeError(RuntimeError):
 
 def visible():
     """The machine's numbers for this process's devices. Unlike CUDA, this looks every time."""
-    names = os.environ.get("CUDA_VISIBLE_DEVICES", _USUAL_DEVICES).split(",")
-    if numbers := [int(name) for name in names if name.isdigit()]:
+    return _numbers(os.environ.get("CUDA_VISIBLE_DEVICES", _USUAL_DEVICES))
+
+
+@functools.cache
+def _numbers(names):
+    if numbers := [int(name) for name in names.split(",") if name.isdigit()]:
         return numbers
     raise CUDARuntimeError(100)
 
@@ -38,7 +43,8 @@ def current():
 
 
 def select(device):
-    number_on_machine(device)
+    if device != current():
+        number_on_machine(device)
     _thread.device = device
 
 

@@ -1,6 +1,6 @@
 """The array functions that are NumPy's own under CuPy's parameters, which are often fewer."""
 
-import inspect
+from inspect import Parameter, Signature
 
 import numpy
 
@@ -35,7 +35,7 @@ _KERNELS = {
     "put_along_axis": "arr indices values axis",
     "where": "condition x y",
     "clip": "a a_min a_max out",
-    "concatenate stack": "tup axis out dtype casting",
+    "concatenate stack": "tup axis out * dtype casting",
     "reshape": "a shape order",
     "ravel copy": "a order",
     "zeros_like ones_like": "a dtype",
@@ -81,8 +81,11 @@ def _synchronous(function, array, *args, **kwargs):
 
 
 def _function(name, parameters, run):
-    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
-    signature = inspect.Signature([inspect.Parameter(word, kind) for word in parameters.split()])
+    either, _, keywords = parameters.partition("*")
+    signature = Signature(
+        [Parameter(word, Parameter.POSITIONAL_OR_KEYWORD) for word in either.split()]
+        + [Parameter(word, Parameter.KEYWORD_ONLY) for word in keywords.split()]
+    )
     needs_array = name not in " ".join(_CREATORS).split()
     numpys = _UNLIKE_NUMPY.get(name) or getattr(numpy, name)
 
@@ -134,6 +137,7 @@ BY_NAME = {name: _ufunc(name) for name in _UFUNCS.split()} | {
 }
 
 for _name in _METHODS.split():
-    setattr(ndarray, _name, BY_NAME[_name])
+    _, *_parameters = BY_NAME[_name].__signature__.parameters
+    setattr(ndarray, _name, _function(_name, " ".join(["self", *_parameters]), run_kernel))
 for _name in ("argmax", "argmin"):  # as methods, these have out before dtype
-    setattr(ndarray, _name, _function(_name, "a axis out dtype keepdims", run_kernel))
+    setattr(ndarray, _name, _function(_name, "self axis out dtype keepdims", run_kernel))

@@ -113,28 +113,12 @@ def get_current_stream(device_id=-1):
     return _thread.streams[_devices.current() if device_id == -1 else device_id][-1]
 
 
-class Stream:
-    def __init__(self, null=False, non_blocking=False, ptds=False, priority=None):
-        self.ptr, self.device_id = 0, -1
-        if not null:
-            self.ptr, self.device_id = next(_handles), _devices.current()
-            _owners[self.ptr] = self.device_id
-            if not non_blocking:
-                _blocking.add(self.ptr)
-
-    @classmethod
-    def from_external(cls, obj):
-        if not hasattr(obj, "__cuda_stream__"):
-            raise TypeError(f"{type(obj).__name__} does not implement __cuda_stream__")
-        stream = cls(null=True)
-        _, stream.ptr = obj.__cuda_stream__()
-        return stream
-
+class _BaseStream:
     def __cuda_stream__(self):
         return 0, self.ptr
 
     def __eq__(self, other):
-        return isinstance(other, Stream) and other.ptr == self.ptr
+        return isinstance(other, _BaseStream) and other.ptr == self.ptr
 
     def __hash__(self):
         return self.ptr
@@ -183,10 +167,28 @@ class Stream:
         enqueue(lambda: callback(arg), self._key())
 
 
+class Stream(_BaseStream):
+    def __init__(self, null=False, non_blocking=False, ptds=False, priority=None):
+        self.ptr, self.device_id = 0, -1
+        if not null:
+            self.ptr, self.device_id = next(_handles), _devices.current()
+            _owners[self.ptr] = self.device_id
+            if not non_blocking:
+                _blocking.add(self.ptr)
+
+    @classmethod
+    def from_external(cls, obj):
+        if not hasattr(obj, "__cuda_stream__"):
+            raise TypeError(f"{type(obj).__name__} does not implement __cuda_stream__")
+        stream = cls(null=True)
+        _, stream.ptr = obj.__cuda_stream__()
+        return stream
+
+
 Stream.null = Stream(null=True)
 
 
-class ExternalStream(Stream):
+class ExternalStream(_BaseStream):
     def __init__(self, ptr, device_id=-1):
         warnings.warn("use Stream.from_external", DeprecationWarning, stacklevel=2)
         self.ptr, self.device_id = ptr, device_id

@@ -76,6 +76,11 @@ def ascontiguousarray(a, dtype=None):
     return result if result.ndim else result.reshape(1)
 
 
+def atleast_1d(*arys):
+    (only,) = arys
+    return only if only.ndim else only.reshape(1)
+
+
 def asnumpy(a, stream=None, order="C", out=None, *, blocking=True):
     if hasattr(a, "__cuda_array_interface__"):
         return (a if isinstance(a, ndarray) else array(a)).get(stream, order, out, blocking)

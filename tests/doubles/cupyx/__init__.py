@@ -1,12 +1,12 @@
 """The test double of CuPy's pinned host arrays."""
 
 import numpy
-from cupy._memory import POISON
+from cupy import _memory
 
 
 def empty_pinned(shape, dtype=float, order="C"):
     array = numpy.empty(shape, dtype, order)
-    array.ravel("K").view(numpy.uint8).fill(POISON)
+    array.ravel("K").view(numpy.uint8).fill(_memory.POISON)
     return array
 
 
