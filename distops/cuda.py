@@ -40,13 +40,30 @@ def beside(array: Any, kind: str) -> AbstractContextManager[Any]:
     """Make the device of `array`, and the current stream of its library, CuPy's current ones."""
     if kind == "torch-cuda":
         return _on_torch_stream(array.device)
-    return array.device if kind == "cupy" else nullcontext()
+    return on_device(array.device.id) if kind == "cupy" else nullcontext()
+
+
+def on_device(device: int) -> AbstractContextManager[Any]:
+    """Select `device` only if it is not current, since that makes a context and takes memory."""
+    cuda = load().cuda
+    return nullcontext() if device == cuda.runtime.getDevice() else cuda.Device(device)
+
+
+@contextmanager
+def on_stream(stream: Any) -> Iterator[None]:
+    """CuPy's own `with stream` ends by forgetting a stream that the user chose with `use()`."""
+    earlier = load().cuda.get_current_stream()
+    stream.use()
+    try:
+        yield
+    finally:
+        earlier.use()
 
 
 @contextmanager
 def _on_torch_stream(device: Any) -> Iterator[None]:
     stream = sys.modules["torch"].cuda.current_stream(device.id)
-    with device, load().cuda.Stream.from_external(stream):
+    with on_device(device.id), on_stream(load().cuda.Stream.from_external(stream)):
         yield
 
 

@@ -93,19 +93,18 @@ class GpuExpress:
             notes = host.agree(plan.signature, plan.note)
             if notes == plan.notes:
                 with watchdog.lock:
-                    if watchdog.stopped:
-                        watchdog.check()
+                    watchdog.before_call(device)
                     try:
                         plan.enqueue(src, dst, *plan.codes, stream.ptr)
                     except Exception as error:
                         watchdog.fail(error)
                     watchdog.follow(device, stream, plan.engine.wire.peers, (x, out))
                 if plan.op is ReduceOperation.AVG:
-                    with stream:
+                    with cuda.on_stream(stream):
                         plan.engine.finish_sum(as_array(out)[0], plan.op)
             elif notes:  # a peer has moved to another GPU
                 self._plans.clear()
-                with stream:
+                with cuda.on_stream(stream):
                     self._gpu.engine(notes).allreduce(as_array(x)[0], as_array(out)[0], plan.op)
         except BaseException:
             host.abandon()

@@ -58,7 +58,7 @@ def beside_all(gpu: "GpuTransport", kind: Kind, found: Found, hint: Any = None) 
     with cuda.beside(*arrays[0]):
         stream = cupy.cuda.get_current_stream()
         for other in others:
-            with other:
+            with cuda.on_stream(other):
                 event = mark()
             stream.wait_event(event)
         yield device
@@ -133,8 +133,8 @@ def adopted(selection: Selection | None) -> AbstractContextManager[Any]:
             stack.enter_context(sys.modules["torch"].cuda.device(device))
             stack.enter_context(sys.modules["torch"].cuda.stream(stream))
         for device, stream in selection.cupy:
-            stack.enter_context(cuda.load().cuda.Device(device))
-            stack.enter_context(stream)
+            stack.enter_context(cuda.on_device(device))
+            stack.enter_context(cuda.on_stream(stream))
         return stack.pop_all()
 
 

@@ -63,12 +63,12 @@ class NcclWire:
 
         def launch() -> None:
             with watchdog.lock:
-                watchdog.check()
+                watchdog.before_call(self.device)
                 enqueue(stream.ptr)
                 watchdog.follow(self.device, stream, self.peers, keep)
 
         if not paths <= self._connected:  # NCCL's first use of a path waits for the peer
-            self._on_errand(launch)
+            self._launch_on_errand(launch, stream)
             self._connected |= paths
             return
         try:
@@ -77,6 +77,19 @@ class NcclWire:
             raise
         except Exception as error:
             watchdog.fail(error)
+
+    def _launch_on_errand(self, launch: Callable[[], None], stream: Any) -> None:
+        """The per-thread default stream is another stream there, so events join the two."""
+        before, after = (self._cupy.cuda.Event(disable_timing=True) for _ in range(2))
+
+        def in_order() -> None:
+            stream.wait_event(before)
+            launch()
+            after.record(stream)
+
+        before.record(stream)
+        self._on_errand(in_order)
+        stream.wait_event(after)
 
     def _on_errand(self, work: Callable[[], None]) -> None:
         self.watchdog.wait_for(self.watchdog.send_on(self.device, self.peers, work))

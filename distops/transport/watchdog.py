@@ -24,6 +24,7 @@ _LOOK_SECONDS = 0.02
 _LINGER_SECONDS = 1.0  # with no work, before the thread ends
 _LAUNCH_SECONDS = 0.2  # for a call that is inside NCCL to come out before NCCL is aborted
 _END_SECONDS = 5.0  # for NCCL to free its communicators
+_NOT_READY = 600  # cudaErrorNotReady
 
 _watchdogs: "WeakSet[Watchdog]" = WeakSet()
 
@@ -68,6 +69,13 @@ class Watchdog:
         self._reaping, self._stopping = threading.Lock(), threading.Lock()
         self._thread: threading.Thread | None = None
         _watchdogs.add(self)
+
+    def before_call(self, device: int) -> None:
+        """Call this under the lock. Any NCCL call may wait for a peer, to connect in a new way."""
+        if self.stopped:
+            self.check()
+        if self._thread is None:
+            self._start(device)
 
     def follow(self, device: int, stream: Any, peers: Sequence[int], keep: object) -> None:
         """Watch all that is on `stream`, and hold `keep` until it is done. `device` is current."""
@@ -128,13 +136,22 @@ class Watchdog:
     def _reap(self) -> None:
         with self._reaping:
             pending = self._pending
-            while pending and pending[0][0].done:
+            while pending and self._has_ended(pending[0][0]):
                 marker, device, _, _ = pending.popleft()
                 self._progress = time.monotonic()
                 if not isinstance(marker, Errand):
                     self._spare_events[device].append(marker)
                 elif marker.error:
                     raise marker.error
+
+    def _has_ended(self, marker: Any) -> bool:
+        if isinstance(marker, Errand):
+            return marker.done
+        # After a fault on the device, `Event.done` only stays False for ever.
+        status: int = self._cuda.runtime.eventQuery(marker.ptr)
+        if status not in (0, _NOT_READY):
+            raise self._cuda.runtime.CUDARuntimeError(status)
+        return status == 0
 
     def drain(self, patience: float) -> None:
         end = time.monotonic() + patience

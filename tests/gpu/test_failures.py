@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 
 import pytest
 from support.gpu import environment
@@ -72,6 +73,49 @@ if not comm.rank:
     print(result.get().tolist())
 """
     assert run_job(tmp_path, body, option) == "[3.0, 20.0]\n"
+
+
+def test_no_context_is_made_on_a_gpu_that_the_rank_does_not_use(tmp_path, cupy):
+    body = """
+comm.submit(comm.allreduce, x).result()
+comm.submit(comm.sendrecv, x, 1 - comm.rank, 1 - comm.rank).result()
+comm.close()
+assert rig.contexts() == [comm.rank], rig.contexts()
+"""
+    run_job(tmp_path, body)
+
+
+@pytest.mark.ranks(1)
+def test_host_calls_make_no_context(comm, cupy, rig, monkeypatch):
+    monkeypatch.setattr("cupy._devices.contexts", set())
+    comm.submit(comm.barrier).result()
+    assert rig.contexts() == []
+
+
+@pytest.mark.ranks(1)
+def test_close_reports_a_fault_on_the_device(comm, gpu, rig):
+    with rig.fault():
+        comm.allreduce(gpu.asarray(values(0)))
+        with pytest.raises(distops.PeerLostError, match="cudaErrorIllegalAddress"):
+            comm.close()
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("call", ["allreduce", "broadcast"])
+def test_a_call_that_blocks_after_a_pause_is_watched(comm, gpu, rig, call, monkeypatch):
+    """NCCL waits for its peers on the host whenever a new size makes it choose a new algorithm."""
+
+    def is_watched():
+        return any(thread.name == "distops watchdog" for thread in threading.enumerate())
+
+    monkeypatch.setattr("distops.transport.watchdog._LINGER_SECONDS", 0)
+    x, seen = gpu.asarray(values(comm.rank)), []
+    getattr(comm, call)(x).get()
+    while is_watched():
+        time.sleep(0.01)
+    with rig.before_nccl(lambda _: seen.append(is_watched())):
+        getattr(comm, call)(x)
+    assert seen == [True]
 
 
 @pytest.fixture

@@ -87,3 +87,23 @@ def test_two_communicators_on_two_streams_do_not_wait_for_each_other(comm, gpu, 
             with quick:
                 np.testing.assert_array_equal(other.allreduce(x).get(), values(0) + values(1))
         np.testing.assert_array_equal(first.get(), values(0) + values(1))
+
+
+def test_a_stream_chosen_with_use_stays_current(comm, gpu):
+    x, peer = gpu.asarray(values(comm.rank)), 1 - comm.rank
+    with gpu.cuda.Stream.null:
+        stream = gpu.cuda.Stream(non_blocking=True).use()
+        for _ in range(2):  # the general route, then the express one
+            comm.allreduce(x, "avg")
+            assert gpu.cuda.get_current_stream() == stream
+        comm.sendrecv(x, peer, peer)
+        assert gpu.cuda.get_current_stream() == stream
+
+
+def test_a_first_call_is_ordered_on_the_per_thread_stream(comm, gpu, rig):
+    x, finished = gpu.zeros(7, "float32"), gpu.asarray(values(comm.rank))
+    with gpu.cuda.Stream(ptds=True):
+        with slow_kernel(rig, lambda: gpu.copyto(x, finished)):
+            result = comm.allreduce(x)
+            comm.barrier()
+        np.testing.assert_array_equal(result.get(), values(0) + values(1))

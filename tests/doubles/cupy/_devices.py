@@ -10,8 +10,10 @@ _ERRORS = {
     101: "cudaErrorInvalidDevice: invalid device ordinal",
     400: "cudaErrorInvalidResourceHandle: invalid resource handle",
     600: "cudaErrorNotReady: device not ready",
+    700: "cudaErrorIllegalAddress: an illegal memory access was encountered",
 }
 _thread = threading.local()
+contexts = set()  # the devices that were ever selected, since selecting one makes its context
 
 
 class CUDARuntimeError(RuntimeError):
@@ -46,6 +48,7 @@ def select(device):
     if device != current():
         number_on_machine(device)
     _thread.device = device
+    contexts.add(device)
 
 
 class Device:
@@ -67,7 +70,7 @@ class Device:
         return self.use()
 
     def __exit__(self, *error):
-        _thread.device = self._outer.pop()
+        select(self._outer.pop())
 
     def use(self):
         select(self.id)

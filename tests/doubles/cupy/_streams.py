@@ -8,6 +8,7 @@ import itertools
 import threading
 import time
 import warnings
+import weakref
 from collections import defaultdict
 
 from cupy import _devices
@@ -23,11 +24,16 @@ _owners = {}  # each handle's device
 _handles = itertools.count(0x1000, 0x10)
 _faults = []
 _NULL_HANDLES = (0, 1)  # 1 is cudaStreamLegacy
+PER_THREAD = 2  # a handle that means another stream in each thread
+events = weakref.WeakValueDictionary()  # by handle
+sticky_error = 0  # rig.fault
 
 
 class _Thread(threading.local):
     def __init__(self):
-        self.streams = defaultdict(lambda: [Stream.null])  # a stack for each device
+        self.current = defaultdict(lambda: Stream.null)  # by device
+        self.entered = defaultdict(lambda: [Stream.null])  # by device, those of `with` blocks
+        self.own_handle = next(_handles)
         self.is_device = False
 
 
@@ -39,6 +45,8 @@ def key_of(handle):
     device = _devices.current()
     if _owners.get(handle, device) != device:
         raise CUDARuntimeError(400)
+    if handle == PER_THREAD:
+        return device, _thread.own_handle
     return device, 0 if handle in _NULL_HANDLES else handle
 
 
@@ -110,7 +118,7 @@ def launch(*arrays):
 
 
 def get_current_stream(device_id=-1):
-    return _thread.streams[_devices.current() if device_id == -1 else device_id][-1]
+    return _thread.current[_devices.current() if device_id == -1 else device_id]
 
 
 class _BaseStream:
@@ -124,22 +132,22 @@ class _BaseStream:
         return self.ptr
 
     def __enter__(self):
-        self._stack().append(self)
+        _thread.entered[_devices.current()].append(self.use())
         return self
 
     def __exit__(self, *error):
-        self._stack().pop()
+        """As in CuPy, this goes back to the enclosing `with`, and forgets any `use()`."""
+        entered = _thread.entered[_devices.current()]
+        entered.pop()
+        entered[-1].use()
 
     def use(self):
-        self._stack()[-1] = self
-        return self
-
-    def _stack(self):
         if self.device_id not in (-1, _devices.current()):
             raise RuntimeError(
                 f"This stream was not created on device {_devices.current()}, the current one"
             )
-        return _thread.streams[_devices.current()]
+        _thread.current[_devices.current()] = self
+        return self
 
     def _key(self):
         return (_owners[self.ptr], self.ptr) if self.ptr in _owners else key_of(self.ptr)
@@ -169,8 +177,8 @@ class _BaseStream:
 
 class Stream(_BaseStream):
     def __init__(self, null=False, non_blocking=False, ptds=False, priority=None):
-        self.ptr, self.device_id = 0, -1
-        if not null:
+        self.ptr, self.device_id = PER_THREAD if ptds else 0, -1
+        if not (null or ptds):
             self.ptr, self.device_id = next(_handles), _devices.current()
             _owners[self.ptr] = self.device_id
             if not non_blocking:
@@ -199,6 +207,8 @@ class Event:
         self._device = _devices.current()
         self._is_timed = not disable_timing
         self._flags, self._times = [], []
+        self.ptr = next(_handles)
+        events[self.ptr] = self
 
     def record(self, stream=None):
         key = (get_current_stream() if stream is None else stream)._key()
@@ -211,7 +221,10 @@ class Event:
 
     @property
     def done(self):
-        return all(flag.is_set() for flag in self._flags)
+        return self._status() == 0
+
+    def _status(self):
+        return sticky_error or (0 if all(flag.is_set() for flag in self._flags) else 600)
 
     def synchronize(self):
         synchronize("Event.synchronize", self._flags)

@@ -3,7 +3,7 @@
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from cupy import _streams
+from cupy import _devices, _streams
 from cupy.cuda import nccl
 
 
@@ -51,6 +51,21 @@ def never_wait():
 def later(work, stream=None):
     """Run `work()` like a slow kernel: in its turn on the stream, while the host goes on."""
     _streams.enqueue(work, (stream or _streams.get_current_stream())._key())
+
+
+@contextmanager
+def fault():
+    """Within a `with` block, events never pass, as after a kernel that read a bad address."""
+    _streams.sticky_error = 700
+    try:
+        yield
+    finally:
+        _streams.sticky_error = 0
+
+
+def contexts():
+    """The devices on which this process holds a context, each of which costs device memory."""
+    return sorted(_devices.contexts)
 
 
 def communicators():

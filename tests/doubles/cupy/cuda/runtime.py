@@ -21,6 +21,10 @@ def deviceSynchronize():
     _streams.synchronize("deviceSynchronize", flags)
 
 
+def eventQuery(event):
+    return _streams.events[event]._status()
+
+
 def deviceGetPCIBusId(device):
     return _devices.Device(device).pci_bus_id
 
