@@ -3,9 +3,13 @@
 PYTHON ?= python3
 RANKS ?= 2
 COMPOSE ?= docker compose
-CUDA ?= cuda12
+# The CUDA of the tests' PyTorch, as PyPI builds it. CuPy would load its libraries in any case.
+CUDA ?= cuda13
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet
+# Given a GPU_PYTHON, the GPU targets install nothing. docs/gpu.md says what it must have.
+GPU_SETUP := $(if $(GPU_PYTHON),,.venv/.$(CUDA))
+ON_GPU := $(or $(GPU_PYTHON),$(BIN)/python)
 CXX_FILES := $(shell find distops/csrc tests -name '*.cpp' -o -name '*.h')
 SANITIZED := build/sanitize
 OPENMPI := build/openmpi
@@ -26,9 +30,8 @@ run: build .venv/.examples
 test: build .venv/.examples .venv/.test
 	$(BIN)/pytest -n 3
 
-# On real GPUs. Given a GPU_PYTHON that has distops, CuPy and pytest, this installs nothing.
-test-gpu: $(if $(GPU_PYTHON),,.venv/.$(CUDA))
-	DISTOPS_TEST_GPU=1 $(or $(GPU_PYTHON),$(BIN)/python) -m pytest tests/gpu tests/conformance \
+test-gpu: $(GPU_SETUP)
+	DISTOPS_TEST_GPU=1 $(ON_GPU) -m pytest tests/gpu tests/conformance \
 	  --ignore tests/conformance/test_torch.py -m 'gpu and not double_only and not mpi'
 
 test-openmpi: build $(OPENMPI)/.ready
@@ -74,8 +77,8 @@ format: .venv/.lint
 bench: build
 	$(BIN)/python -m benchmarks.collectives
 
-bench-gpu: build
-	$(BIN)/python -m benchmarks.gpu
+bench-gpu: $(GPU_SETUP)
+	$(ON_GPU) -m benchmarks.gpu
 
 faults: build
 	$(BIN)/python -m benchmarks.faults
@@ -97,7 +100,7 @@ clean:
 	@touch $@
 
 # Two builds of CuPy cannot share an environment, and the tests' own is for CUDA 12.
-.venv/.cuda12 .venv/.cuda13: .venv/.%: .venv/.core .venv/.test
+.venv/.cuda12 .venv/.cuda13: .venv/.%: .venv/.core .venv/.examples .venv/.test
 	$(BIN)/pip uninstall --quiet --yes cupy-cuda12x cupy-cuda13x
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(PIP) --no-build-isolation --editable '.[$*]'
 	@rm -f .venv/.cuda1? && touch $@
