@@ -69,7 +69,7 @@ def test_the_error_is_that_of_some_order_of_wide_additions_and_one_rounding(comm
 
 @pytest.mark.long_on_gpus
 @pytest.mark.parametrize("op", ["sum", "avg"])
-def test_every_rank_and_run_gets_the_same_bits_in_any_layout(comm, op):
+def test_every_rank_and_run_gets_the_same_bits_in_any_layout(comm, site, op):
     cases = [every_rank(comm.size, n, dtype) for dtype in FLOATS for n in (5, 70_001)]
     cases += [awkward(comm.size, 301, dtype) for dtype in FLOATS]
     cases += [every_rank(comm.size, 700_001)]
@@ -77,7 +77,8 @@ def test_every_rank_and_run_gets_the_same_bits_in_any_layout(comm, op):
     first = [[call(comm, x) for x in mine] for call in calls]
     assert_same(comm, first[0])
     comm.close()
-    with distops.init(timeout=comm.timeout) as again:
+    with distops.init(timeout=comm.timeout) as fresh:
+        again = comm.wrap(fresh) if site.on_gpu else fresh
         for route, layout in routes(again):
             for call, results in zip(calls, first, strict=True):
                 for x, result in zip(mine, results, strict=True):

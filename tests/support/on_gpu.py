@@ -188,12 +188,15 @@ class OnGpu:
     def __exit__(self, *error):
         self.inner.__exit__(*error)
 
+    def wrap(self, other):
+        return OnGpu(other, self.cupy, self.device)
+
     def group(self, ranks):
-        return OnGpu(self.inner.group(ranks), self.cupy, self.device)
+        return self.wrap(self.inner.group(ranks))
 
     def split(self, *args):
         part = self.inner.split(*args)
-        return part and OnGpu(part, self.cupy, self.device)
+        return part and self.wrap(part)
 
     def submit(self, method, /, *args, **options):
         if not isinstance(method, Method):
