@@ -106,8 +106,7 @@ def test_binaries_are_kept_for_each_architecture(cupy, monkeypatch, tmp_path):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("call", CALLS)
 def test_tensors_stay_tensors_on_pytorchs_stream(cupy, call, dtype):
-    import torch
-
+    torch = pytest.importorskip("torch")
     if not torch.cuda.is_available():
         pytest.skip("this PyTorch was built without CUDA")
     on_host = torch.from_numpy(SQUARE).to(getattr(torch, dtype))
