@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from distops.arrays import Array, as_array, as_out, may_overlap
+from distops.arrays import Array, as_array, as_out, may_overlap, on_gpu, plain
 from distops.dtypes import DType, native
 from distops.network.plan import Plan
 from distops.network.spec import Spec, can_be_equal
@@ -36,16 +36,19 @@ def bind_inputs(plan: Plan, inputs: Any) -> tuple[dict[int, Array], bool]:
                 f"{argument} has shape {array.shape}, but the network takes {spec.shape}. "
                 "Pass that shape, or give add_input -1 for the lengths that vary."
             )
-        arrays[tensor] = array
+        arrays[tensor] = array if on_gpu(array) or _is_usable(array) else plain(array)
     return arrays, from_torch
+
+
+def check_out_names(plan: Plan, out: Any) -> None:
+    _check_names(out, "out", plan.outputs, "outputs")
 
 
 def bind_out(plan: Plan, out: Any, specs: Mapping[int, Spec], gpu: bool) -> dict[int, Array]:
     """Return writable views of the arrays that `out` names, by tensor."""
-    _check_names(out, "out", plan.outputs, "outputs")
     views = {}
     for name, value in out.items():
-        dtype, shape = specs[plan.outputs[name]]
+        dtype, shape = specs[plan.outputs[name]].port
         views[name] = as_out(value, shape, dtype, f"out[{name!r}]", gpu)
     for first, second in combinations(views, 2):
         if (may_overlap if gpu else np.shares_memory)(views[first], views[second]):
@@ -53,6 +56,10 @@ def bind_out(plan: Plan, out: Any, specs: Mapping[int, Spec], gpu: bool) -> dict
                 f"out[{first!r}] and out[{second!r}] share memory. Give each an array of its own."
             )
     return {plan.outputs[name]: view for name, view in views.items()}
+
+
+def _is_usable(array: Array) -> bool:
+    return array.flags.aligned and array.dtype.isnative
 
 
 def _check_names(arrays: Any, argument: str, names: Collection[str], role: str) -> None:

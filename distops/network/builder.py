@@ -17,7 +17,7 @@ from distops.enums import (
 from distops.network.deadlock import check_exchanges, exchanges
 from distops.network.device import as_device
 from distops.network.engine import Engine
-from distops.network.graph import Graph, Node, as_name
+from distops.network.graph import Graph, as_name
 from distops.network.handles import Layer, Tensor, named_call, tensor_index
 from distops.network.ops.base import Op
 from distops.network.ops.collective import DistCollective
@@ -157,8 +157,4 @@ class Network:
         specs = [spec for spec in map(graph.preview, inputs) if isinstance(spec, Spec)]
         if len(specs) == len(inputs):  # else an earlier layer is at fault, and build will say so
             op.infer(*specs)
-        name = f"{op.kind}_{len(graph.nodes)}"
-        outputs = tuple(range(len(graph.names), len(graph.names) + op.output_count))
-        graph.names.extend(f"{name}:{at}" for at in range(op.output_count))
-        graph.nodes.append(Node(name, op, inputs, outputs, call_site()))
-        return Layer(graph, len(graph.nodes) - 1)
+        return Layer(graph, graph.add_node(op, inputs, call_site()))

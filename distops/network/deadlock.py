@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from distops.errors import MismatchError
 from distops.network.ops.base import Op
 from distops.network.plan import Plan
-from distops.network.spec import Spec, can_be_equal
+from distops.network.spec import Port, can_be_equal
 
 
 @dataclass(frozen=True)
@@ -15,7 +15,7 @@ class Exchange:
     """A collective step, as its peers need to know it."""
 
     op: Op
-    spec: Spec
+    spec: Port
     on_gpu: bool
     site: str
 
@@ -25,7 +25,9 @@ class Exchange:
 
 def exchanges(plan: Plan, on_gpu: bool) -> list[Exchange]:
     return [
-        Exchange(s.op, plan.specs[s.inputs[0]], on_gpu, s.site) for s in plan.steps if s.op.members
+        Exchange(s.op, plan.specs[s.inputs[0]].port, on_gpu, s.site)
+        for s in plan.steps
+        if s.op.members
     ]
 
 

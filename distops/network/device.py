@@ -36,6 +36,10 @@ class Device:
         """Make this device current, with the stream of the library that results are for."""
         return nullcontext()
 
+    def stream(self) -> int:
+        """Return a number for the queue that work goes to now."""
+        return 0
+
     def __str__(self) -> str:
         return "cpu"
 
@@ -75,6 +79,9 @@ class Gpu(Device):
 
     def selected(self, kind: Kind) -> AbstractContextManager[Any]:
         return cuda.beside(self._sample, kind)
+
+    def stream(self) -> int:
+        return int(self.arrays.cuda.get_current_stream().ptr)
 
     def __str__(self) -> str:
         return f"cuda:{self._device.id}"

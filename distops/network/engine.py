@@ -1,18 +1,22 @@
 """Running a plan."""
 
+import threading
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
-from typing import Any
+from typing import Any, NoReturn
 
-from distops.arrays import Array, Shape, as_kind
+import numpy as np
+
+from distops.arrays import Array, as_kind
 from distops.comm.communicator import Communicator
 from distops.errors import DistopsError, MismatchError, in_call
-from distops.network.bindings import bind_inputs, bind_out
+from distops.network.bindings import bind_inputs, bind_out, check_out_names
 from distops.network.device import Device
 from distops.network.graph import Node
-from distops.network.ops.base import Group
-from distops.network.plan import Plan, describe, infer
-from distops.network.spec import Spec
+from distops.network.ops.base import Group, Setting
+from distops.network.plan import Plan, describe
+from distops.network.program import Program, Step, Values
+from distops.network.spec import Port, Spec
 
 _CALL = "engine.run"
 
@@ -30,17 +34,18 @@ class Engine:
             for members in _groups(plan.steps)
             if members != tuple(range(comm.size))
         }
-        self._last_sized: tuple[list[Shape] | None, Mapping[int, Spec]] = (None, {})
+        self._programs: dict[int, Program] = {}
+        self._one_run = threading.Lock()  # as runs share buffers
 
     @property
-    def inputs(self) -> dict[str, Spec]:
+    def inputs(self) -> dict[str, Port]:
         """The dtype and shape of each input, with -1 for dynamic lengths."""
-        return {name: self._plan.specs[tensor] for name, tensor in self._plan.inputs.items()}
+        return {name: self._plan.specs[tensor].port for name, tensor in self._plan.inputs.items()}
 
     @property
-    def outputs(self) -> dict[str, Spec]:
+    def outputs(self) -> dict[str, Port]:
         """The dtype and shape of each output on this rank, with -1 for dynamic lengths."""
-        return {name: self._plan.specs[tensor] for name, tensor in self._plan.outputs.items()}
+        return {name: self._plan.specs[tensor].port for name, tensor in self._plan.outputs.items()}
 
     def run(
         self, inputs: Mapping[str, Any], *, out: Mapping[str, Any] | None = None
@@ -54,21 +59,18 @@ class Engine:
         out = {} if out is None else out
         for group in self._subgroups.values():
             group.timeout = self._comm.timeout
-        with ExitStack() as selection:
+        with self._one_run, np.errstate(all="ignore"), ExitStack() as selection:
             try:
-                values, from_torch = bind_inputs(plan, inputs)
+                given, from_torch = bind_inputs(plan, inputs)
+                check_out_names(plan, out)
                 kind = device.result_kind(from_torch)
                 selection.enter_context(device.selected(kind))
                 for name, at in plan.inputs.items():
-                    values[at] = device.take(values[at], f"inputs[{name!r}]")
-                specs = self._sized(values)
-                targets = bind_out(plan, out, specs, device.is_gpu)
+                    given[at] = device.take(given[at], f"inputs[{name!r}]")
+                program = self._program()
             except Exception as error:
-                self._release_peers(plan.steps, error)
-                in_call(error, _CALL, plan.rank)
-                raise
-            values.update(plan.constants)
-            self._run_steps(values, specs, targets)
+                self._stop(0, error)
+            values, targets = self._run_stages(program, given, out)
             for tensor, target in targets.items():
                 if values[tensor] is not target:
                     target[...] = values[tensor]
@@ -80,47 +82,52 @@ class Engine:
     def __str__(self) -> str:
         return describe(self._plan)
 
-    def _sized(self, inputs: Mapping[int, Array]) -> Mapping[int, Spec]:
-        """Return every tensor's spec for these inputs, with no dynamic length left."""
-        shapes = [array.shape for array in inputs.values()]
-        last_shapes, specs = self._last_sized
-        if shapes != last_shapes:
-            known = self._plan.specs
-            given = {at: Spec(known[at].dtype, array.shape) for at, array in inputs.items()}
-            specs = infer(self._plan.steps, {**known, **given})
-            self._last_sized = shapes, specs
-        return specs
+    def _program(self) -> Program:
+        """Runs on different streams may overlap, so each stream has buffers of its own."""
+        stream = self._device.stream()
+        if stream not in self._programs:
+            self._programs[stream] = Program(self._plan, self._setting, self._device.arrays)
+        return self._programs[stream]
 
-    def _run_steps(
-        self, values: dict[int, Array], specs: Mapping[int, Spec], targets: Mapping[int, Array]
-    ) -> None:
-        steps = self._plan.steps
-        for index, step in enumerate(steps):
-            # Only the last step may write to the caller's arrays: they may be inputs that a later
-            # step reads, and a later step may fail.
-            direct = targets if step is steps[-1] else {}
+    def _setting(self, step: Node) -> Setting:
+        return Setting(self._device.arrays, self._subgroups.get(step.op.members, self._comm))
+
+    def _run_stages(
+        self, program: Program, given: Mapping[int, Array], out: Mapping[str, Any]
+    ) -> tuple[Values, Mapping[int, Array]]:
+        values = program.begin(given)
+        targets: Mapping[int, Array] = {}
+        for number, stage in enumerate(program.stages):
             try:
-                for at in step.outputs:
-                    dtype, shape = specs[at]
-                    values[at] = (
-                        direct[at] if at in direct else self._device.arrays.empty(shape, dtype)
-                    )
+                actions = program.prepare(number, values)
+                if out and stage is program.stages[-1]:
+                    targets = bind_out(self._plan, out, program.specs, self._device.is_gpu)
+                    program.offer(targets, values)
             except Exception as error:
-                self._release_peers(steps[index:], error)
-                raise
-            members = step.op.members
-            try:
-                step.op.run(
-                    [values[at] for at in step.inputs],
-                    [values[at] for at in step.outputs],
-                    self._subgroups.get(members, self._comm),
-                )
-            except Exception as error:
-                # A collective fails on all its members, so its own group knows already.
-                self._release_peers([s for s in steps[index:] if s.op.members != members], error)
-                if members and isinstance(error, MismatchError | ValueError):
-                    raise self._mismatch(step, specs[step.inputs[0]], error) from None
-                raise
+                self._stop(stage.steps[0].index, error)
+            for step, action in actions:
+                try:
+                    action(values)
+                except Exception as error:
+                    self._stop_in(step, program, values, error)
+        return values, targets
+
+    def _stop(self, index: int, error: Exception) -> NoReturn:
+        """Raise an error that was found before the step at `index`."""
+        self._release_peers(self._plan.steps[index:], error)
+        raise in_call(error, _CALL, self._plan.rank)
+
+    def _stop_in(self, step: Step, program: Program, values: Values, error: Exception) -> NoReturn:
+        node, members = step.node, step.node.op.members
+        if not members or any(values[tensor] is None for tensor in node.outputs):
+            error.add_note(f"It happened in {node}.")
+            self._stop(step.index, error)
+        # A collective fails on all its members, so its own group knows already.
+        later = self._plan.steps[step.index :]
+        self._release_peers([each for each in later if each.op.members != members], error)
+        if isinstance(error, MismatchError | ValueError):
+            raise self._mismatch(node, program.specs[node.inputs[0]], error) from None
+        raise error
 
     def _release_peers(self, abandoned: Sequence[Node], error: Exception) -> None:
         """Fail the next collective of every group that still expects this rank.

@@ -97,7 +97,7 @@ class Layer:
 
     @property
     def num_inputs(self) -> int:
-        return len(self._node.inputs)
+        return max(self._inputs, default=-1) + 1
 
     @property
     def num_outputs(self) -> int:
@@ -105,11 +105,29 @@ class Layer:
 
     def get_input(self, index: int) -> Tensor:
         with named_call("get_input"):
-            return self._tensor(self._node.inputs, index)
+            return self._tensor(self._inputs, index)
+
+    def set_input(self, index: int, tensor: "Tensor | Layer") -> None:
+        """Replace an input, or connect an optional one, which then overrides its attribute."""
+        with named_call("set_input"):
+            graph, node, inputs = self._graph, self._node, self._inputs
+            optional = node.op.optional_inputs
+            if (index := as_int(index, "index")) not in inputs and index not in optional:
+                valid = sorted({*inputs, *optional})
+                raise ValueError(f"index is {index}, but the inputs of {node} are {valid}.")
+            inputs[index] = source = tensor_index(tensor, graph, "tensor")
+            if graph.depends_on(source, self._index):
+                raise ValueError(
+                    f"tensor is {graph.names[source]!r}, which is computed from {node}. A network "
+                    "has no cycles: pass a tensor that does not depend on this layer."
+                )
+        op = replace(node.op, connected=tuple(sorted(inputs.keys() & optional.keys())))
+        tensors = tuple(inputs[at] for at in sorted(inputs))
+        graph.change_node(self._index, replace(node, op=op, inputs=tensors))
 
     def get_output(self, index: int) -> Tensor:
         with named_call("get_output"):
-            return self._tensor(self._node.outputs, index)
+            return self._tensor(dict(enumerate(self._node.outputs)), index)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -133,6 +151,12 @@ class Layer:
     def _node(self) -> Node:
         return self._graph.nodes[self._index]
 
+    @property
+    def _inputs(self) -> dict[int, int]:
+        """The connected tensors, by TensorRT's index."""
+        inputs, connected = self._node.inputs, self._node.op.connected
+        return dict(zip((*range(len(inputs) - len(connected)), *connected), inputs, strict=True))
+
     def _check_has(self, name: str) -> None:
         op = self._node.op
         if name not in op.attributes:
@@ -141,11 +165,9 @@ class Layer:
                 f"{', '.join(['name', *op.attributes])}. Its tensor is layer.get_output(0)."
             )
 
-    def _tensor(self, tensors: tuple[int, ...], index: int) -> Tensor:
-        if not 0 <= as_int(index, "index") < len(tensors):
-            raise ValueError(
-                f"index is {index}, but {self._node} has {len(tensors)}. Count from 0."
-            )
+    def _tensor(self, tensors: dict[int, int], index: int) -> Tensor:
+        if as_int(index, "index") not in tensors:
+            raise ValueError(f"index is {index}, but {self._node} has only {list(tensors)}.")
         return Tensor(self._graph, tensors[index])
 
 

@@ -1,7 +1,7 @@
 """One rank's plan: immutable data that pure functions make from a graph."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from distops.arrays import Array
 from distops.network.graph import Graph, Node
@@ -22,6 +22,8 @@ class Plan:
     steps: tuple[Node, ...]
     names: tuple[str, ...]
     specs: Mapping[int, Spec]
+    # Tensors that are given one number take turns in one buffer. The rest have one each.
+    buffers: Mapping[int, int] = field(default_factory=dict)
 
 
 def make_plan(graph: Graph, rank: int, size: int) -> Plan:
@@ -34,7 +36,7 @@ def place(graph: Graph, rank: int, size: int) -> Plan:
     if not graph.outputs:
         raise ValueError("the network has no outputs. Call mark_output before build.")
     steps = []
-    for node in graph.nodes:
+    for node in graph.in_order():
         with node.cited():
             steps.append(replace(node, op=node.op.placed(rank, size)))
     return Plan(
@@ -66,8 +68,9 @@ def hoist_constants(plan: Plan) -> Plan:
 
 
 def own_outputs(plan: Plan) -> Plan:
-    """Return a plan whose outputs share memory with no input, constant or other output."""
-    taken = {*plan.inputs.values(), *plan.constants}
+    """Return a plan whose outputs share memory with no other tensor."""
+    views = (step.outputs[0] for step in plan.steps if step.op.is_view)
+    taken = {*plan.inputs.values(), *plan.constants, *views}
     outputs, specs = dict(plan.outputs), dict(plan.specs)
     steps, names = list(plan.steps), list(plan.names)
     for name, tensor in plan.outputs.items():

@@ -2,49 +2,105 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
-from distops.arrays import Array
-from distops.comm.communicator import Communicator
 from distops.network.spec import Spec
 
+T = TypeVar("T")
 Group = tuple[int, ...]
 Converter = Callable[[Any, str], Any]  # takes a user's value and the argument's name
+
+# Takes the input arrays and then the output arrays, and fills those. Inputs are aligned and native,
+# with any strides. Outputs are contiguous and apart from them. NumPy's warnings are off.
+# A view's kernel takes the inputs alone and returns its result.
+Kernel = Callable[..., Any]
+
+
+class Setting(NamedTuple):
+    """Where a kernel runs."""
+
+    arrays: Any  # numpy or cupy
+    comm: Any = None  # the Communicator of the op's members
 
 
 @dataclass(frozen=True, eq=False)
 class Op(ABC):
-    """A layer's settings, apart from what it is connected to."""
+    """A layer's settings, apart from what it is connected to.
+
+    Its inputs are those that it was added with, and then those of `optional_inputs` whose indices
+    are in `connected`, which is sorted.
+    """
 
     kind: ClassVar[str]
-    output_count: ClassVar[int] = 1
     attributes: ClassVar[Mapping[str, Converter]] = {}  # the fields that users may set later
+    optional_inputs: ClassVar[Mapping[int, str]] = {}  # their names, by set_input's index
+
+    connected: tuple[int, ...] = field(default=(), kw_only=True)
 
     @classmethod
     def with_attributes(cls, **values: Any) -> Self:
         """Return the op for a user's values, which are checked as when they are set later."""
         return cls(**{name: cls.attributes[name](value, name) for name, value in values.items()})
 
-    def placed(self, rank: int, size: int) -> "Op":
-        """Return what `rank` of a communicator of `size` ranks does for this layer."""
-        return self
+    @property
+    def output_count(self) -> int:
+        return 1
 
     @property
     def members(self) -> Group:
         """The ranks that must run this op together once it is placed. None for a local op."""
         return ()
 
+    @property
+    def is_local(self) -> bool:
+        """Whether its outputs follow from this rank's inputs alone."""
+        return True
+
+    @property
+    def is_view(self) -> bool:
+        """Whether its only output may share the memory of its first input."""
+        return False
+
+    @property
+    def reads_only_shapes(self) -> bool:
+        """Whether `infer` gives its values, whatever the inputs hold."""
+        return False
+
+    def placed(self, rank: int, size: int) -> "Op":
+        """Return what `rank` of a communicator of `size` ranks does for this layer."""
+        return self
+
+    def optional(self, inputs: Sequence[T]) -> dict[str, T]:
+        """Return the optional inputs among `inputs`, by name."""
+        names = (self.optional_inputs[index] for index in self.connected)
+        return dict(zip(names, inputs[len(inputs) - len(self.connected) :], strict=True))
+
+    def value_inputs(self, count: int) -> Sequence[int]:
+        """Return the positions of the inputs whose values `infer` and `prepare` read."""
+        return range(count - len(self.connected), count)
+
+    def moved_inputs(self, count: int) -> Sequence[int]:
+        """Return the positions of the inputs whose elements it only rearranges, if that is all.
+
+        Values then pass through it though some are unknown, like the lengths of a dynamic shape.
+        """
+        return ()
+
     @abstractmethod
     def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
-        """Return the outputs' specs, or raise ValueError or TypeError.
+        """Return the outputs' dtypes and shapes, or raise ValueError or TypeError.
 
-        Called as the layer is added, at build, and with the real shapes before a run.
+        Called as the layer is added and at build, when lengths and values may be unknown, and
+        before `prepare`.
         """
 
     @abstractmethod
-    def run(self, inputs: Sequence[Array], outputs: Sequence[Array], comm: Communicator) -> None:
-        """Fill `outputs`, which may be strided or overlap `inputs`. `comm` is of `members`."""
+    def prepare(self, setting: Setting, *inputs: Spec) -> Kernel:
+        """Return the kernel for inputs whose shapes are known, as are those of `value_inputs`.
+
+        It is called again only when they change, so all deciding belongs here.
+        """
 
     def __str__(self) -> str:
         return self.kind

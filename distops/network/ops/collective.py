@@ -1,16 +1,15 @@
 """The dist_collective layer."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
-from distops.arrays import Array, Shape, as_int, module_of
-from distops.comm.communicator import Communicator
+from distops.arrays import Array, Shape, as_int
 from distops.dtypes import check_reducible
 from distops.enums import CollectiveOperation as Collective
 from distops.enums import ReduceOperation, as_member, as_reduction
 from distops.kernels.shapes import DYNAMIC
-from distops.network.ops.base import Converter, Group, Op
+from distops.network.ops.base import Converter, Group, Kernel, Op, Setting
 from distops.network.ops.copy import Copy
 from distops.network.spec import Spec, as_ints
 
@@ -51,6 +50,10 @@ class DistCollective(Op):
     def members(self) -> Group:
         return self.groups
 
+    @property
+    def is_local(self) -> bool:
+        return False
+
     def placed(self, rank: int, size: int) -> Op:
         members = self.groups or tuple(range(size))
         known = f"the communicator has size {size}. Use ranks from 0 to {size - 1}."
@@ -68,7 +71,7 @@ class DistCollective(Op):
         return replace(self, groups=members, num_ranks=len(members), is_placed=True)
 
     def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
-        ((dtype, shape),) = inputs
+        dtype, shape = inputs[0].port
         if self.num_ranks is not None and self.num_ranks < 1:
             raise ValueError(f"num_ranks is {self.num_ranks}. Set it to the group's size.")
         if self.operation in _REDUCING:
@@ -77,30 +80,36 @@ class DistCollective(Op):
             self._check_divides(shape)
         return (Spec(dtype, self._output_shape(shape)),)
 
-    def run(self, inputs: Sequence[Array], outputs: Sequence[Array], comm: Communicator) -> None:
+    def prepare(self, setting: Setting, *inputs: Spec) -> Kernel:
         # Every call gets `out`, and the gathers stack, so that the communicator's own agreement
         # catches dynamic lengths that differ between the ranks.
-        (x,), (out,) = inputs, outputs
+        comm, op = setting.comm, self.reduce_op
         root = 0 if self.root is None else self.groups.index(self.root)
-        match self.operation:
-            case Collective.ALL_REDUCE:
-                comm.allreduce(x, self.reduce_op, out=out)
-            case Collective.ALL_GATHER:
-                comm.allgather(x, stack=True, out=out.reshape(comm.size, *x.shape))
-            case Collective.BROADCAST:
-                comm.broadcast(x, root=root, out=out)
-            case Collective.REDUCE:
-                comm.reduce(x, self.reduce_op, root=root, out=out)
-            case Collective.REDUCE_SCATTER:
-                comm.reduce_scatter(x, self.reduce_op, out=out)
-            case Collective.ALL_TO_ALL:
-                comm.alltoall(x, out=out)
-            case Collective.GATHER:
-                comm.gather(x, root=root, stack=True, out=out.reshape(comm.size, *x.shape))
-            case Collective.SCATTER:
-                comm.scatter(x, root=root, out=out)
-        if self.operation in (Collective.REDUCE, Collective.GATHER) and comm.rank != root:
-            out[...] = module_of(out).zeros((), out.dtype)
+        stacked = (comm.size, *inputs[0].shape)
+        kernels: dict[Collective, Kernel] = {
+            Collective.ALL_REDUCE: lambda x, out: comm.allreduce(x, op, out=out),
+            Collective.ALL_GATHER: lambda x, out: comm.allgather(
+                x, stack=True, out=out.reshape(stacked)
+            ),
+            Collective.BROADCAST: lambda x, out: comm.broadcast(x, root=root, out=out),
+            Collective.REDUCE: lambda x, out: comm.reduce(x, op, root=root, out=out),
+            Collective.REDUCE_SCATTER: lambda x, out: comm.reduce_scatter(x, op, out=out),
+            Collective.ALL_TO_ALL: lambda x, out: comm.alltoall(x, out=out),
+            Collective.GATHER: lambda x, out: comm.gather(
+                x, root=root, stack=True, out=out.reshape(stacked)
+            ),
+            Collective.SCATTER: lambda x, out: comm.scatter(x, root=root, out=out),
+        }
+        kernel = kernels[self.operation]
+        if comm.rank == root or self.operation not in (Collective.REDUCE, Collective.GATHER):
+            return kernel
+        zero = setting.arrays.zeros((), inputs[0].dtype)
+
+        def give_zeros(x: Array, out: Array) -> None:
+            kernel(x, out)
+            out[...] = zero
+
+        return give_zeros
 
     def __str__(self) -> str:
         words = [self.operation.name]

@@ -1,23 +1,23 @@
 """The constant layer."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, cast
+from functools import partial
+from typing import Any, ClassVar
 
-from distops.arrays import Array, Shape, as_array, on_gpu
-from distops.comm.communicator import Communicator
+from distops.arrays import Array, Shape, as_array, on_host
 from distops.dtypes import native
 from distops.kernels.shapes import DYNAMIC
-from distops.network.ops.base import Converter, Op
+from distops.network.ops.base import Converter, Kernel, Op, Setting
+from distops.network.ops.copy import copy_into
 from distops.network.spec import Spec, as_shape
 
 
 def as_weights(value: Any, argument: str = "weights") -> Array:
     """Return a read-only copy, which every engine of the network can share."""
     array, _ = as_array(value, argument)
-    host: Array = cast(Any, array).get() if on_gpu(array) else array
-    weights = host.astype(native(array.dtype), order="C")
+    weights = on_host(array).astype(native(array.dtype), order="C")
     weights.flags.writeable = False
     return weights
 
@@ -46,5 +46,5 @@ class Constant(Op):
             )
         return (Spec(self.weights.dtype, self.shape),)
 
-    def run(self, inputs: Sequence[Array], outputs: Sequence[Array], comm: Communicator) -> None:
-        outputs[0][...] = self.value
+    def prepare(self, setting: Setting, *inputs: Spec) -> Kernel:
+        return partial(copy_into, setting.arrays.asarray(self.value))

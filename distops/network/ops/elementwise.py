@@ -1,16 +1,14 @@
 """The elementwise layer."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import ClassVar
 
-from distops.arrays import Array
-from distops.comm.communicator import Communicator
 from distops.enums import ElementWiseOperation, as_member
 from distops.kernels.elementwise import elementwise, result_dtype
 from distops.kernels.shapes import broadcast
-from distops.network.ops.base import Converter, Op
+from distops.network.ops.base import Converter, Kernel, Op, Setting
 from distops.network.spec import Spec
 
 
@@ -31,9 +29,9 @@ class ElementWise(Op):
             )
         return (Spec(dtype, shape),)
 
-    def run(self, inputs: Sequence[Array], outputs: Sequence[Array], comm: Communicator) -> None:
-        (a, b), (out,) = inputs, outputs
-        elementwise(a, b, self.op, out=out)
+    def prepare(self, setting: Setting, *inputs: Spec) -> Kernel:
+        op = self.op
+        return lambda a, b, out: elementwise(a, b, op, out=out)
 
     def __str__(self) -> str:
         return f"elementwise {self.op.name}"

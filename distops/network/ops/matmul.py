@@ -1,15 +1,13 @@
 """The matrix_multiply layer."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import ClassVar
 
-from distops.arrays import Array
-from distops.comm.communicator import Communicator
 from distops.enums import MatrixOperation, as_member
 from distops.kernels.matmul import matrix_multiply, product_dtype, product_shape
-from distops.network.ops.base import Converter, Op
+from distops.network.ops.base import Converter, Kernel, Op, Setting
 from distops.network.spec import Spec
 
 _NAMES = ("input0", "input1")
@@ -30,9 +28,9 @@ class MatrixMultiply(Op):
         shape = product_shape(a.shape, self.op0, b.shape, self.op1, _NAMES)
         return (Spec(product_dtype(a.dtype, b.dtype, _NAMES), shape),)
 
-    def run(self, inputs: Sequence[Array], outputs: Sequence[Array], comm: Communicator) -> None:
-        (a, b), (out,) = inputs, outputs
-        matrix_multiply(a, b, self.op0, self.op1, out=out)
+    def prepare(self, setting: Setting, *inputs: Spec) -> Kernel:
+        op0, op1 = self.op0, self.op1
+        return lambda a, b, out: matrix_multiply(a, b, op0, op1, out=out)
 
     def __str__(self) -> str:
         return f"matrix_multiply {self.op0.name} {self.op1.name}"

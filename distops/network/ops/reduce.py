@@ -1,31 +1,16 @@
 """The reduce layer."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
-import numpy as np
-
-from distops.arrays import Array, as_flag, as_int
-from distops.comm.communicator import Communicator
+from distops.arrays import as_flag
 from distops.dtypes import check_reducible
 from distops.enums import ReduceOperation, as_reduction
-from distops.kernels.reduce import as_axes, reduce, reduced_shape
-from distops.network.ops.base import Converter, Op
-from distops.network.spec import Spec, as_ints
-
-Axes = int | tuple[int, ...]  # an integer is a bitmask
-
-
-def _as_mask_or_tuple(value: Any, argument: str) -> Axes:
-    if np.iterable(value):
-        return as_ints(value, argument)
-    mask = as_int(value, argument)
-    if mask < 0:
-        raise ValueError(
-            f"{argument} is {mask}, but an integer is a bitmask. Pass ({mask},) for that axis."
-        )
-    return mask
+from distops.kernels.reduce import reduce, reduced_shape
+from distops.network.ops.axes import Axes, as_axis_tuple, as_mask_or_tuple
+from distops.network.ops.base import Converter, Kernel, Op, Setting
+from distops.network.spec import Spec
 
 
 @dataclass(frozen=True)
@@ -37,30 +22,21 @@ class Reduce(Op):
     kind = "reduce"
     attributes: ClassVar[Mapping[str, Converter]] = {
         "op": as_reduction,
-        "axes": _as_mask_or_tuple,
+        "axes": as_mask_or_tuple,
         "keep_dims": as_flag,
     }
 
     def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
-        ((dtype, shape),) = inputs
+        dtype, shape = inputs[0].port
         check_reducible(dtype, self.op, "input")
-        return (Spec(dtype, reduced_shape(shape, self._axes(len(shape)), self.keep_dims)),)
+        return (
+            Spec(dtype, reduced_shape(shape, as_axis_tuple(self.axes, len(shape)), self.keep_dims)),
+        )
 
-    def run(self, inputs: Sequence[Array], outputs: Sequence[Array], comm: Communicator) -> None:
-        (x,), (out,) = inputs, outputs
-        reduce(x, self.op, self._axes(x.ndim), keepdims=self.keep_dims, out=out)
+    def prepare(self, setting: Setting, *inputs: Spec) -> Kernel:
+        op, axes, keep = self.op, as_axis_tuple(self.axes, len(inputs[0].shape)), self.keep_dims
+        return lambda x, out: reduce(x, op, axes, keepdims=keep, out=out)
 
     def __str__(self) -> str:
         axes = bin(self.axes) if isinstance(self.axes, int) else self.axes
         return f"reduce {self.op.name} axes={axes}" + " keep_dims" * self.keep_dims
-
-    def _axes(self, ndim: int) -> tuple[int, ...]:
-        if isinstance(self.axes, tuple):
-            return as_axes(self.axes, ndim, "axes")
-        if self.axes >> ndim:
-            raise ValueError(
-                f"axes is the bitmask {self.axes:#b}, which names axis "
-                f"{self.axes.bit_length() - 1}, but the input has {ndim} dimensions. Pass "
-                "1 << axis, or a tuple of axes."
-            )
-        return tuple(axis for axis in range(ndim) if self.axes >> axis & 1)

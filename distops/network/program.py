@@ -1,0 +1,166 @@
+"""A plan made ready for the shapes of the latest run: kernels, and the buffers that they fill.
+
+Only the steps whose inputs have changed in shape are prepared again. A step that takes a shape
+from data cannot be prepared until that data exists, so it begins a new stage.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from operator import itemgetter
+from typing import Any
+
+from distops.arrays import Array, is_plain, may_overlap, on_host
+from distops.network.evaluate import infer_with_values
+from distops.network.graph import Node
+from distops.network.ops.base import Kernel, Setting
+from distops.network.plan import Plan
+from distops.network.spec import Spec
+
+Values = list[Any]  # the arrays, by tensor
+Action = Callable[[Values], Any]
+
+
+@dataclass(eq=False)
+class Step:
+    index: int
+    node: Node
+    setting: Setting
+    probes: list[int]  # the positions of the inputs whose values must be read from their arrays
+    prepared_for: list[Spec] | None = None
+    action: Action | None = None  # None where the outputs are known without running it
+
+
+@dataclass(eq=False)
+class Stage:
+    steps: list[Step] = field(default_factory=list)
+    actions: list[tuple[Step, Action]] = field(default_factory=list)
+    probed: dict[int, Spec] = field(default_factory=dict)  # by position in the first step
+    is_stale: bool = True
+
+
+class Program:
+    def __init__(self, plan: Plan, setting_of: Callable[[Node], Setting], arrays: Any) -> None:
+        self._plan, self._arrays = plan, arrays
+        self.specs = dict(plan.specs)
+        self.stages = list(_stages(plan, setting_of))
+        self._results = set(plan.outputs.values())
+        self._buffers: dict[object, Array] = {}
+        self._kept: Values = [plan.constants.get(tensor) for tensor in range(len(plan.names))]
+
+    def begin(self, inputs: Mapping[int, Array]) -> Values:
+        values = self._kept.copy()
+        for tensor, array in inputs.items():
+            values[tensor] = array
+            if array.shape != self.specs[tensor].shape:
+                self.specs[tensor] = Spec(self.specs[tensor].dtype, array.shape)
+                self._expire(0)
+        return values
+
+    def prepare(self, number: int, values: Values) -> list[tuple[Step, Action]]:
+        """Return what a stage must do in this run. The stages before it have run."""
+        stage = self.stages[number]
+        first = stage.steps[0]
+        probed = {at: Spec.holding(on_host(values[first.node.inputs[at]])) for at in first.probes}
+        if probed != stage.probed:
+            stage.probed = probed
+            self._expire(number)
+        if stage.is_stale:
+            specs = self.specs
+            for step in stage.steps:
+                inputs = [specs[tensor] for tensor in step.node.inputs]
+                for at in step.probes:
+                    inputs[at] = probed[at]
+                if inputs != step.prepared_for:
+                    step.prepared_for = None
+                    with step.node.cited():
+                        step.action = self._action(step, inputs, values)
+                    step.prepared_for = inputs
+            stage.actions = [(step, step.action) for step in stage.steps if step.action]
+            stage.is_stale = False
+        return stage.actions
+
+    def offer(self, targets: Mapping[int, Array], values: Values) -> None:
+        """Let the last step write straight to the caller's arrays, where that is safe.
+
+        No other step may: they may be inputs that a later step reads, and a later step may fail.
+        """
+        given = [values[tensor] for tensor in self._plan.inputs.values()]
+        for tensor in self._plan.steps[-1].outputs:
+            if (target := targets.get(tensor)) is None or not is_plain(target):
+                continue
+            if not any(may_overlap(target, array) for array in given):
+                values[tensor] = target
+
+    def _expire(self, first: int) -> None:
+        for stage in self.stages[first:]:
+            stage.is_stale = True
+
+    def _action(self, step: Step, inputs: list[Spec], values: Values) -> Action | None:
+        node = step.node
+        outputs = dict(zip(node.outputs, infer_with_values(node.op, inputs), strict=True))
+        self.specs.update(outputs)
+        fresh = {tensor: spec for tensor, spec in outputs.items() if tensor in self._results}
+        if not fresh and all(spec.is_known for spec in outputs.values()):
+            for tensor, spec in outputs.items():
+                values[tensor] = self._kept[tensor] = self._arrays.asarray(spec.array())
+            return None
+        kernel = node.op.prepare(step.setting, *inputs)
+        if node.op.is_view:
+            return _viewing(kernel, node.inputs, node.outputs[0])
+        for tensor, spec in outputs.items():
+            if tensor not in fresh:
+                values[tensor] = self._kept[tensor] = self._room(tensor, spec)
+        action = _calling(kernel, (*node.inputs, *node.outputs))
+        return _allocating(action, fresh, self._arrays.empty) if fresh else action
+
+    def _room(self, tensor: int, spec: Spec) -> Array:
+        key = self._plan.buffers.get(tensor, (tensor,))
+        buffer = self._buffers.get(key)
+        if buffer is None or buffer.size < spec.nbytes:
+            # Tensors that were placed earlier keep the old one. Growing by half bounds that waste.
+            size = max(spec.nbytes, 0 if buffer is None else buffer.size * 3 // 2)
+            buffer = self._buffers[key] = self._arrays.empty(size, "uint8")
+        return buffer[: spec.nbytes].view(spec.dtype).reshape(spec.shape)
+
+
+def _stages(plan: Plan, setting_of: Callable[[Node], Setting]) -> Iterator[Stage]:
+    # Those whose values `infer` gives once the inputs' shapes are known.
+    inferred = {tensor for tensor in plan.constants if plan.specs[tensor].is_known}
+    stage = Stage()
+    for index, node in enumerate(plan.steps):
+        op, inputs = node.op, node.inputs
+        probes = [at for at in op.value_inputs(len(inputs)) if inputs[at] not in inferred]
+        if probes and stage.steps:
+            yield stage
+            stage = Stage()
+        stage.steps.append(Step(index, node, setting_of(node), probes))
+        is_small = all(plan.specs[tensor].is_small for tensor in node.outputs)
+        if op.reads_only_shapes or (op.is_local and is_small and inferred.issuperset(inputs)):
+            inferred.update(node.outputs)
+    yield stage
+
+
+def _calling(kernel: Kernel, tensors: tuple[int, ...]) -> Action:
+    if len(tensors) == 1:  # for which itemgetter gives no tuple
+        return lambda values: kernel(values[tensors[0]])
+    fetch = itemgetter(*tensors)
+    return lambda values: kernel(*fetch(values))
+
+
+def _viewing(kernel: Kernel, inputs: tuple[int, ...], output: int) -> Action:
+    view = _calling(kernel, inputs)
+
+    def store(values: Values) -> None:
+        values[output] = view(values)
+
+    return store
+
+
+def _allocating(action: Action, fresh: Mapping[int, Spec], empty: Callable[..., Array]) -> Action:
+    def allocate_and_act(values: Values) -> None:
+        for tensor, spec in fresh.items():
+            if values[tensor] is None:
+                values[tensor] = empty(spec.shape, spec.dtype)
+        action(values)
+
+    return allocate_and_act
