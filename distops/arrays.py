@@ -139,6 +139,14 @@ def as_int(value: Any, argument: str) -> int:
     return operator.index(value)
 
 
+def as_float(value: Any, argument: str) -> float:
+    if isinstance(value, bool | np.bool_) or not hasattr(value, "__float__") or np.ndim(value):
+        raise TypeError(f"{argument} is {value!r}, but it must be a real number.")
+    if value != value:
+        raise ValueError(f"{argument} is NaN. Pass a number.")
+    return float(value)
+
+
 def as_flag(value: Any, argument: str) -> bool:
     if not isinstance(value, int | np.bool_):
         raise TypeError(f"{argument} is {value!r}, but it must be True or False.")

@@ -33,6 +33,9 @@ class Op(ABC):
     """
 
     kind: ClassVar[str]
+    # Whether an element of the output follows from the matching elements of the broadcast inputs
+    # alone, with the same bits wherever they lie.
+    is_pointwise: ClassVar[bool] = False
     attributes: ClassVar[Mapping[str, Converter]] = {}  # the fields that users may set later
     optional_inputs: ClassVar[Mapping[int, str]] = {}  # their names, by set_input's index
 

@@ -17,6 +17,7 @@ class ElementWise(Op):
     op: ElementWiseOperation
 
     kind = "elementwise"
+    is_pointwise = True
     attributes: ClassVar[Mapping[str, Converter]] = {"op": partial(as_member, ElementWiseOperation)}
 
     def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
