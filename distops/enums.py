@@ -128,6 +128,31 @@ class ActivationType(IntEnum):
     GELU_TANH = kGELU_TANH = 13
 
 
+class TopKOperation(IntEnum):
+    """Whether the largest or the smallest elements are sought."""
+
+    MAX = kMAX = 0
+    MIN = kMIN = 1
+
+
+class SampleMode(IntEnum):
+    """What a slice reads outside its input."""
+
+    STRICT_BOUNDS = kSTRICT_BOUNDS = 0
+    WRAP = kWRAP = 1
+    CLAMP = kCLAMP = 2
+    FILL = kFILL = 3
+    REFLECT = kREFLECT = 4
+
+
+class GatherMode(IntEnum):
+    """Whether an index picks a slice along an axis, an element, or a slice by its coordinates."""
+
+    DEFAULT = kDEFAULT = 0
+    ELEMENT = kELEMENT = 1
+    ND = kND = 2
+
+
 Member = TypeVar("Member", bound=IntEnum)
 
 

@@ -9,22 +9,40 @@ from distops.comm.communicator import Communicator
 from distops.comm.world import solo
 from distops.dtypes import as_dtype
 from distops.enums import (
+    ActivationType,
     CollectiveOperation,
+    DataType,
     ElementWiseOperation,
+    GatherMode,
     MatrixOperation,
     ReduceOperation,
+    TopKOperation,
+    UnaryOperation,
 )
 from distops.network.deadlock import check_exchanges, exchanges
 from distops.network.device import as_device
 from distops.network.engine import Engine
 from distops.network.graph import Graph, as_name
 from distops.network.handles import Layer, Tensor, named_call, tensor_index
+from distops.network.ops.activation import Activation
 from distops.network.ops.base import Op
+from distops.network.ops.cast import Cast
 from distops.network.ops.collective import DistCollective
+from distops.network.ops.concatenation import Concatenation, check_joinable
 from distops.network.ops.constant import Constant
 from distops.network.ops.elementwise import ElementWise
+from distops.network.ops.gather import Gather
+from distops.network.ops.integers import check_integers
 from distops.network.ops.matmul import MatrixMultiply
+from distops.network.ops.normalization import Normalization
 from distops.network.ops.reduce import Reduce
+from distops.network.ops.select import Select
+from distops.network.ops.shape import ShapeOf
+from distops.network.ops.shuffle import Shuffle
+from distops.network.ops.slice import Slice
+from distops.network.ops.softmax import Softmax
+from distops.network.ops.topk import TopK
+from distops.network.ops.unary import Unary
 from distops.network.plan import by_name, make_plan
 from distops.network.spec import Spec, as_shape
 
@@ -84,6 +102,120 @@ class Network:
         with named_call("add_matrix_multiply"):
             op = MatrixMultiply.with_attributes(op0=op0, op1=op1)
             return self._add(op, input0=input0, input1=input1)
+
+    def add_unary(self, input: Tensor | Layer, op: UnaryOperation | str) -> Layer:
+        """Add a function of each element."""
+        with named_call("add_unary"):
+            return self._add(Unary.with_attributes(op=op), input=input)
+
+    def add_activation(self, input: Tensor | Layer, type: ActivationType | str) -> Layer:
+        """Add an activation function. Some read the layer's `alpha` and `beta`."""
+        with named_call("add_activation"):
+            return self._add(Activation.with_attributes(type=type), input=input)
+
+    def add_softmax(self, input: Tensor | Layer) -> Layer:
+        """Add a softmax along `layer.axes`: at first the third axis from the end, or else 0."""
+        with named_call("add_softmax"):
+            return self._add(Softmax(), input=input)
+
+    def add_normalization(
+        self,
+        input: Tensor | Layer,
+        scale: Tensor | Layer,
+        bias: Tensor | Layer,
+        axesMask: int | Iterable[int],
+    ) -> Layer:
+        """Add a normalization over `axesMask`. With groups, each has one scale and bias."""
+        with named_call("add_normalization"):
+            op = Normalization.with_attributes(axes=axesMask)
+            return self._add_unfinished(op, input=input, scale=scale, bias=bias)
+
+    def add_normalization_v2(
+        self,
+        input: Tensor | Layer,
+        scale: Tensor | Layer,
+        bias: Tensor | Layer,
+        axesMask: int | Iterable[int],
+    ) -> Layer:
+        """`add_normalization` with a scale and bias for each channel, even with groups."""
+        with named_call("add_normalization_v2"):
+            op = replace(Normalization.with_attributes(axes=axesMask), is_v2=True)
+            return self._add_unfinished(op, input=input, scale=scale, bias=bias)
+
+    def add_shuffle(self, input: Tensor | Layer) -> Layer:
+        """Add the layer's `first_transpose`, `reshape_dims` and `second_transpose`, once set."""
+        with named_call("add_shuffle"):
+            return self._add(Shuffle(), input=input)
+
+    def add_slice(
+        self,
+        input: Tensor | Layer,
+        start: Iterable[int],
+        shape: Iterable[int],
+        stride: Iterable[int],
+    ) -> Layer:
+        """Add a tensor of `shape` whose element i is input[start + i * stride]."""
+        with named_call("add_slice"):
+            op = Slice.with_attributes(start=start, shape=shape, stride=stride)
+            return self._add_unfinished(op, input=input)
+
+    def add_concatenation(self, inputs: Iterable[Tensor | Layer]) -> Layer:
+        """Join tensors along `layer.axis`: at first the third axis from the end, or else 0."""
+        with named_call("add_concatenation"):
+            if not isinstance(inputs, Iterable):
+                raise TypeError(f"inputs is {inputs!r}, but it must be a list of tensors.")
+            operands = {f"inputs[{at}]": tensor for at, tensor in enumerate(inputs)}
+            if not operands:
+                raise ValueError("inputs is empty. Pass at least one tensor.")
+            specs = [self._spec(tensor, name) for name, tensor in operands.items()]
+            check_joinable(specs)
+            return self._add_unfinished(Concatenation(_default_axis(specs[0])), **operands)
+
+    def add_gather(self, input: Tensor | Layer, indices: Tensor | Layer, axis: int) -> Layer:
+        """Add the slices of `input` at `indices` along `axis`. An index out of range gives 0."""
+        with named_call("add_gather"):
+            return self._add(Gather.with_attributes(axis=axis), input=input, indices=indices)
+
+    def add_gather_v2(
+        self, input: Tensor | Layer, indices: Tensor | Layer, mode: GatherMode | str
+    ) -> Layer:
+        """Add a gather of slices, elements or coordinates. `layer.axis` is at first 0."""
+        with named_call("add_gather_v2"):
+            op = Gather.with_attributes(mode=mode)
+            check_integers(self._spec(indices, "indices"), "indices")
+            return self._add_unfinished(op, input=input, indices=indices)
+
+    def add_select(
+        self, condition: Tensor | Layer, then_input: Tensor | Layer, else_input: Tensor | Layer
+    ) -> Layer:
+        """Add `numpy.where`, for a bool condition and two tensors of one dtype."""
+        with named_call("add_select"):
+            return self._add(
+                Select(), condition=condition, then_input=then_input, else_input=else_input
+            )
+
+    def add_topk(
+        self,
+        input: Tensor | Layer,
+        op: TopKOperation | str,
+        k: int,
+        axes: int | Iterable[int],
+        indices_type: Any = DataType.INT32,
+    ) -> Layer:
+        """Add the `k` most extreme values along one axis, in order, and their indices."""
+        with named_call("add_topk"):
+            layer = TopK.with_attributes(op=op, k=k, axes=axes, indices_type=indices_type)
+            return self._add(layer, input=input)
+
+    def add_cast(self, input: Tensor | Layer, to_type: Any) -> Layer:
+        """Add a conversion. Floats become integers by truncating and saturating, and NaN is 0."""
+        with named_call("add_cast"):
+            return self._add(Cast.with_attributes(to_type=to_type), input=input)
+
+    def add_shape(self, input: Tensor | Layer) -> Layer:
+        """Add the shape of `input`, as a vector of int64."""
+        with named_call("add_shape"):
+            return self._add(ShapeOf(), input=input)
 
     def add_dist_collective(
         self,
@@ -157,4 +289,18 @@ class Network:
         specs = [spec for spec in map(graph.preview, inputs) if isinstance(spec, Spec)]
         if len(specs) == len(inputs):  # else an earlier layer is at fault, and build will say so
             op.infer(*specs)
+        return self._add_unfinished(op, **operands)
+
+    def _add_unfinished(self, op: Op, **operands: Tensor | Layer) -> Layer:
+        """Add a layer that may suit its inputs only once its attributes are set. Build checks."""
+        graph = self._graph
+        inputs = tuple(tensor_index(value, graph, name) for name, value in operands.items())
         return Layer(graph, graph.add_node(op, inputs, call_site()))
+
+    def _spec(self, tensor: Tensor | Layer, argument: str) -> Spec:
+        return Tensor(self._graph, tensor_index(tensor, self._graph, argument))._spec()
+
+
+def _default_axis(spec: Spec) -> int:
+    """TensorRT's, which is that of the channels in NCHW."""
+    return max(0, len(spec.shape) - 3)

@@ -19,6 +19,7 @@ class Node:
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
     site: str
+    metadata: str = ""
 
     def infer(self, specs: Mapping[int, Spec]) -> dict[int, Spec]:
         """Return the specs of the node's outputs, given those of the tensors before it."""
@@ -35,7 +36,8 @@ class Node:
             raise
 
     def __str__(self) -> str:
-        return f"layer {self.name!r} ({self.op}, added at {self.site})"
+        metadata = f", metadata {self.metadata!r}" if self.metadata else ""
+        return f"layer {self.name!r} ({self.op}, added at {self.site}{metadata})"
 
 
 @dataclass

@@ -96,6 +96,17 @@ class Layer:
         self._graph.nodes[self._index] = replace(self._node, name=as_name(name, "layer.name"))
 
     @property
+    def metadata(self) -> str:
+        """Any text, such as where in a model the layer comes from. Errors quote it."""
+        return self._node.metadata
+
+    @metadata.setter
+    def metadata(self, text: str) -> None:
+        if not isinstance(text, str):
+            raise TypeError(f"layer.metadata is {text!r}, but it must be a string.")
+        self._graph.nodes[self._index] = replace(self._node, metadata=text)
+
+    @property
     def num_inputs(self) -> int:
         return max(self._inputs, default=-1) + 1
 
