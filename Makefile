@@ -21,7 +21,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .venv/.examples .venv/.test .venv/.lint: private PIP += --no-compile
 
 .PHONY: run test test-gpu test-openmpi sanitize lint lint-docker format build clean
-.PHONY: bench bench-gpu faults
+.PHONY: bench bench-gpu faults gpt2 test-gpt2 bench-gpt2
 
 run: build .venv/.examples
 	$(BIN)/distops run -n $(RANKS) launch/train_digits.py
@@ -80,6 +80,15 @@ bench: build
 bench-gpu: $(GPU_SETUP)
 	$(ON_GPU) -m benchmarks.gpu
 
+gpt2: build .venv/.gpt2
+	$(BIN)/distops run -n $(RANKS) launch/gpt2.py "The history of parallel computing begins with"
+
+test-gpt2: build .venv/.gpt2-rival
+	$(BIN)/pytest tests/launch/real_gpt2.py
+
+bench-gpt2: build .venv/.gpt2-rival
+	PYTHONPATH=launch $(BIN)/python -m benchmarks.gpt2
+
 faults: build
 	$(BIN)/python -m benchmarks.faults
 
@@ -95,7 +104,8 @@ clean:
 	$(PIP) 'pip>=25.1'
 	@touch $@
 
-.venv/.build .venv/.examples .venv/.test .venv/.lint: .venv/.%: pyproject.toml .venv/.pip
+.venv/.build .venv/.examples .venv/.test .venv/.lint .venv/.gpt2 .venv/.gpt2-rival: \
+  .venv/.%: pyproject.toml .venv/.pip
 	$(PIP) --group $*
 	@touch $@
 

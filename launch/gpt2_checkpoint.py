@@ -1,0 +1,100 @@
+"""Finding a GPT-2 checkpoint in Hugging Face's format, and reading parts of its weights."""
+
+import json
+from pathlib import Path
+
+import ml_dtypes  # noqa: F401 (lets NumPy read bfloat16 weights)
+import numpy as np
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+from tokenizers import Tokenizer
+
+DEFAULT_MODEL = "openai-community/gpt2"
+FILES = CONFIG, WEIGHTS, TOKENIZER = "config.json", "model.safetensors", "tokenizer.json"
+# Settings that would change the arithmetic, with the values that gpt2_network.py implements.
+ARCHITECTURE = {
+    "model_type": "gpt2",
+    "activation_function": "gelu_new",
+    "scale_attn_weights": True,
+    "scale_attn_by_inverse_layer_idx": False,
+    "tie_word_embeddings": True,
+}
+
+
+def locate(model: str, *, download: bool) -> Path:
+    """Return the folder `model`, or the one that holds the Hugging Face model of that name."""
+    if (folder := Path(model).expanduser()).is_dir():
+        return folder
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(
+            snapshot_download(model, allow_patterns=[*FILES], local_files_only=not download)
+        )
+    except (OSError, ValueError) as error:
+        raise ValueError(
+            f"{model!r} is not a folder, and Hugging Face did not supply it. Name a folder, or a "
+            f"model such as {DEFAULT_MODEL}.\n{error}"
+        ) from None
+
+
+class Checkpoint:
+    """A model's sizes and tokenizer. Its weights stay in their file until `read` asks for some."""
+
+    def __init__(self, folder: Path) -> None:
+        if missing := [name for name in FILES if not (folder / name).is_file()]:
+            raise ValueError(
+                f"{folder} lacks {', '.join(missing)}. A model needs {', '.join(FILES)}, which "
+                "save_pretrained of a model and of its tokenizer write."
+            )
+        self._path = folder / WEIGHTS
+        self._read_config(folder / CONFIG)
+        try:
+            self.tokenizer = Tokenizer.from_file(str(folder / TOKENIZER))
+        except Exception as error:  # tokenizers has no class of its own
+            raise _damaged(folder / TOKENIZER, error) from None
+        try:
+            with safe_open(self._path, "numpy") as file:
+                self._keys = {key.removeprefix("transformer."): key for key in file.offset_keys()}
+        except SafetensorError as error:
+            raise _damaged(self._path, error) from None
+
+    def read(self, name: str, shape: tuple[int, ...], *part: slice) -> NDArray[np.float32]:
+        """Return `part` of a tensor, by default all. `shape` is what the whole should have."""
+        # Opened for each read, since the pages that a read touches stay resident until the close.
+        with safe_open(self._path, "numpy") as file:
+            tensor = file.get_slice(self._keys[name]) if name in self._keys else None
+            if tensor is None or tuple(tensor.get_shape()) != shape:
+                raise ValueError(
+                    f"{self._path} has no {name} of shape {shape}, which {CONFIG} calls for. Take "
+                    "both files from one model."
+                )
+            return np.asarray(tensor[part or slice(None)], np.float32)
+
+    def _read_config(self, path: Path) -> None:
+        try:
+            config = ARCHITECTURE | json.loads(path.read_bytes())
+        except (TypeError, ValueError) as error:
+            raise _damaged(path, error) from None
+        for name, value in ARCHITECTURE.items():
+            if config[name] != value:
+                raise ValueError(
+                    f"{path} has {name} {config[name]!r}, but only {value!r} is implemented. Use a "
+                    f"model like {DEFAULT_MODEL}."
+                )
+        try:
+            self.layers: int = config["n_layer"]
+            self.heads: int = config["n_head"]
+            self.width: int = config["n_embd"]
+            self.positions: int = config["n_positions"]
+            self.vocabulary: int = config["vocab_size"]
+        except KeyError as error:
+            raise _damaged(path, f"it lacks {error}") from None
+        self.head_width = self.width // self.heads
+        self.neurons: int = config.get("n_inner") or 4 * self.width
+        self.epsilon: float = config.get("layer_norm_epsilon", 1e-5)
+        self.end_token: int | None = config.get("eos_token_id")
+
+
+def _damaged(path: Path, cause: object) -> ValueError:
+    return ValueError(f"{path} cannot be read: {cause}. Download or save it again.")
