@@ -31,7 +31,7 @@ test: build .venv/.examples .venv/.test
 	$(BIN)/pytest -n 3
 
 test-gpu: $(GPU_SETUP)
-	DISTOPS_TEST_GPU=1 $(ON_GPU) -m pytest tests/gpu tests/conformance \
+	DISTOPS_TEST_GPU=1 $(ON_GPU) -m pytest tests/gpu tests/network tests/conformance \
 	  --ignore tests/conformance/test_torch.py -m 'gpu and not double_only and not mpi'
 
 test-openmpi: build $(OPENMPI)/.ready

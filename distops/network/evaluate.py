@@ -35,6 +35,8 @@ def infer_with_values(op: Op, inputs: Sequence[Spec]) -> tuple[Spec, ...]:
         has_values = any(inputs[at].data is not None for at in moved)
         if has_values and all(at in moved and inputs[at].is_small for at in open_inputs):
             return _partly_known(op, inputs, moved)
+        if op.is_pointwise and all(spec.data is not None for spec in inputs):
+            return (_pointwise(op, inputs),)
     return tuple(Spec(spec.dtype, spec.shape) for spec in outputs)
 
 
@@ -43,10 +45,24 @@ def _partly_known(op: Op, inputs: Sequence[Spec], moved: Sequence[int]) -> tuple
     arrays = [spec.array() for spec in inputs]
     values = evaluate(op, inputs, arrays)
     for at in moved:
-        spec = inputs[at]
-        arrays[at] = np.full(spec.shape, spec.data is None, spec.dtype)
-        arrays[at].flat[list(spec.unknown)] = 1
+        arrays[at] = _marks(inputs[at]).astype(inputs[at].dtype)
     return tuple(
         Spec.holding(value, tuple(np.flatnonzero(marks).tolist()))
         for value, marks in zip(values, evaluate(op, inputs, arrays), strict=True)
     )
+
+
+def _pointwise(op: Op, inputs: Sequence[Spec]) -> Spec:
+    """An element is known where those of all the inputs are."""
+    (values,) = evaluate(op, inputs, [spec.array() for spec in inputs])
+    marks = np.zeros(values.shape, bool)
+    for spec in inputs:
+        marks |= _marks(spec)
+    return Spec.holding(values, tuple(np.flatnonzero(marks).tolist()))
+
+
+def _marks(spec: Spec) -> Array:
+    """Return which elements are unknown."""
+    marks = np.full(spec.shape, spec.data is None)
+    marks.flat[list(spec.unknown)] = True
+    return marks

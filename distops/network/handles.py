@@ -184,7 +184,12 @@ class Layer:
 
 def tensor_index(value: Any, graph: Graph, argument: str) -> int:
     """Return the number in `graph` of a tensor, or of a layer's only output."""
-    if isinstance(value, Layer) and value.num_outputs == 1:
+    if isinstance(value, Layer):
+        if value.num_outputs != 1:
+            raise TypeError(
+                f"{argument} is {value._node}, which has {value.num_outputs} outputs. Pass one, "
+                "such as layer.get_output(0)."
+            )
         value = value.get_output(0)
     if not isinstance(value, Tensor):
         raise TypeError(

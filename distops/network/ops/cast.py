@@ -1,6 +1,6 @@
 """The cast layer."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -20,9 +20,6 @@ class Cast(Op):
     kind = "cast"
     is_pointwise = True
     attributes: ClassVar[Mapping[str, Converter]] = {"to_type": as_dtype}
-
-    def moved_inputs(self, count: int) -> Sequence[int]:
-        return (0,)  # each element stays in its place, and a mark of 1 stays 1
 
     def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
         dtype, shape = inputs[0].port

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar
 
+import numpy as np
+
 from distops.arrays import Array, Shape, as_axis, as_int
 from distops.enums import GatherMode, as_member
 from distops.kernels.shapes import DYNAMIC, broadcast
@@ -137,12 +139,13 @@ def _grid(xp: Any, lengths: Shape, ndim: int) -> tuple[Any, ...]:
 
 def _checking(xp: Any, length: int, from_end: bool) -> Callable[[Array], tuple[Array, Array]]:
     """Return a function that gives indices that are safe to read, and which of them were not."""
+    last = np.uint64(length - 1)
 
     def check(indices: Array) -> tuple[Array, Array]:
         wide = indices.astype("int64", copy=False)
         if from_end:
             wide = xp.where(indices < 0, wide + length, wide)
         unsigned = wide.view("uint64")  # on which negative ones are too large
-        return xp.minimum(unsigned, length - 1).view("int64"), unsigned >= length
+        return xp.minimum(unsigned, last).view("int64"), unsigned > last
 
     return check

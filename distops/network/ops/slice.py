@@ -44,7 +44,8 @@ class Walk(NamedTuple):
 
     def coordinates(self) -> Array:
         is_huge = max(abs(self.start), abs(self.last), abs(self.stride)) >= 2**62
-        return self.start + self.stride * np.arange(self.size, dtype=object if is_huge else "i8")
+        steps: Array = np.arange(self.size, dtype=object if is_huge else np.int64)
+        return self.start + self.stride * steps
 
 
 @dataclass(frozen=True)
@@ -131,14 +132,12 @@ class Slice(Op):
                 f"shape is {size}, but lengths must be 0 or more. Leave a dynamic axis out of "
                 "layer.axes, or compute the shape and connect it with set_input(2, ...)."
             )
-        if axes is None:
-            axes = range(ndim)
-        elif None in axes:
+        if axes is not None and None in axes:
             return None
-        else:
-            as_axes(axes, ndim, "axes")
+        named = range(ndim) if axes is None else cast(tuple[int, ...], axes)
+        as_axes(tuple(named), ndim, "axes")
         rows = zip(start, size, stride, strict=True)
-        return {axis % ndim: row for axis, row in zip(axes, rows, strict=True)}
+        return {axis % ndim: row for axis, row in zip(named, rows, strict=True)}
 
     def _check_bounds(self, walk: Walk, axis: int, shape: Shape) -> None:
         if walk.is_inside or self.mode is SampleMode.FILL:
@@ -203,9 +202,8 @@ def _folded(walk: Walk, mode: SampleMode) -> Array:
     if mode is SampleMode.WRAP:
         return at % walk.length
     if mode is SampleMode.CLAMP:
-        return at.clip(0, last)
-    folded: Array = last - abs(at % max(2 * last, 1) - last)
-    return folded
+        return cast(Array, at.clip(0, last))
+    return last - abs(at % max(2 * last, 1) - last)
 
 
 def _filling(xp: Any, walks: Sequence[Walk], zero: Array, fill_at: int | None) -> Kernel:

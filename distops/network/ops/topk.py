@@ -121,7 +121,7 @@ def _keying(xp: Any, dtype: DType, largest: bool) -> Callable[[Array], Array]:
     return keys
 
 
-def _by_partition(keys: Array, k: int) -> Array:
+def _by_partition(keys: Array, k: int) -> Any:
     """With its index in its low half, no key ties, so only the first k need sorting."""
     unique = keys.astype("int64", order="C")
     unique <<= 31
