@@ -52,6 +52,8 @@ class Shard:
         tokens = net.add_input("tokens", "int64", (-1,))
         positions = net.add_input("positions", "int64", (-1,))
         mask = net.add_input("mask", "float32", (-1, -1))
+        new = net.add_shape(tokens)
+        old = net.add_elementwise(self._cut(net.add_shape(mask), 0, 1, 1), new, "sub")
 
         # add_constant copies, so the largest tensor goes first, while memory holds nothing else.
         # A word is a column, like the outputs of all other weights: BLAS reads that way faster.
@@ -60,12 +62,12 @@ class Shard:
         x = self._embed(tokens, positions, words)
         new_cache = []
         for layer in range(model.layers):
-            attended, keys_and_values = self._attention(x, layer, mask)
+            attended, keys_and_values = self._attention(x, layer, mask, old, new)
             new_cache.append(keys_and_values)
             x = self._add(x, attended)
             x = self._add(x, self._mlp(x, layer))
 
-        last = net.add_elementwise(net.add_shape(tokens), self._constant([1]), "sub")
+        last = net.add_elementwise(new, self._constant([1]), "sub")
         x = self._normalize(net.add_gather(x, last, 0), "ln_f")
         net.mark_output(self._multiply(x, words), "logits")
         net.mark_output(self._join(new_cache, axis=0), "new_cache")
@@ -79,8 +81,10 @@ class Shard:
         places = self._weights("wpe.weight", (model.positions, model.width))
         return self._add(self._sum_over_ranks(by_token), net.add_gather(places, positions, 0))
 
-    def _attention(self, x: Tensor, layer: int, mask: Tensor) -> tuple[Tensor, Tensor]:
-        """Return what attention adds to `x`, and the keys and values of its tokens."""
+    def _attention(
+        self, x: Tensor, layer: int, mask: Tensor, old: Tensor, new: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Return what attention adds to `x`, and its keys and values. `old` is L, `new` is T."""
         net, heads, head_width = self.network, self.heads, self.model.head_width
         old_keys = net.add_input(f"keys.{layer}", "float32", (heads, -1, head_width))
         old_values = net.add_input(f"values.{layer}", "float32", (heads, -1, head_width))
@@ -93,7 +97,6 @@ class Shard:
         ]
         weights = net.add_softmax(self._add(self._join(scores, axis=2), mask))
         weights.axes = 1 << 2
-        old, new = (self._cut(net.add_shape(k), 0, 1, 1) for k in (old_keys, keys))
         mixed = self._add(
             self._multiply(self._cut(weights, 2, 0, old), old_values),
             self._multiply(self._cut(weights, 2, old, new), values),
@@ -147,8 +150,14 @@ class Shard:
         """Slice along one axis, by numbers or by tensors of shape (1,)."""
         layer = self.network.add_slice(x, (0,), (1,), (1,))
         layer.axes = (axis,)
-        for index, value in (1, start), (2, length):
-            layer.set_input(index, self._constant([value]) if isinstance(value, int) else value)
+        if isinstance(start, int):
+            layer.start = (start,)
+        else:
+            layer.set_input(1, start)
+        if isinstance(length, int):
+            layer.shape = (length,)
+        else:
+            layer.set_input(2, length)
         return layer
 
     def _join(self, tensors: list[Tensor], axis: int) -> Tensor:
