@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 from support import gpu
 
-from distops import BackendUnavailable, cuda
+import distops.kernels  # noqa: F401  (sets the threads once, which must not undo a fixture's choice)
+from distops import BackendUnavailable, _core, cuda
 
 MPI_TESTS = Path(__file__).parent / "mpi"
 
@@ -44,6 +45,27 @@ def cupy():
     module = importlib.import_module("cupy")
     with module.cuda.Device(0):
         yield module
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    """Each device that a network can be built for."""
+    if request.param == "cuda":
+        request.getfixturevalue("cupy")
+    return request.param
+
+
+@pytest.fixture
+def use_engine():
+    """A function that selects an instruction set and a number of threads until the test ends."""
+    usual_set, usual_threads = _core.instruction_set(), _core.threads()
+
+    def use(instruction_set, threads):
+        _core.use_instruction_set(instruction_set)
+        _core.set_threads(threads)
+
+    yield use
+    use(usual_set, usual_threads)
 
 
 @pytest.hookimpl(wrapper=True)

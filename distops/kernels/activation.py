@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from distops import _core
 from distops.arrays import Array
 from distops.dtypes import DType
 from distops.enums import ActivationType
-from distops.kernels.floats import Function, for_any_layout, working_dtype
+from distops.kernels.floats import Function, contiguously, widening, working_dtype
 
 _Type = ActivationType
 
@@ -25,6 +26,8 @@ USUAL_PARAMETERS: dict[ActivationType, tuple[float, ...]] = {
     _Type.THRESHOLDED_RELU: (1.0,),
 }
 
+_NATIVE = {_Type.GELU_ERF: _core.gelu_erf, _Type.GELU_TANH: _core.gelu_tanh}
+
 # Below this, either GELU is -0.0 in every dtype. Stopping here spares -inf a product with 0.
 _GELU_FLOOR = -40.0
 
@@ -32,10 +35,13 @@ _GELU_FLOOR = -40.0
 def activation(
     arrays: Any, dtype: DType, kind: ActivationType, parameters: tuple[float, ...]
 ) -> Function:
+    if arrays is np and kind in _NATIVE:
+        return widening(_NATIVE[kind], np, dtype)
     formula = _FORMULAS[kind]
     with np.errstate(over="ignore"):
         numbers = tuple(map(working_dtype(dtype).type, parameters))
-    return for_any_layout(lambda x, out: formula(arrays, x, out, *numbers), arrays, dtype)
+    function = contiguously(lambda x, out: formula(arrays, x, out, *numbers), arrays)
+    return widening(function, arrays, dtype)
 
 
 def _relu(xp: Any, x: Array, out: Array) -> None:
@@ -72,8 +78,9 @@ def _softsign(xp: Any, x: Array, out: Array) -> None:
 
 
 def _softplus(xp: Any, x: Array, out: Array, alpha: float, beta: float) -> None:
-    xp.logaddexp(xp.multiply(x, beta, out=out), 0, out=out)
-    out *= alpha
+    scaled = x * beta
+    is_linear = scaled > 40  # to the last bit of float64, and exp would soon overflow
+    out[...] = xp.where(is_linear, x * (alpha * beta), xp.log1p(xp.exp(scaled)) * alpha)
 
 
 def _clip(xp: Any, x: Array, out: Array, alpha: float, beta: float) -> None:
@@ -96,10 +103,7 @@ def _thresholded_relu(xp: Any, x: Array, out: Array, alpha: float) -> None:
 
 
 def _gelu_erf(xp: Any, x: Array, out: Array) -> None:
-    if xp is np:
-        erfc = np.vectorize(math.erfc, otypes="d")
-    else:
-        from cupyx.scipy.special import erfc
+    from cupyx.scipy.special import erfc
 
     xp.maximum(x, _GELU_FLOOR, out=out)
     out *= erfc(out * -math.sqrt(0.5)) * 0.5

@@ -1,4 +1,4 @@
-"""What the functions of floats share: they compute on contiguous float32 or float64."""
+"""What the functions of floats share: they compute in float32 or float64."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,8 +10,8 @@ from distops.dtypes import DType
 
 FLOATS = ("float16", "bfloat16", "float32", "float64")
 
-# Takes an array and fills another of its shape.
-Function = Callable[[Array, Array], Any]
+# Takes its inputs, and then a contiguous output to fill.
+Function = Callable[..., Any]
 
 
 def check_float(dtype: DType, function: str) -> None:
@@ -26,18 +26,23 @@ def working_dtype(dtype: DType) -> DType:
     return np.dtype(np.float32) if dtype.name in FLOATS[:2] else dtype
 
 
-def for_any_layout(function: Function, arrays: Any, dtype: DType) -> Function:
-    """Adapt a function of contiguous arrays of the working dtype to any strides and to `dtype`.
-
-    NumPy would take the strides itself, but gives some of them to loops that round differently.
-    """
-    working, asarray = working_dtype(dtype), arrays.asarray
+def widening(function: Function, arrays: Any, dtype: DType) -> Function:
+    """Adapt a function of the working dtype to `dtype`, rounding once."""
+    working = working_dtype(dtype)
     if working == dtype:
-        return lambda x, out: function(asarray(x, order="C"), out)
+        return function
 
-    def widened(x: Array, out: Array) -> None:
-        result = arrays.empty(x.shape, working)
-        function(asarray(x, working, order="C"), result)
-        arrays.copyto(out, result, casting="unsafe")
+    def widened(*operands: Array) -> None:
+        *inputs, out = operands
+        result = arrays.empty(out.shape, working)
+        function(*(x.astype(working, "C") for x in inputs), result)
+        out[...] = result
 
     return widened
+
+
+def contiguously(function: Function, arrays: Any) -> Function:
+    """Keep strides from a function of one input: NumPy rounds differently for some of them."""
+    if arrays is not np:
+        return function
+    return lambda x, out: function(np.asarray(x, order="C"), out)

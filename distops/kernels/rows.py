@@ -1,40 +1,83 @@
 """Softmax and normalization, for NumPy and CuPy. A row is the elements that are taken together."""
 
-from collections.abc import Callable
+from functools import partial
+from itertools import dropwhile
+from math import prod
 from typing import Any
 
+import numpy as np
+
+from distops import _core
 from distops.arrays import Array, Shape
 from distops.dtypes import DType
-from distops.kernels.floats import Function, for_any_layout, working_dtype
-
-# Takes the input, the scale, the bias and the output.
-Normalizer = Callable[[Array, Array, Array, Array], Any]
+from distops.kernels.floats import Function, widening
 
 
 def softmax(arrays: Any, dtype: DType, shape: Shape, axis: int) -> Function:
     if 0 in shape:
-        return lambda x, out: None
+        return _nothing
 
-    def compute(x: Array, out: Array) -> None:
+    def on_gpu(x: Array, out: Array) -> None:
         arrays.exp(arrays.subtract(x, x.max(axis, keepdims=True), out=out), out=out)
         out /= out.sum(axis, keepdims=True)
 
-    return for_any_layout(compute, arrays, dtype)
+    on_host = _along(partial(_core.softmax, shape[axis]), shape, (axis,))
+    return widening(on_host if arrays is np else on_gpu, arrays, dtype)
 
 
 def normalization(
     arrays: Any, dtype: DType, shapes: tuple[Shape, ...], axes: Shape, epsilon: float
-) -> Normalizer:
-    """`shapes` are those of the input, and of the scale and bias, which broadcast to it."""
-    if 0 in shapes[0]:
-        return lambda x, scale, bias, out: None
-    working = working_dtype(dtype)
+) -> Function:
+    """`shapes` are those of the input, and of a scale and bias that broadcast to it."""
+    shape, *factors = shapes
+    if 0 in shape:
+        return _nothing
+    width = prod(shape[axis] for axis in axes)
+    native = partial(_core.normalize, width, epsilon)
+    if arrays is np and _are_last(shape, axes) and all(_is_row(f, shape, width) for f in factors):
+        return widening(native, np, dtype)
 
-    def compute(x: Array, scale: Array, bias: Array, out: Array) -> None:
-        wide = x.astype("float64")
+    def on_gpu(x: Array, out: Array) -> None:
+        wide = x.astype("float64")  # as in the core
         wide -= wide.mean(axes, keepdims=True)
         wide /= arrays.sqrt((wide * wide).mean(axes, keepdims=True) + epsilon)
-        result = wide.astype(working) * scale.astype(working) + bias.astype(working)
-        out[...] = result
+        out[...] = wide
 
-    return compute
+    on_host = _along(lambda x, out: native(x, None, None, out), shape, axes)
+    standardize = on_host if arrays is np else on_gpu
+
+    def in_steps(x: Array, scale: Array, bias: Array, out: Array) -> None:
+        standardize(x, out)
+        out *= scale
+        out += bias
+
+    return widening(in_steps, arrays, dtype)
+
+
+def _nothing(*_: Array) -> None:
+    pass
+
+
+def _are_last(shape: Shape, axes: Shape) -> bool:
+    """Return whether each row lies in one piece."""
+    return all(axis in axes or shape[axis] == 1 for axis in range(min(axes), len(shape)))
+
+
+def _is_row(factor: Shape, shape: Shape, width: int) -> bool:
+    """Return whether `factor` spans the last `width` elements of `shape`, and no others."""
+    spanned = tuple(dropwhile(lambda length: length == 1, factor))
+    return prod(spanned) == width and spanned == shape[len(shape) - len(spanned) :]
+
+
+def _along(function: Function, shape: Shape, axes: Shape) -> Function:
+    """Adapt a function of rows that lie last to rows along `axes`."""
+    if _are_last(shape, axes):
+        return function
+    order = (*(axis for axis in range(len(shape)) if axis not in axes), *axes)
+
+    def transposed(x: Array, out: Array) -> None:
+        rows = x.transpose(order).copy()
+        function(rows, rows)
+        out.transpose(order)[...] = rows
+
+    return transposed

@@ -1,13 +1,13 @@
 """The functions of UnaryOperation, for NumPy and CuPy."""
 
-import math
 from typing import Any
 
 import numpy as np
 
+from distops import _core
 from distops.dtypes import DType
 from distops.enums import UnaryOperation
-from distops.kernels.floats import Function, check_float, for_any_layout
+from distops.kernels.floats import Function, check_float, contiguously, widening
 
 _Op = UnaryOperation
 _ON_INTEGERS = (_Op.ABS, _Op.NEG, _Op.SIGN)
@@ -39,14 +39,14 @@ def result_dtype(dtype: DType, op: UnaryOperation) -> DType:
 
 def unary(arrays: Any, dtype: DType, op: UnaryOperation) -> Function:
     if op is _Op.ERF:
-        return for_any_layout(_erf(arrays), arrays, dtype)
+        return widening(_erf(arrays), arrays, dtype)
     ufunc: Function = getattr(arrays, _UFUNC_NAMES.get(op, op.name.lower()))
-    return ufunc if op in _TESTS else for_any_layout(ufunc, arrays, dtype)
+    return ufunc if op in _TESTS else widening(contiguously(ufunc, arrays), arrays, dtype)
 
 
 def _erf(arrays: Any) -> Any:
     if arrays is np:
-        return lambda x, out: np.copyto(out, np.vectorize(math.erf, otypes="d")(x))
+        return _core.erf
     from cupyx.scipy.special import erf
 
     return erf

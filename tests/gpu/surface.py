@@ -15,7 +15,15 @@ from contextlib import suppress
 import cupy
 import numpy
 
-OWNERS = ("cupy", "cupyx", "cupy.cuda", "cupy.cuda.runtime", "cupy.cuda.nccl", "cupy.RawKernel")
+OWNERS = (
+    "cupy",
+    "cupyx",
+    "cupyx.scipy.special",
+    "cupy.cuda",
+    "cupy.cuda.runtime",
+    "cupy.cuda.nccl",
+    "cupy.RawKernel",
+)
 # A ufunc takes any keyword and checks it later. These are the ones that CuPy documents.
 UFUNC = "(*args, out=None, dtype=None, casting=None)"
 

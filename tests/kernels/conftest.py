@@ -1,22 +1,8 @@
 import pytest
 
-import distops.kernels  # noqa: F401  (sets the threads once, which must not undo a fixture's choice)
 from distops import _core
 
 ENGINES = [(name, threads) for name in _core.instruction_sets() for threads in (1, 2)]
-
-
-@pytest.fixture
-def use_engine():
-    """A function that selects an instruction set and a number of threads until the test ends."""
-    usual_set, usual_threads = _core.instruction_set(), _core.threads()
-
-    def use(instruction_set, threads):
-        _core.use_instruction_set(instruction_set)
-        _core.set_threads(threads)
-
-    yield use
-    use(usual_set, usual_threads)
 
 
 @pytest.fixture(params=ENGINES, ids=lambda engine: "{}-{}".format(*engine))

@@ -23,4 +23,5 @@ NB_MODULE(_core, module) {
   python::bind_reduce(module);
   python::bind_elementwise(module);
   python::bind_matmul(module);
+  python::bind_float_math(module);
 }

@@ -1,0 +1,1 @@
+"""The test double of the functions that CuPy has after SciPy's."""

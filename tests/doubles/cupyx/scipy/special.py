@@ -1,0 +1,21 @@
+"""The error functions."""
+
+import math
+
+import numpy
+from cupy._array import run_kernel
+
+
+def _ufunc(name):
+    function = numpy.frompyfunc(getattr(math, name), 1, 1)
+
+    def compute(x, out=None):
+        return function(x, numpy.empty_like(x) if out is None else out, casting="unsafe")
+
+    def ufunc(*args, out=None):
+        return run_kernel(compute, *args, **({} if out is None else {"out": out}))
+
+    return ufunc
+
+
+erf, erfc = _ufunc("erf"), _ufunc("erfc")
