@@ -32,3 +32,7 @@ def as_axis_tuple(axes: Axes, ndim: int) -> tuple[int, ...]:
             "1 << axis, or a tuple of axes."
         )
     return tuple(axis for axis in range(ndim) if axes >> axis & 1)
+
+
+def show_axes(axes: Axes) -> str:
+    return f"axes={bin(axes) if isinstance(axes, int) else axes}"

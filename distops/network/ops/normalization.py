@@ -9,7 +9,7 @@ from distops.arrays import Array, Shape, as_float, as_int
 from distops.kernels.floats import check_float
 from distops.kernels.rows import normalization
 from distops.kernels.shapes import DYNAMIC
-from distops.network.ops.axes import Axes, as_axis_tuple, as_mask_or_tuple
+from distops.network.ops.axes import Axes, as_axis_tuple, as_mask_or_tuple, show_axes
 from distops.network.ops.base import Converter, Kernel, Op, Setting
 from distops.network.spec import Spec
 
@@ -112,6 +112,5 @@ class Normalization(Op):
             )
 
     def __str__(self) -> str:
-        axes = bin(self.axes) if isinstance(self.axes, int) else self.axes
         groups = f" num_groups={self.num_groups}" * (self.num_groups > 1)
-        return f"normalization axes={axes} epsilon={self.epsilon:g}{groups}"
+        return f"normalization {show_axes(self.axes)} epsilon={self.epsilon:g}{groups}"

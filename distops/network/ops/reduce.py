@@ -8,7 +8,7 @@ from distops.arrays import as_flag
 from distops.dtypes import check_reducible
 from distops.enums import ReduceOperation, as_reduction
 from distops.kernels.reduce import reduce, reduced_shape
-from distops.network.ops.axes import Axes, as_axis_tuple, as_mask_or_tuple
+from distops.network.ops.axes import Axes, as_axis_tuple, as_mask_or_tuple, show_axes
 from distops.network.ops.base import Converter, Kernel, Op, Setting
 from distops.network.spec import Spec
 
@@ -38,5 +38,4 @@ class Reduce(Op):
         return lambda x, out: reduce(x, op, axes, keepdims=keep, out=out)
 
     def __str__(self) -> str:
-        axes = bin(self.axes) if isinstance(self.axes, int) else self.axes
-        return f"reduce {self.op.name} axes={axes}" + " keep_dims" * self.keep_dims
+        return f"reduce {self.op.name} {show_axes(self.axes)}" + " keep_dims" * self.keep_dims

@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from distops.kernels.floats import check_float
 from distops.kernels.rows import softmax
-from distops.network.ops.axes import Axes, as_axis_tuple, as_mask_or_tuple
+from distops.network.ops.axes import Axes, as_axis_tuple, as_mask_or_tuple, show_axes
 from distops.network.ops.base import Converter, Kernel, Op, Setting
 from distops.network.spec import Spec
 
@@ -44,4 +44,4 @@ class Softmax(Op):
     def __str__(self) -> str:
         if self.axes is None:
             return self.kind
-        return f"softmax axes={bin(self.axes) if isinstance(self.axes, int) else self.axes}"
+        return f"softmax {show_axes(self.axes)}"

@@ -12,7 +12,7 @@ from distops.dtypes import DType, as_dtype, check_reducible
 from distops.enums import ReduceOperation, TopKOperation, as_member
 from distops.kernels.extreme import reduce_extreme
 from distops.kernels.shapes import DYNAMIC
-from distops.network.ops.axes import Axes, as_axis_tuple, as_mask_or_tuple
+from distops.network.ops.axes import Axes, as_axis_tuple, as_mask_or_tuple, show_axes
 from distops.network.ops.base import Converter, Kernel, Op, Setting
 from distops.network.ops.integers import integers
 from distops.network.spec import Spec
@@ -100,8 +100,7 @@ class TopK(Op):
         return numbers[0]
 
     def __str__(self) -> str:
-        axes = bin(self.axes) if isinstance(self.axes, int) else self.axes
-        return f"topk {self.op.name} k={'?' if self.connected else self.k} axes={axes}"
+        return f"topk {self.op.name} k={'?' if self.connected else self.k} {show_axes(self.axes)}"
 
 
 def _keying(xp: Any, dtype: DType, largest: bool) -> Callable[[Array], Array]:

@@ -3,7 +3,7 @@
 import math
 
 import numpy
-from cupy._array import run_kernel
+from cupy import _array
 
 
 def _ufunc(name):
@@ -13,7 +13,7 @@ def _ufunc(name):
         return function(x, numpy.empty_like(x) if out is None else out, casting="unsafe")
 
     def ufunc(*args, out=None):
-        return run_kernel(compute, *args, **({} if out is None else {"out": out}))
+        return _array.run_kernel(compute, *args, **({} if out is None else {"out": out}))
 
     return ufunc
 
