@@ -356,6 +356,10 @@ class Communicator:
             self._attribute(error, name)
             raise
 
+    def _sums_in_rank_order(self, on_gpu: bool) -> bool:
+        """Return whether float sums are sure to be the fold in rank order."""
+        return self._gpus.exact_order or (not on_gpu and self._local_size == self._size)
+
     def _refuse(self, call: str, error: Exception) -> NoReturn:
         """Raise `error`, after making the peers' next collective raise a MismatchError about it."""
 

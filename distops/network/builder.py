@@ -43,6 +43,7 @@ from distops.network.ops.slice import Slice
 from distops.network.ops.softmax import Softmax
 from distops.network.ops.topk import TopK
 from distops.network.ops.unary import Unary
+from distops.network.passes import schedule, simplify
 from distops.network.plan import by_name, make_plan
 from distops.network.spec import Spec, as_shape
 
@@ -276,12 +277,14 @@ class Network:
             )
         try:
             place = as_device(device)
-            plan = make_plan(self._graph, comm.rank, comm.size)
+            plan = simplify(make_plan(self._graph, comm.rank, comm.size), place.is_gpu)
             plan = replace(plan, constants=place.keep(plan.constants))
         except Exception as error:
             comm._refuse("build", error)
-        check_exchanges(comm.allgather_object(exchanges(plan, place.is_gpu)))
-        return Engine(plan, comm, place)
+        in_order = comm._sums_in_rank_order(place.is_gpu)
+        by_rank = comm.allgather_object(exchanges(plan, place.is_gpu, in_order))
+        check_exchanges(by_rank)
+        return Engine(schedule(plan, by_rank, place.is_gpu), comm, place)
 
     def _add(self, op: Op, **operands: Tensor | Layer) -> Layer:
         graph = self._graph

@@ -18,17 +18,24 @@ class Exchange:
     spec: Port
     on_gpu: bool
     site: str
+    needs: int  # the place of the rank's latest exchange that its input depends on, or -1
+    sums_in_rank_order: bool
 
     def __str__(self) -> str:
         return f"{self.op} of {self.spec}{' on a GPU' * self.on_gpu}, added at {self.site}"
 
 
-def exchanges(plan: Plan, on_gpu: bool) -> list[Exchange]:
-    return [
-        Exchange(s.op, plan.specs[s.inputs[0]].port, on_gpu, s.site)
-        for s in plan.steps
-        if s.op.members
-    ]
+def exchanges(plan: Plan, on_gpu: bool, sums_in_rank_order: bool) -> list[Exchange]:
+    found: list[Exchange] = []
+    latest: dict[int, int] = {}  # `needs`, by tensor
+    for step in plan.steps:
+        needs = max((latest.get(tensor, -1) for tensor in step.inputs), default=-1)
+        if step.op.members:
+            port = plan.specs[step.inputs[0]].port
+            found.append(Exchange(step.op, port, on_gpu, step.site, needs, sums_in_rank_order))
+            needs = len(found) - 1
+        latest.update(dict.fromkeys(step.outputs, needs))
+    return found
 
 
 def check_exchanges(by_rank: Sequence[Sequence[Exchange]]) -> None:

@@ -11,10 +11,11 @@ from distops.arrays import Array, as_kind
 from distops.comm.communicator import Communicator
 from distops.errors import DistopsError, MismatchError, in_call
 from distops.network.bindings import bind_inputs, bind_out, check_out_names
+from distops.network.describe import describe, to_dot
 from distops.network.device import Device
 from distops.network.graph import Node
 from distops.network.ops.base import Group, Setting
-from distops.network.plan import Plan, describe
+from distops.network.plan import Plan
 from distops.network.program import Program, Step, Values
 from distops.network.spec import Port, Spec
 
@@ -78,6 +79,10 @@ class Engine:
                 name: out[name] if tensor in targets else as_kind(values[tensor], kind)
                 for name, tensor in plan.outputs.items()
             }
+
+    def to_dot(self) -> str:
+        """Return this rank's steps as a graph in Graphviz's DOT language."""
+        return to_dot(self._plan)
 
     def __str__(self) -> str:
         return describe(self._plan)

@@ -90,22 +90,3 @@ def by_name(tensors: Iterable[tuple[str, int]], role: str) -> dict[str, int]:
         if named.setdefault(name, tensor) != tensor:
             raise ValueError(f"two {role} are named {name!r}. Give each a name of its own.")
     return named
-
-
-def describe(plan: Plan) -> str:
-    """Return the plan as a table, with a row for each input, constant, step and output."""
-
-    def listed(tensors: Iterable[int]) -> str:
-        return ", ".join(plan.names[tensor] for tensor in tensors)
-
-    rows = [("input", name, str(plan.specs[tensor]), "") for name, tensor in plan.inputs.items()]
-    rows += [("constant", plan.names[at], str(plan.specs[at]), "") for at in plan.constants]
-    for number, step in enumerate(plan.steps, 1):
-        specs = ", ".join(str(plan.specs[tensor]) for tensor in step.outputs)
-        source = f"{step.op} of {listed(step.inputs)}  ({step.site})"
-        rows.append((f"step {number}", listed(step.outputs), specs, source))
-    for name, tensor in plan.outputs.items():
-        rows.append(("output", name, str(plan.specs[tensor]), plan.names[tensor]))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-    return "\n".join([f"Engine on rank {plan.rank} of {plan.size}", *lines])

@@ -4,7 +4,7 @@ Only the steps whose inputs have changed in shape are prepared again. A step tha
 from data cannot be prepared until that data exists, so it begins a new stage.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from operator import itemgetter
 from typing import Any
@@ -38,13 +38,30 @@ class Stage:
     is_stale: bool = True
 
 
+class Buffers:
+    """Memory by key, which grows to the largest tensor that is asked of it."""
+
+    def __init__(self, arrays: Any) -> None:
+        self._arrays = arrays
+        self._buffers: dict[Hashable, Array] = {}
+
+    def room(self, key: Hashable, spec: Spec) -> Array:
+        buffer = self._buffers.get(key)
+        if buffer is None or buffer.size < spec.nbytes:
+            # Tensors that were placed earlier keep the old one. Growing by half bounds that waste.
+            size = max(spec.nbytes, 0 if buffer is None else buffer.size * 3 // 2)
+            buffer = self._buffers[key] = self._arrays.empty(size, "uint8")
+        return buffer[: spec.nbytes].view(spec.dtype).reshape(spec.shape)
+
+
 class Program:
     def __init__(self, plan: Plan, setting_of: Callable[[Node], Setting], arrays: Any) -> None:
         self._plan, self._arrays = plan, arrays
         self.specs = dict(plan.specs)
-        self.stages = list(_stages(plan, setting_of))
+        scratch = Buffers(arrays).room
+        self.stages = list(_stages(plan, lambda node: setting_of(node)._replace(scratch=scratch)))
         self._results = set(plan.outputs.values())
-        self._buffers: dict[object, Array] = {}
+        self._room = Buffers(arrays).room
         self._kept: Values = [plan.constants.get(tensor) for tensor in range(len(plan.names))]
 
     def begin(self, inputs: Mapping[int, Array]) -> Values:
@@ -109,18 +126,11 @@ class Program:
             return _viewing(kernel, node.inputs, node.outputs[0])
         for tensor, spec in outputs.items():
             if tensor not in fresh:
-                values[tensor] = self._kept[tensor] = self._room(tensor, spec)
+                values[tensor] = self._kept[tensor] = self._room(
+                    self._plan.buffers.get(tensor, (tensor,)), spec
+                )
         action = _calling(kernel, (*node.inputs, *node.outputs))
         return _allocating(action, fresh, self._arrays.empty) if fresh else action
-
-    def _room(self, tensor: int, spec: Spec) -> Array:
-        key = self._plan.buffers.get(tensor, (tensor,))
-        buffer = self._buffers.get(key)
-        if buffer is None or buffer.size < spec.nbytes:
-            # Tensors that were placed earlier keep the old one. Growing by half bounds that waste.
-            size = max(spec.nbytes, 0 if buffer is None else buffer.size * 3 // 2)
-            buffer = self._buffers[key] = self._arrays.empty(size, "uint8")
-        return buffer[: spec.nbytes].view(spec.dtype).reshape(spec.shape)
 
 
 def _stages(plan: Plan, setting_of: Callable[[Node], Setting]) -> Iterator[Stage]:

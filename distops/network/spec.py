@@ -10,6 +10,7 @@ from distops.dtypes import DType
 from distops.kernels.shapes import DYNAMIC
 
 _MOST_TRACKED = 64  # elements: enough for any shape, as NumPy has no more dimensions
+_LIKELY_LENGTH = 16
 
 
 class Port(NamedTuple):
@@ -59,6 +60,12 @@ class Spec(NamedTuple):
     def nbytes(self) -> int:
         """The size of a tensor whose shape is static."""
         return prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def likely_nbytes(self) -> int:
+        """A guess at the size, for choices that affect only speed."""
+        lengths = (_LIKELY_LENGTH if length == DYNAMIC else length for length in self.shape)
+        return prod(lengths) * self.dtype.itemsize
 
     def array(self) -> Array:
         """Return the values, read-only. Those that are unknown are arbitrary."""

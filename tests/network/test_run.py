@@ -106,9 +106,11 @@ def test_an_engine_describes_itself(comm):
     engine = net.build(comm)
     assert engine.inputs == {"x": (np.float16, (-1, 3))}
     assert (engine.outputs["y"].dtype, engine.outputs["y"].shape) == (np.int8, (8,))
-    title, given, constant, step, output = (" ".join(s.split()) for s in str(engine).splitlines())
+    lines = (" ".join(line.split()) for line in str(engine).splitlines())
+    title, given, constant, step, output, totals = lines
+    assert totals == "Steps: 1. Exchanges: 1, of 4 B. Buffers: 0."
     assert title == f"Engine on rank {comm.rank} of 2"
     assert (given, constant) == ("input x float16 (-1, 3)", "constant constant_0:0 int8 (4,)")
-    assert "int8 (8,) GATHER root=1 groups=[0, 1] of constant_0:0" in step
+    assert "int8 (8,) 4 B -> 8 B GATHER root=1 groups=[0, 1] of constant_0:0" in step
     assert "test_run.py:" in step
     assert output == "output y int8 (8,) dist_collective_1:0"

@@ -1,9 +1,11 @@
 """The contract of a layer kind."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple, Self, TypeVar
+
+import numpy as np
 
 from distops.network.spec import Spec
 
@@ -22,6 +24,8 @@ class Setting(NamedTuple):
 
     arrays: Any  # numpy or cupy
     comm: Any = None  # the Communicator of the op's members
+    # Gives an array that other steps overwrite. In one step, each key has its own memory.
+    scratch: Callable[[Hashable, Spec], Any] = lambda key, spec: np.empty(spec.shape, spec.dtype)
 
 
 @dataclass(frozen=True, eq=False)

@@ -54,6 +54,11 @@ class DistCollective(Op):
     def is_local(self) -> bool:
         return False
 
+    @property
+    def cuts(self) -> bool:
+        """Whether each member is sent its own part of axis 0."""
+        return self.operation in _CUTTING
+
     def placed(self, rank: int, size: int) -> Op:
         members = self.groups or tuple(range(size))
         known = f"the communicator has size {size}. Use ranks from 0 to {size - 1}."
@@ -76,7 +81,7 @@ class DistCollective(Op):
             raise ValueError(f"num_ranks is {self.num_ranks}. Set it to the group's size.")
         if self.operation in _REDUCING:
             check_reducible(dtype, self.reduce_op)
-        if self.operation in _CUTTING:
+        if self.cuts:
             self._check_divides(shape)
         return (Spec(dtype, self._output_shape(shape)),)
 
