@@ -1,6 +1,7 @@
 """The calls that put a network together."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -25,6 +26,7 @@ from distops.network.engine import Engine
 from distops.network.graph import Graph, as_name
 from distops.network.handles import Layer, Tensor, named_call, tensor_index
 from distops.network.ops.activation import Activation
+from distops.network.ops.axes import default_axis
 from distops.network.ops.base import Op
 from distops.network.ops.cast import Cast
 from distops.network.ops.collective import DistCollective
@@ -32,7 +34,6 @@ from distops.network.ops.concatenation import Concatenation, check_joinable
 from distops.network.ops.constant import Constant
 from distops.network.ops.elementwise import ElementWise
 from distops.network.ops.gather import Gather
-from distops.network.ops.integers import check_integers
 from distops.network.ops.matmul import MatrixMultiply
 from distops.network.ops.normalization import Normalization
 from distops.network.ops.reduce import Reduce
@@ -170,7 +171,8 @@ class Network:
                 raise ValueError("inputs is empty. Pass at least one tensor.")
             specs = [self._spec(tensor, name) for name, tensor in operands.items()]
             check_joinable(specs)
-            return self._add_unfinished(Concatenation(_default_axis(specs[0])), **operands)
+            op = Concatenation(default_axis(len(specs[0].shape)))
+            return self._add_unfinished(op, **operands)
 
     def add_gather(self, input: Tensor | Layer, indices: Tensor | Layer, axis: int) -> Layer:
         """Add the slices of `input` at `indices` along `axis`. An index out of range gives 0."""
@@ -183,7 +185,6 @@ class Network:
         """Add a gather of slices, elements or coordinates. `layer.axis` is at first 0."""
         with named_call("add_gather_v2"):
             op = Gather.with_attributes(mode=mode)
-            check_integers(self._spec(indices, "indices"), "indices")
             return self._add_unfinished(op, input=input, indices=indices)
 
     def add_select(
@@ -287,23 +288,22 @@ class Network:
         return Engine(schedule(plan, by_rank, place.is_gpu), comm, place)
 
     def _add(self, op: Op, **operands: Tensor | Layer) -> Layer:
+        return self._connect(op, operands)
+
+    def _add_unfinished(self, op: Op, **operands: Tensor | Layer) -> Layer:
+        """Add a layer whose shapes may fit only once its attributes are set. Build checks them."""
+        return self._connect(op, operands, ValueError)
+
+    def _connect(
+        self, op: Op, operands: Mapping[str, Tensor | Layer], *left_to_build: type[Exception]
+    ) -> Layer:
         graph = self._graph
         inputs = tuple(tensor_index(value, graph, name) for name, value in operands.items())
         specs = [spec for spec in map(graph.preview, inputs) if isinstance(spec, Spec)]
         if len(specs) == len(inputs):  # else an earlier layer is at fault, and build will say so
-            op.infer(*specs)
-        return self._add_unfinished(op, **operands)
-
-    def _add_unfinished(self, op: Op, **operands: Tensor | Layer) -> Layer:
-        """Add a layer that may suit its inputs only once its attributes are set. Build checks."""
-        graph = self._graph
-        inputs = tuple(tensor_index(value, graph, name) for name, value in operands.items())
+            with suppress(*left_to_build):
+                op.infer(*specs)
         return Layer(graph, graph.add_node(op, inputs, call_site()))
 
     def _spec(self, tensor: Tensor | Layer, argument: str) -> Spec:
         return Tensor(self._graph, tensor_index(tensor, self._graph, argument))._spec()
-
-
-def _default_axis(spec: Spec) -> int:
-    """TensorRT's, which is that of the channels in NCHW."""
-    return max(0, len(spec.shape) - 3)

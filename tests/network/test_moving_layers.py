@@ -382,6 +382,7 @@ def test_no_layer_waits_for_the_gpu(cupy):
         (lambda n, x, i: n.add_topk(x, "max", 1, 3), ValueError, "topk takes one"),
         (lambda n, x, i: n.add_topk(x, "max", 1, 1, "int8"), TypeError, "Use int32 or int64"),
         (lambda n, x, i: n.add_shape(n.add_topk(x, "max", 1, 1)), TypeError, r"get_output\(0\)"),
+        (lambda n, x, i: n.add_normalization(x, i, x, 2), TypeError, "scale has dtype int64"),
         (lambda n, x, i: n.add_cast(x, "text"), TypeError, "add_cast: to_type is 'text'"),
         (lambda n, x, i: n.add_cast(constant(n, 1j), "float64"), TypeError, "imaginary"),
     ],

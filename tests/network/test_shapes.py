@@ -141,3 +141,56 @@ def test_a_shape_that_the_ranks_agree_on_feeds_the_next_collective(comm):
         # Too short on rank 1 alone, which finds out between the two collectives.
         with pytest.raises((MismatchError, ValueError)[comm.rank], match="reads axis 0"):
             run(engine, x=rows[0, : 4 - comm.rank], wish=[4])
+
+
+def random_layer(net, rng, a, b):
+    """Return a layer on two square tensors of one size, and NumPy's way to its square result."""
+    shape, count = net.add_shape(a), net.add_gather(net.add_shape(b), constant(net, [0]), 0)
+    kind = rng.randrange(8)
+    if kind == 0:
+        return configured(net.add_shuffle(a), first_transpose=(1, 0)), lambda a, b: a.T
+    if kind == 1:
+        flat = configured(net.add_shuffle(a), reshape_dims=(-1,))
+        return reshape(net, flat, shape), lambda a, b: a
+    if kind == 2:
+        rolled = configured(net.add_slice(a, (1, 0), (), (1, 1)), mode="wrap")
+        rolled.set_input(2, shape)
+        return rolled, lambda a, b: np.roll(a, -1, 0)
+    if kind == 3:
+        odd = configured(net.add_slice(net.add_concatenation([a, b]), [1], [], [2]), axes=[0])
+        odd.set_input(2, count)
+        return odd, lambda a, b: np.vstack([a, b])[1::2]
+    if kind == 4:
+        best = net.add_topk(a, "min", 1, 2)
+        best.set_input(1, count)
+        return best.get_output(0), lambda a, b: np.sort(a)
+    if kind == 5:
+        less = net.add_elementwise(a, b, "less")
+        return net.add_select(less, b, a), np.maximum
+    if kind == 6:
+        return net.add_cast(net.add_cast(a, "int8"), "int32"), lambda a, b: (a + 128) % 256 - 128
+    return net.add_elementwise(a, b, "sum"), np.add
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_views_outlive_the_reuse_of_buffers_as_sizes_change(seed):
+    rng, net = random.Random(seed), Network()
+    x = net.add_input("x", "int32", (-1, -1))
+    cut = net.add_slice(x, (0, 0), (), (1, 1))
+    cut.set_input(2, net.add_input("size", "int64", (2,)))  # so that sizes come from data
+    tensors, recipes = [x, cut if seed % 2 else x], []
+    for _ in range(25):
+        a, b = (rng.randrange(max(0, len(tensors) - 6), len(tensors)) for _ in range(2))
+        layer, oracle = random_layer(net, rng, tensors[a], tensors[b])
+        tensors.append(layer)
+        recipes.append((oracle, a, b))
+    marked = [*rng.sample(range(2, len(tensors) - 1), 3), len(tensors) - 1]
+    for at in marked:
+        net.mark_output(tensors[at])
+    engine = net.build()
+    for turn, size in enumerate((3, 3, 12, 1, 40, 12, 3)):
+        arrays = [np.random.default_rng(turn).integers(-500, 500, (size, size), "int32")] * 2
+        for oracle, a, b in recipes:
+            arrays.append(oracle(arrays[a], arrays[b]))
+        for at, result in zip(marked, run(engine, x=arrays[0], size=[size] * 2), strict=True):
+            np.testing.assert_array_equal(result, arrays[at], strict=True)

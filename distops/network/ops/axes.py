@@ -36,3 +36,8 @@ def as_axis_tuple(axes: Axes, ndim: int) -> tuple[int, ...]:
 
 def show_axes(axes: Axes) -> str:
     return f"axes={bin(axes) if isinstance(axes, int) else axes}"
+
+
+def default_axis(ndim: int) -> int:
+    """Return TensorRT's for softmax and concatenation, which is that of the channels in NCHW."""
+    return max(0, ndim - 3)

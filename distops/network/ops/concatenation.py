@@ -54,5 +54,5 @@ def check_joinable(inputs: Sequence[Spec]) -> None:
         if not spec.shape or len(spec.shape) != len(first.shape):
             raise ValueError(
                 f"inputs[{at}] has shape {spec.shape}, but all inputs must have equally many "
-                f"dimensions, and at least one. Reshape it with add_shuffle."
+                "dimensions, and at least one. Reshape it with add_shuffle."
             )

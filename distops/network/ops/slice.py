@@ -42,9 +42,9 @@ class Walk(NamedTuple):
             return slice(self.start, self.last + 1, self.stride or 1)
         return slice(self.start, self.last - 1 if self.last else None, self.stride)
 
-    def coordinates(self) -> Array:
+    def coordinates(self) -> Any:
         is_huge = max(abs(self.start), abs(self.last), abs(self.stride)) >= 2**62
-        steps: Array = np.arange(self.size, dtype=object if is_huge else np.int64)
+        steps = np.arange(self.size, dtype=object if is_huge else np.int64)
         return self.start + self.stride * steps
 
 
@@ -187,7 +187,7 @@ def _sampling(xp: Any, walks: Sequence[Walk], mode: SampleMode) -> Kernel:
         if not walk.is_inside
     ]
 
-    def sample(x: Array, *_: Array) -> Array:
+    def sample(x: Any, *_: Array) -> Any:
         x = view(x)
         for key in keys:
             x = x[key]
@@ -196,13 +196,13 @@ def _sampling(xp: Any, walks: Sequence[Walk], mode: SampleMode) -> Kernel:
     return sample
 
 
-def _folded(walk: Walk, mode: SampleMode) -> Array:
+def _folded(walk: Walk, mode: SampleMode) -> Any:
     """Return the coordinates that `mode` reads in place of the walk's."""
     at, last = walk.coordinates(), walk.length - 1
     if mode is SampleMode.WRAP:
         return at % walk.length
     if mode is SampleMode.CLAMP:
-        return cast(Array, at.clip(0, last))
+        return at.clip(0, last)
     return last - abs(at % max(2 * last, 1) - last)
 
 

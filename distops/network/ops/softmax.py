@@ -6,7 +6,13 @@ from typing import ClassVar
 
 from distops.kernels.floats import check_float
 from distops.kernels.rows import softmax
-from distops.network.ops.axes import Axes, as_axis_tuple, as_mask_or_tuple, show_axes
+from distops.network.ops.axes import (
+    Axes,
+    as_axis_tuple,
+    as_mask_or_tuple,
+    default_axis,
+    show_axes,
+)
 from distops.network.ops.base import Converter, Kernel, Op, Setting
 from distops.network.spec import Spec
 
@@ -32,7 +38,7 @@ class Softmax(Op):
         if not ndim:
             raise ValueError("input has shape (), but softmax needs an axis. Reshape it to (1,).")
         if self.axes is None:
-            return max(0, ndim - 3)
+            return default_axis(ndim)
         axes = as_axis_tuple(self.axes, ndim)
         if len(axes) != 1:
             raise ValueError(
