@@ -1,6 +1,7 @@
 """What the functions of floats share: they compute in float32 or float64."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ FLOATS = ("float16", "bfloat16", "float32", "float64")
 Function = Callable[..., Any]
 
 
+@cache  # a dtype takes microseconds to give its name, and shapes may change with every run
 def check_float(dtype: DType, function: str) -> None:
     if dtype.name not in FLOATS:
         raise TypeError(
@@ -22,6 +24,7 @@ def check_float(dtype: DType, function: str) -> None:
         )
 
 
+@cache
 def working_dtype(dtype: DType) -> DType:
     return np.dtype(np.float32) if dtype.name in FLOATS[:2] else dtype
 
