@@ -7,7 +7,7 @@ import pytest
 from scipy import special
 from support.math_layers import FLOATS, assert_near, assert_same_bits, engine_for, run
 
-from distops import Network, _core
+from distops import ActivationType, Network, _core
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -199,3 +199,30 @@ def test_a_dynamic_length_must_match_the_scale_when_it_is_known():
     with pytest.raises(ValueError, match=r"scale has shape \(4,\).*broadcast to \(2, 5\)"):
         engine.run({"x": values((2, 5))})
     assert engine.run({"x": values((2, 4))})["y"].shape == (2, 4)
+
+
+def test_a_scale_and_bias_may_be_strided_inputs():
+    x, table = values((3, 40)), values((40, 2), seed=1)
+    inputs = {"x": x, "scale": table[:, 0], "bias": table[::-1, 1]}
+    net = Network()
+    tensors = [net.add_input(name, "float32", array.shape) for name, array in inputs.items()]
+    net.mark_output(net.add_normalization(*tensors, (1,)), name="y")
+    got = net.build().run(inputs)["y"]
+    assert_is_scaled(got, standardized(x, 1), inputs["scale"], inputs["bias"])
+
+
+@pytest.mark.double_only
+def test_no_layer_waits_for_the_gpu(cupy):
+    from cupy import rig
+
+    def chain(net, x, scale):
+        for kind in ActivationType:
+            x = net.add_activation(x, kind)
+        return net.add_softmax(net.add_normalization(net.add_unary(x, "erf"), scale, scale, (1,)))
+
+    engine = engine_for(chain, "float16", (3, 4), values(4, "float16"), device="cuda")
+    inputs = {"x": cupy.asarray(values((3, 4), "float16"))}
+    engine.run(inputs)
+    with rig.watch() as watch:
+        engine.run(inputs)
+    assert watch.syncs == []
