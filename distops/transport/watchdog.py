@@ -35,10 +35,15 @@ class Errand:
     def __init__(self, device: int, work: Callable[[], None]) -> None:
         self.error: Exception | None = None
         self._ended = threading.Event()
-        self.wait = self._ended.wait
-        threading.Thread(
+        self._thread = threading.Thread(
             target=self._run, args=(device, work), name="distops NCCL", daemon=True
-        ).start()
+        )
+        self._thread.start()
+
+    def wait(self, seconds: float) -> bool:
+        if self._ended.wait(seconds):
+            self._thread.join()
+        return self.done
 
     @property
     def done(self) -> bool:
@@ -169,6 +174,8 @@ class Watchdog:
                 self._host.abandon()  # or the peers' kernels would wait for ours
                 self._look()
             self._stop("destroy")
+            if (thread := self._thread) and thread is not threading.current_thread():
+                thread.join(_END_SECONDS)
 
     def _start(self, device: int) -> None:
         self._progress = time.monotonic()

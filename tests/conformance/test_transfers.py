@@ -233,9 +233,9 @@ def test_a_wrong_pairing_times_out_and_breaks_the_communicator(comm):
 def test_ctrl_c_ends_a_wait_and_tells_the_peer(comm):
     with comm.group([0, 1]) as group:
         comm.barrier()
-        if comm.rank == 0:
-            threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
         with pytest.raises(PeerLostError if comm.rank else KeyboardInterrupt):
+            if comm.rank == 0:
+                threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
             group.recv(1 - comm.rank)
         comm.barrier()
 

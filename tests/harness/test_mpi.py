@@ -190,7 +190,9 @@ def test_in_our_ci_a_skipped_mpi_test_fails(tmp_path, monkeypatch):
         def test_other(): pytest.skip()
     """
     monkeypatch.setenv("REQUIRE_MPI", "1")
-    conftest = Path(__file__).parents[1].joinpath("conftest.py").read_text()
+    tests = Path(__file__).parents[1]
+    monkeypatch.setenv("PYTHONPATH", str(tests), prepend=":")
+    conftest = tests.joinpath("conftest.py").read_text()
     cases = run_suite(tmp_path, {"conftest.py": conftest, "test_a.py": source}).cases
     assert (cases["test_mpi"][0], cases["test_other"][0]) == ("failure", "skipped")
     assert "no link" in cases["test_mpi"][1]
