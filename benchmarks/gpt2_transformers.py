@@ -38,7 +38,7 @@ def plain_loop(model: Any, prompt: list[int], count: int) -> list[int]:
     with torch.inference_mode():
         tokens, cache = torch.tensor([prompt]), None
         for _ in range(count):
-            output = model(tokens, past_key_values=cache, use_cache=True, logits_to_keep=1)
-            tokens, cache = output.logits.argmax(-1), output.past_key_values
+            output = model(tokens, cache=cache, use_cache=True, logits_to_keep=1)
+            tokens, cache = output.logits.argmax(-1), output.cache
             made.append(int(tokens))
     return made

@@ -4,6 +4,7 @@ Start it with: distops run -n 2 launch/gpt2.py "Once upon a time"
 """
 
 import argparse
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,9 +18,13 @@ from tokenizers.decoders import DecodeStream
 import distops
 
 
+def utf8_text(argument: str) -> str:
+    return os.fsencode(argument).decode()
+
+
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("prompt", help="the text to continue")
+    parser.add_argument("prompt", type=utf8_text, help="the text to continue")
     parser.add_argument("--tokens", type=int, default=32, help="how many to add at most (32)")
     parser.add_argument(
         "--model", default=DEFAULT_MODEL, help="a folder, or a name at Hugging Face (%(default)s)"

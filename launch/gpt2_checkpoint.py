@@ -3,7 +3,6 @@
 import json
 from pathlib import Path
 
-import ml_dtypes  # noqa: F401 (lets NumPy read bfloat16 weights)
 import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
@@ -69,6 +68,8 @@ class Checkpoint:
                     f"{self._path} has no {name} of shape {shape}, which {CONFIG} calls for. Take "
                     "both files from one model."
                 )
+            if tensor.get_dtype() == "BF16":
+                import ml_dtypes  # noqa: F401  (teaches NumPy that type; slow, so only on demand)
             return np.asarray(tensor[part or slice(None)], np.float32)
 
     def _read_config(self, path: Path) -> None:

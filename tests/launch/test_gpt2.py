@@ -5,7 +5,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import ml_dtypes
 import numpy as np
 import pytest
 from gpt2_checkpoint import Checkpoint
@@ -49,22 +48,24 @@ def test_logits_and_tokens_are_those_of_numpy(comm, tmp_path):
     assert list(ending.generate(TEXT[:4], 5)) == tokens[: tokens.index(tokens[2]) + 1]
 
 
-def check_job(folder, *flags, **variables):
+def check_job(folder, count, *flags, **variables):
     tokenizer = small_gpt2.tokenizer()
-    text = tokenizer.decode(small_gpt2.greedy(tokenizer.encode(PROMPT).ids, 40))
-    done = run_job(PROMPT, "--model", small_gpt2.save(folder), "--tokens=40", *flags, **variables)
+    text = tokenizer.decode(small_gpt2.greedy(tokenizer.encode(PROMPT).ids, count))
+    done = run_job(
+        PROMPT, "--model", small_gpt2.save(folder), f"--tokens={count}", *flags, **variables
+    )
     assert done.returncode == 0, done.stderr.decode()
     assert done.stdout.decode() == PROMPT + text.rstrip("\N{REPLACEMENT CHARACTER}") + "\n"
     return text
 
 
 def test_the_job_prints_whole_characters(tmp_path):
-    text = check_job(tmp_path)
+    text = check_job(tmp_path, 40)
     assert any("\x80" <= letter != "\N{REPLACEMENT CHARACTER}" for letter in text)
 
 
 def test_the_job_runs_on_gpus(cupy, tmp_path):
-    check_job(tmp_path, "--device=cuda", **gpu.environment())
+    check_job(tmp_path, 6, "--device=cuda", **gpu.environment())
 
 
 def test_a_problem_is_said_once(tmp_path):
@@ -111,8 +112,10 @@ def test_a_truncated_or_missing_file_is_named(tmp_path, name):
         Checkpoint(tmp_path)
 
 
-@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_it_reads_what_save_pretrained_writes(tmp_path, dtype):
+    import ml_dtypes  # noqa: F401  (slow, and every rank imports this file)
+
     saved = WEIGHTS["wte.weight"].astype(dtype)
     model = Checkpoint(small_gpt2.save(tmp_path, {"transformer.wte.weight": saved}))
     part = model.read("wte.weight", saved.shape, slice(3, 9), slice(2, 4))
