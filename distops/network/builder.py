@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from importlib.util import find_spec
+from typing import Any, Self
 
 from distops.comm.callsite import call_site
 from distops.comm.communicator import Communicator
@@ -54,6 +55,23 @@ class Network:
 
     def __init__(self) -> None:
         self._graph = Graph()
+
+    @classmethod
+    def from_onnx(cls, path_or_model: Any) -> Self:
+        """Return the network of an ONNX file, with its external data, or of an `onnx.ModelProto`.
+
+        Raises one ValueError that names every node that it cannot take.
+        """
+        if find_spec("onnx") is None:
+            raise ModuleNotFoundError(
+                "from_onnx needs the onnx package. Run: pip install 'distops[onnx]'", name="onnx"
+            )
+        from distops.network.onnx.importer import add_model
+
+        net = cls()
+        with named_call("from_onnx"):
+            add_model(net, path_or_model)
+        return net
 
     def add_input(self, name: str, dtype: Any, shape: Iterable[int]) -> Tensor:
         """Add a tensor that `engine.run` is given. A length of -1 may change from run to run."""

@@ -1,0 +1,183 @@
+"""Adding a model's nodes to a network, and listing all that cannot be added."""
+
+import heapq
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
+
+from onnx import FunctionProto, ModelProto, NodeProto
+
+from distops.network.handles import Tensor
+from distops.network.onnx.context import Context
+from distops.network.onnx.model import array_of, load, port_of, value_of
+from distops.network.onnx.operators import CONVERTERS, checked_schema, definition, opset_of
+
+if TYPE_CHECKING:
+    from distops.network.builder import Network
+
+
+def add_model(net: "Network", source: Any) -> None:
+    model, label = load(source)
+    importer = _Importer(net, model)
+    importer.add_graph()
+    if importer.problems:
+        lines = (f"  {', '.join(places)}: {why}" for why, places in importer.problems.items())
+        raise ValueError("\n".join([f"cannot take these parts of {label}:", *lines]))
+
+
+@dataclass
+class _Scope:
+    """The main graph, or one call of a function."""
+
+    opset: int
+    # By name. None stands for one whose maker was refused, so that its readers are not blamed.
+    tensors: dict[str, Tensor | None] = field(default_factory=dict)
+    callers: tuple[str, ...] = ()  # the nodes that it lies within, innermost first
+    functions: tuple[FunctionProto, ...] = ()  # and theirs
+
+
+class _Importer:
+    def __init__(self, net: "Network", model: ModelProto) -> None:
+        self.problems: dict[str, list[str]] = defaultdict(list)  # places, by what is wrong there
+        self._net, self._model = net, model
+        self._functions = {(f.domain, f.name, f.overload): f for f in model.functions}
+        self._cited = 0  # how many of the network's layers have their ONNX names
+
+    def add_graph(self) -> None:
+        graph, scope = self._model.graph, _Scope(opset_of(self._model.opset_import))
+        for weights in graph.initializer:
+            scope.tensors[weights.name] = None
+            with self._part(f"initializer {weights.name!r}", weights.name):
+                tensor = Context(self._net, 1).constant(array_of(weights), None)
+                tensor.name, scope.tensors[weights.name] = weights.name, tensor
+        for value in graph.input:
+            if value.name not in scope.tensors:
+                scope.tensors[value.name] = None
+                with self._part(f"input {value.name!r}", value.name):
+                    scope.tensors[value.name] = self._net.add_input(value.name, *port_of(value))
+        self._add_nodes(graph.node, scope)
+        for value in graph.output:
+            with self._part(f"output {value.name!r}", value.name):
+                if (result := _lookup(value.name, scope)) is not None:
+                    self._net.mark_output(result, value.name)
+
+    def _add_nodes(self, nodes: Sequence[NodeProto], scope: _Scope) -> None:
+        for node in _in_order(nodes):
+            name = node.name or next(filter(None, node.output), node.op_type)
+            places = (f"{node.op_type} node {name!r}", *scope.callers)
+            first_new = len(self._net._graph.names)
+            outputs: Sequence[Tensor | None] = [None] * len(node.output)
+            with self._part(" in ".join(places), name):
+                if repeated := [each for each in node.output if each and each in scope.tensors]:
+                    raise ValueError(f"it makes {repeated[0]!r}, which the graph has already.")
+                outputs = self._add_node(node, scope, places) or outputs
+            for output, tensor in zip(node.output, outputs, strict=False):
+                if output:
+                    scope.tensors[output] = tensor
+                    if tensor is not None and tensor._index >= first_new:
+                        tensor.name = output
+
+    def _add_node(
+        self, node: NodeProto, scope: _Scope, places: tuple[str, ...]
+    ) -> Sequence[Tensor | None]:
+        """Return the node's outputs, or nothing if it comes after a node that was refused."""
+        function = self._functions.get((node.domain, node.op_type, node.overload))
+        schema = None if function else checked_schema(node, scope.opset)
+        inputs = [_lookup(name, scope) if name else None for name in node.input]
+        if any(name and x is None for name, x in zip(node.input, inputs, strict=True)):
+            return []
+        if schema is not None and node.op_type not in CONVERTERS:
+            function = definition(node, schema, scope.opset, inputs)
+        if function is None:
+            outputs = self._convert(node, inputs)
+        else:
+            outputs = self._call(function, node, inputs, replace(scope, callers=places))
+        if any(node.output[len(outputs) :]):
+            raise ValueError(f"it has {len(node.output)} outputs, but makes only {len(outputs)}.")
+        return outputs
+
+    def _convert(self, node: NodeProto, inputs: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
+        attributes = {attribute.name: value_of(attribute) for attribute in node.attribute}
+        result = CONVERTERS[node.op_type](
+            Context(self._net, len(node.output)), *inputs, **attributes
+        )
+        outputs = [result] if isinstance(result, Tensor) else result
+        for tensor in outputs:  # attributes and inputs that were set after adding are checked here
+            if isinstance(reason := self._net._graph.preview(tensor._index), str):
+                raise ValueError(reason.partition("): ")[2])
+        return outputs
+
+    def _call(
+        self,
+        function: FunctionProto,
+        node: NodeProto,
+        inputs: Sequence[Tensor | None],
+        outer: _Scope,
+    ) -> Sequence[Tensor | None]:
+        if function in outer.functions:
+            raise ValueError("its function calls itself.")
+        given = {name: x for name, x in zip(function.input, inputs, strict=False) if x is not None}
+        opset = opset_of(function.opset_import, outer.opset)
+        scope = _Scope(opset, {**given}, outer.callers, (*outer.functions, function))
+        absent = set(function.input) - given.keys()
+        self._add_nodes([_bound(each, node, function, absent) for each in function.node], scope)
+        return [
+            _lookup(name, scope) if wanted else None
+            for name, wanted in zip(function.output, node.output, strict=False)
+        ]
+
+    @contextmanager
+    def _part(self, place: str, name: str) -> Iterator[None]:
+        """Note a part's error, and have the layers that it adds cite it at build and in a run."""
+        try:
+            yield
+        except (ValueError, TypeError) as error:
+            self.problems[str(error)].append(place)
+        layers = self._net._graph.nodes
+        for index in range(self._cited, len(layers)):
+            layers[index] = replace(layers[index], name=name, site=f"ONNX {place}")
+        self._cited = len(layers)
+
+
+def _lookup(name: str, scope: _Scope) -> Tensor | None:
+    if name not in scope.tensors:
+        raise ValueError(f"it needs {name!r}, which nothing makes, or only a cycle of nodes.")
+    return scope.tensors[name]
+
+
+def _bound(
+    node: NodeProto, call: NodeProto, function: FunctionProto, absent: set[str]
+) -> NodeProto:
+    """Return a function's node with the call's attributes, and without the inputs it omits."""
+    given = {each.name: each for each in (*function.attribute_proto, *call.attribute)}
+    bound = NodeProto()
+    bound.CopyFrom(node)
+    bound.input[:] = ["" if name in absent else name for name in node.input]
+    del bound.attribute[:]
+    for attribute in node.attribute:
+        reference = attribute.ref_attr_name
+        if not reference or reference in given:
+            bound.attribute.append(given[reference] if reference else attribute)
+            bound.attribute[-1].name = attribute.name
+    return bound
+
+
+def _in_order(nodes: Sequence[NodeProto]) -> Iterator[NodeProto]:
+    """Yield the nodes in the file's order, but each after those that feed it, and cycles last."""
+    makers = {name: at for at, node in enumerate(nodes) for name in node.output if name}
+    awaited = [{makers[name] for name in node.input if name in makers} for node in nodes]
+    readers = defaultdict(list)
+    for at, feeders in enumerate(awaited):
+        for feeder in feeders:
+            readers[feeder].append(at)
+    ready = [at for at, feeders in enumerate(awaited) if not feeders]
+    while ready:
+        done = heapq.heappop(ready)
+        yield nodes[done]
+        for at in readers[done]:
+            awaited[at].remove(done)
+            if not awaited[at]:
+                heapq.heappush(ready, at)
+    yield from (node for node, feeders in zip(nodes, awaited, strict=True) if feeders)

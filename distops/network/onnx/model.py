@@ -1,0 +1,91 @@
+"""ONNX's files and messages as plain values."""
+
+import os
+from typing import Any
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import AttributeProto, ModelProto, TensorProto, ValueInfoProto
+from onnx.checker import ValidationError
+
+from distops.arrays import Array
+from distops.dtypes import ARITHMETIC, DType
+from distops.kernels.shapes import DYNAMIC
+from distops.network.spec import Port
+
+
+def load(source: Any) -> tuple[ModelProto, str]:
+    """Return the model with all its data, and what errors call it."""
+    if isinstance(source, ModelProto):
+        model, label = source, "the model"
+    elif isinstance(source, str | os.PathLike):
+        label = os.fspath(source)
+        model = _read(label)
+    else:
+        raise TypeError(
+            f"path_or_model is of type {type(source).__name__}. Pass the path of an .onnx file, or "
+            "an onnx.ModelProto."
+        )
+    # A file that was cut between two fields still parses. The opsets come after the graph.
+    if not (model.graph.output and model.opset_import):
+        raise ValueError(
+            f"{label} has no {'opset' if model.graph.output else 'outputs'}, so it is truncated or "
+            "not an ONNX model. Export or copy it again."
+        )
+    return model, label
+
+
+def _read(path: str) -> ModelProto:
+    try:
+        model = onnx.load(path, format="protobuf", load_external_data=False)
+    except DecodeError:
+        raise ValueError(
+            f"{path} is truncated or not an ONNX model: its {os.path.getsize(path)} bytes do not "
+            "parse. Export or copy it again."
+        ) from None
+    try:
+        onnx.load_external_data_for_model(model, os.path.dirname(os.path.abspath(path)))
+    except (ValidationError, ValueError, OSError) as error:
+        raise ValueError(
+            f"the external data of {path} is missing or truncated. Keep the whole data file in the "
+            f"model's folder. {error}"
+        ) from None
+    return model
+
+
+def dtype_of(element_type: int) -> DType:
+    name = TensorProto.DataType.Name(element_type)
+    dtype = np.dtype(onnx.helper.tensor_dtype_to_np_dtype(element_type) if element_type else object)
+    if dtype.name not in ARITHMETIC:
+        raise TypeError(
+            f"element type {name} is not supported. Use one of {', '.join(ARITHMETIC)}."
+        )
+    return dtype
+
+
+def array_of(tensor: TensorProto) -> Array:
+    dtype_of(tensor.data_type)
+    if tensor.data_location == TensorProto.EXTERNAL:
+        raise ValueError(
+            f"the external data of {tensor.name!r} is not loaded. Pass the model's path instead."
+        )
+    return np.asarray(onnx.numpy_helper.to_array(tensor))
+
+
+def port_of(value: ValueInfoProto) -> Port:
+    """Return the dtype and shape that an input declares."""
+    if (kind := value.type.WhichOneof("value")) != "tensor_type":
+        raise TypeError(f"its type is {kind}, but only tensors are supported.")
+    tensor = value.type.tensor_type
+    if not tensor.HasField("shape"):
+        raise ValueError("it declares no shape. Give it one, with names for lengths that vary.")
+    lengths = (dim.dim_value if dim.HasField("dim_value") else DYNAMIC for dim in tensor.shape.dim)
+    return Port(dtype_of(tensor.elem_type), tuple(lengths))
+
+
+def value_of(attribute: AttributeProto) -> Any:
+    value = onnx.helper.get_attribute_value(attribute)
+    if isinstance(value, TensorProto):
+        return array_of(value)
+    return value.decode() if isinstance(value, bytes) else value

@@ -1,0 +1,89 @@
+"""What a node's operator means in a model's opset: a converter, or a function of other nodes."""
+
+from collections.abc import Iterable, Sequence
+
+import onnx
+from onnx import FunctionProto, NodeProto, OperatorSetIdProto
+from onnx.checker import ValidationError
+from onnx.defs import OpSchema
+
+from distops.network.handles import Tensor
+from distops.network.onnx import computing, moving
+
+CONVERTERS = computing.CONVERTERS | moving.CONVERTERS
+_OLDEST = 13
+_STANDARD = ("", "ai.onnx")
+
+
+def opset_of(imports: Iterable[OperatorSetIdProto], default: int = 0) -> int:
+    return next((each.version for each in imports if each.domain in _STANDARD), default)
+
+
+def checked_schema(node: NodeProto, opset: int) -> OpSchema | None:
+    """Raise ValueError unless the node is well formed and can be taken, whatever its inputs.
+
+    Return its operator's schema, which DistCollective lacks.
+    """
+    name = node.op_type
+    if name == "DistCollective":
+        return None
+    if node.domain not in _STANDARD or not onnx.defs.has(name):
+        raise ValueError(f"the operator {node.domain}{'.' * bool(node.domain)}{name} is unknown.")
+    if opset > (newest := onnx.defs.onnx_opset_version()):
+        raise ValueError(f"the opset is {opset}, but onnx knows only up to {newest}. Upgrade it.")
+    if not onnx.defs.has(name, opset):
+        raise ValueError(f"opset {opset} has no such operator. Export with a later opset.")
+    schema = onnx.defs.get_schema(name, opset)
+    if name not in CONVERTERS and not (
+        schema.has_function or schema.has_context_dependent_function
+    ):
+        raise ValueError("the operator is not supported.")
+    if opset < _OLDEST and onnx.defs.get_schema(name, _OLDEST).since_version > opset:
+        raise ValueError(
+            f"the opset is {opset}, and the operator has changed since. Export with opset "
+            f"{_OLDEST} or later, or use onnx.version_converter."
+        )
+    _check_form(node, opset)
+    return schema
+
+
+def definition(
+    node: NodeProto, schema: OpSchema, opset: int, inputs: Sequence[Tensor | None]
+) -> FunctionProto:
+    """Return the function by which ONNX defines an operator."""
+
+    def nearest(versions: Iterable[int]) -> int:
+        return min(versions, key=lambda version: (version > opset, abs(opset - version)))
+
+    if schema.has_function:
+        text = schema.get_function_with_opset_version(nearest(schema.function_opset_versions))
+    else:
+        text = schema.get_context_dependent_function_with_opset_version(
+            nearest(schema.context_dependent_function_opset_versions),
+            node.SerializeToString(),
+            [_type_of(x).SerializeToString() for x in inputs],
+        )
+    function = FunctionProto.FromString(text)
+    if not function.node:
+        raise ValueError("ONNX defines the operator for other inputs or attributes than these.")
+    defaults = (attribute.default_value for attribute in schema.attributes.values())
+    function.attribute_proto.extend(default for default in defaults if default.name)
+    return function
+
+
+def _check_form(node: NodeProto, opset: int) -> None:
+    context = onnx.checker.C.CheckerContext()
+    context.ir_version, context.opset_imports = onnx.IR_VERSION, dict.fromkeys(_STANDARD, opset)
+    try:
+        onnx.checker.check_node(node, context)
+    except ValidationError as error:
+        raise ValueError(str(error).partition("\n")[0]) from None
+
+
+def _type_of(x: Tensor | None) -> onnx.TypeProto:
+    if x is None:
+        return onnx.TypeProto()
+    lengths = [None if length < 0 else length for length in x.shape]
+    return onnx.helper.make_tensor_type_proto(
+        onnx.helper.np_dtype_to_tensor_dtype(x.dtype), lengths
+    )

@@ -1,0 +1,1 @@
+"""The ops that ONNX needs and TensorRT has no layer for."""

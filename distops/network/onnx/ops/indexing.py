@@ -1,0 +1,61 @@
+"""Ops on indices."""
+
+import numpy as np
+
+from distops.arrays import Array
+from distops.network.ops.base import Kernel, Op, Setting
+from distops.network.spec import Spec, can_be_equal
+
+
+class FromFront(Op):
+    """Indices, counted from the front of the lengths in the second input, which broadcast.
+
+    On the CPU, one that is out of range is an error. To know on a GPU, the host would have to wait.
+    """
+
+    kind = "from_front"
+
+    def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
+        dtype, shape = inputs[0].port
+        if dtype.kind != "i":
+            raise TypeError(f"indices has dtype {dtype}. Cast it to int64.")
+        return (Spec(np.dtype(np.int64), shape),)
+
+    def prepare(self, setting: Setting, *inputs: Spec) -> Kernel:
+        arrays = setting.arrays
+
+        def count_from_front(indices: Array, lengths: Array, out: Array) -> None:
+            arrays.add(indices, lengths * (indices < 0), out=out)
+
+        def check_and_count(indices: Array, lengths: Array, out: Array) -> None:
+            count_from_front(indices, lengths, out)
+            if (is_outside := (out < 0) | (out >= lengths)).any():
+                index, length = (x[is_outside][0] for x in np.broadcast_arrays(indices, lengths))
+                raise ValueError(f"index {index} is outside an axis of length {length}.")
+
+        return check_and_count if arrays is np else count_from_front
+
+
+class ScatterND(Op):
+    """Its inputs are data, indices and updates."""
+
+    kind = "scatter_nd"
+
+    def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
+        data, indices, updates = inputs
+        shape = (*indices.shape[:-1], *data.shape[indices.shape[-1] :])
+        if updates.dtype != data.dtype or not can_be_equal(updates.shape, shape):
+            raise ValueError(
+                f"updates is {updates}, but data of {data} and indices of shape {indices.shape} "
+                f"need {data.dtype} {shape}."
+            )
+        return (Spec(data.dtype, data.shape),)
+
+    def prepare(self, setting: Setting, *inputs: Spec) -> Kernel:
+        columns = [(..., axis) for axis in range(inputs[1].shape[-1])]
+
+        def scatter(data: Array, indices: Array, updates: Array, out: Array) -> None:
+            out[...] = data
+            out[tuple(indices[column] for column in columns)] = updates
+
+        return scatter

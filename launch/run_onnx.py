@@ -1,0 +1,93 @@
+"""Run a sharded ONNX model on the arrays of an .npz file.
+
+Start it with: distops run -n 2 launch/run_onnx.py sharded.onnx inputs.npz -o outputs.npz
+In each path, {rank} stands for the rank's number.
+"""
+
+import argparse
+import re
+import sys
+from pathlib import Path
+from typing import Any
+from zipfile import BadZipFile, is_zipfile
+
+import devices
+import numpy as np
+from numpy.typing import NDArray
+
+import distops
+
+Arrays = dict[str, NDArray[Any]]
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", help="for all ranks, or any of Polygraphy's NAME_tpN_rankI.onnx")
+    parser.add_argument("inputs", help="an .npz file with an array for each input, by name")
+    parser.add_argument("-o", "--output", help="an .npz file for rank 0's outputs, or each rank's")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="(%(default)s)")
+    return parser.parse_args()
+
+
+def own_path(pattern: str, rank: int) -> Path:
+    return Path(pattern.replace("{rank}", str(rank)))
+
+
+def own_model(pattern: str, rank: int, size: int) -> Path:
+    """Given `-o NAME.onnx`, Polygraphy's tensor parallelism writes NAME_tpN_rankI.onnx."""
+    path = own_path(pattern, rank)
+    if part := re.fullmatch(r"(.*)_tp(\d+)_rank\d+", path.stem):
+        if int(part[2]) != size:
+            raise ValueError(f"{path} is for {part[2]} ranks, not {size}. Pass -n {part[2]}.")
+        return path.with_stem(f"{part[1]}_tp{size}_rank{rank}")
+    own = path.with_stem(f"{path.stem}_tp{size}_rank{rank}")
+    return own if own.exists() and not path.exists() else path
+
+
+def read_arrays(path: Path) -> Arrays:
+    with path.open("rb") as file:
+        if not is_zipfile(file):
+            raise ValueError(f"{path} is not a whole .npz file. Write it with numpy.savez.")
+    with np.load(path) as arrays:
+        return dict(arrays)
+
+
+def write_arrays(path: Path, arrays: Arrays) -> None:
+    # The format has no bfloat16, and float32 holds every such number.
+    storable: dict[str, Any] = {
+        name: x.astype("float32") if x.dtype.name == "bfloat16" else x for name, x in arrays.items()
+    }
+    with path.open("wb") as file:  # given a name, savez would add ".npz" to it
+        np.savez(file, **storable)
+
+
+def run(comm: distops.Communicator, args: argparse.Namespace) -> None:
+    device = devices.gpu(comm) if args.device == "cuda" else devices.HOST
+    network = distops.Network.from_onnx(own_model(args.model, comm.rank, comm.size))
+    inputs = read_arrays(own_path(args.inputs, comm.rank))
+    results = network.build(comm, device=args.device).run(inputs)
+    outputs = {name: device.get(result) for name, result in results.items()}
+    if args.output and (comm.rank == 0 or "{rank}" in args.output):
+        write_arrays(own_path(args.output, comm.rank), outputs)
+    if comm.rank == 0:
+        for name, output in outputs.items():
+            print(f"{name}: {output.dtype} {output.shape}")
+            if not args.output:
+                print(output)
+
+
+def main() -> int:
+    args = parse_arguments()
+    comm = distops.init()
+    try:
+        run(comm, args)
+    except (OSError, ValueError, TypeError, ImportError, BadZipFile, distops.DistopsError) as error:
+        notes = getattr(error, "__notes__", [])
+        print("\n".join([f"run_onnx on rank {comm.rank}: {error}", *notes]), file=sys.stderr)
+        comm.abort(1)  # the others may be waiting for this rank
+    comm.close()
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

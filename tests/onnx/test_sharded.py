@@ -1,0 +1,152 @@
+"""Models sharded by Polygraphy itself, run by launch/run_onnx.py, and DistCollective's forms."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from support import gpu
+from support.onnx_models import assert_close, parse, random, reference
+
+from distops import Network
+
+JOB = Path(__file__).parents[2] / "launch" / "run_onnx.py"
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:polygraphy")
+
+ATTENTION = """(float[8,2,16] x) => (float[8,2,16] y) {
+    q = MatMul(x, wq)
+    k = MatMul(x, wk)
+    v = MatMul(x, wv)
+    q4 = Reshape(q, heads)
+    k4 = Reshape(k, heads)
+    v4 = Reshape(v, heads)
+    qt = Transpose <perm = [1, 2, 0, 3]> (q4)
+    kt = Transpose <perm = [1, 2, 3, 0]> (k4)
+    vt = Transpose <perm = [1, 2, 0, 3]> (v4)
+    scores = MatMul(qt, kt)
+    shares = Softmax(scores)
+    mixed = MatMul(shares, vt)
+    back = Transpose <perm = [2, 0, 1, 3]> (mixed)
+    joined = Reshape(back, flat)
+    attended = MatMul(joined, wo)
+    gate = MatMul(attended, wgate)
+    opened = Sigmoid(gate)
+    silu = Mul(gate, opened)
+    up = MatMul(attended, wup)
+    hidden = Mul(silu, up)
+    down = MatMul(hidden, wdown)
+    y = Add(attended, down)
+}"""
+SHAPES = dict.fromkeys(["wq", "wk", "wv", "wo"], (16, 16))
+SHAPES |= {"wgate": (16, 32), "wup": (16, 32), "wdown": (32, 16)}
+
+
+INPUTS = {"x": random(8, 2, 16)}
+
+
+def write_block(folder):
+    """Write block.onnx and inputs.npz, and return what onnxruntime gives for them."""
+    weights = {name: random(*SHAPES[name], seed=at) / 4 for at, name in enumerate(SHAPES)}
+    model = parse(ATTENTION, heads=[0, 0, 4, 4], flat=[0, 0, 16], **weights)
+    onnx.save(onnx.shape_inference.infer_shapes(model), folder / "block.onnx")
+    np.savez(folder / "inputs.npz", **INPUTS)
+    return reference(model, INPUTS)
+
+
+def shard(folder, ranks, *flags):
+    """Run Polygraphy's command, in this process to spare another import of onnx."""
+    from polygraphy.tools._main import main
+
+    words = ["multi-device", "shard", folder / "block.onnx", "--one-shot", "--nb-rank", ranks]
+    assert main([str(word) for word in (*words, *flags, "-o", folder / "out.onnx")]) == 0
+
+
+def job(folder, ranks, *arguments):
+    command = [sys.executable, "-m", "distops", "run", "-n", str(ranks), JOB, *arguments]
+    env = os.environ | gpu.environment()
+    return subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True, timeout=120)
+
+
+def collectives(path):
+    nodes = onnx.load(path).graph.node
+    return sorted(a.s for node in nodes for a in node.attribute if a.name == "collective_operation")
+
+
+@pytest.mark.ranks(2, 4, timeout=120)
+def test_a_sharded_block_matches_onnxruntime_on_the_whole(comm, tmp_path):
+    expected = None
+    if comm.rank == 0:
+        expected = write_block(tmp_path)
+        shard(tmp_path, comm.size, "--k-idx", 3, "--v-idx", 2)
+        shard(tmp_path, comm.size, "--parallelism", "TP")
+    expected = comm.allgather_object(expected)[0]
+    forms = {
+        "out.onnx": [*[b"all_gather"] * 3, b"reduce_scatter"],
+        f"out_tp{comm.size}_rank{comm.rank}.onnx": [b"all_reduce"],
+    }
+    for name, operations in forms.items():
+        assert collectives(tmp_path / name) == operations
+        # Polygraphy renames an output that it gathers.
+        (y,) = Network.from_onnx(tmp_path / name).build(comm).run(INPUTS).values()
+        assert_close({"y": y}, expected)
+
+
+@pytest.mark.parametrize(
+    ("model", "device"),
+    [("out.onnx", "cpu"), pytest.param("out_tp2_rank0.onnx", "cuda", marks=pytest.mark.gpu)],
+)
+def test_the_job_gives_each_rank_its_own_file(tmp_path, model, device):
+    expected = write_block(tmp_path)
+    shard(tmp_path, 2, "--parallelism", "TP")
+    done = job(tmp_path, 2, model, "inputs.npz", "-o", "y{rank}.npz", "--device", device)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert done.stdout == "y: float32 (8, 2, 16)\n"
+    for rank in range(2):
+        with np.load(tmp_path / f"y{rank}.npz") as outputs:
+            assert_close(dict(outputs), expected)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "arguments", "words"),
+    [
+        (1, ["out_tp4_rank0.onnx", "inputs.npz"], "is for 4 ranks, not 1. Pass -n 4."),
+        (2, ["block.onnx", "inputs{rank}.npz"], "rank 1: inputs1.npz is not a whole .npz file"),
+    ],
+)
+def test_the_job_explains_bad_files(tmp_path, ranks, arguments, words):
+    write_block(tmp_path)
+    (tmp_path / "inputs.npz").rename(tmp_path / "inputs0.npz")
+    (tmp_path / "inputs1.npz").write_text("1, 2, 3")
+    done = job(tmp_path, ranks, *arguments)
+    assert done.returncode == 1
+    assert words in done.stderr and "Traceback" not in done.stderr
+
+
+@pytest.mark.ranks(3)
+def test_every_form_of_the_node(comm):
+    xs = np.arange(18, dtype=np.float32).reshape(3, 3, 2) ** 2
+    rank, joined = comm.rank, xs.reshape(9, 2)
+    forms = {
+        # As early Polygraphy writes it, and as the current one does.
+        '"all_gather", reduce_op = "sum", root = -1, group_size = 0': joined,
+        '"all_gather", reduce_op = "none", root = -1, group_size = 0, nb_rank = 3': joined,
+        '"reduce_scatter", reduce_op = "max", root = -1': xs.max(0)[[rank]],
+        '"all_reduce", reduce_op = "sum", group_size = 3': xs.sum(0),
+        '"all_gather", groups = [2, 0], group_size = 2': (
+            xs[1] if rank == 1 else np.concatenate([xs[2], xs[0]])
+        ),
+        '"broadcast"': xs[0],
+        '"reduce", reduce_op = "min", root = 1': xs.min(0) * (rank == 1),
+        '"gather", root = 2': joined * (rank == 2),
+        '"scatter", root = 1': xs[1, [rank]],
+        '"all_to_all"': xs[:, rank],
+    }
+    for attributes, wanted in forms.items():
+        model = parse(f"""(float[3,2] x) => (float[N,2] y) {{
+            y = DistCollective <collective_operation = {attributes}> (x) }}""")
+        y = Network.from_onnx(model).build(comm).run({"x": xs[rank]})["y"]
+        np.testing.assert_array_equal(y, wanted, attributes, strict=True)
