@@ -11,13 +11,15 @@ from distops.dtypes import native
 from distops.kernels.shapes import DYNAMIC
 from distops.network.ops.base import Converter, Kernel, Op, Setting
 from distops.network.ops.copy import copy_into
+from distops.network.pages import empty_on_huge_pages
 from distops.network.spec import Spec, as_shape
 
 
 def as_weights(value: Any, argument: str = "weights") -> Array:
     """Return a read-only copy, which every engine of the network can share."""
     array, _ = as_array(value, argument)
-    weights = on_host(array).astype(native(array.dtype), order="C")
+    weights = empty_on_huge_pages(array.shape, native(array.dtype))
+    weights[...] = on_host(array)
     weights.flags.writeable = False
     return weights
 
