@@ -43,6 +43,7 @@ def elementwise(a: Any, b: Any, op: ElementWiseOperation | str, *, out: Any = No
         raise in_call(error, "elementwise") from None
 
 
+@cache
 def result_dtype(a: DType, b: DType, op: ElementWiseOperation) -> DType:
     """Return the dtype of the result, or raise TypeError if `op` does not take these."""
     dtypes.check_arithmetic(a, "a")

@@ -1,7 +1,6 @@
 """A network's contents as data. Tensors are numbers."""
 
-from collections.abc import Container, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -26,18 +25,27 @@ class Node:
         results = infer_with_values(self.op, [specs[tensor] for tensor in self.inputs])
         return dict(zip(self.outputs, results, strict=True))
 
-    @contextmanager
-    def cited(self) -> Iterator[None]:
+    def cited(self) -> "_Citation":
         """Point errors that are found after the layer was added back to its line."""
-        try:
-            yield
-        except (ValueError, TypeError) as error:
-            error.args = (f"{self}: {error}",)
-            raise
+        return _Citation(self)
 
     def __str__(self) -> str:
         metadata = f", metadata {self.metadata!r}" if self.metadata else ""
         return f"layer {self.name!r} ({self.op}, added at {self.site}{metadata})"
+
+
+@dataclass(slots=True)
+class _Citation:
+    """A class, since a generator would add microseconds to each layer when shapes change."""
+
+    node: Node
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, ValueError | TypeError):
+            error.args = (f"{self.node}: {error}",)
 
 
 @dataclass

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from operator import itemgetter
 from typing import Any
 
-from distops.arrays import Array, is_plain, may_overlap, on_host
+from distops.arrays import Array, is_plain, may_overlap, on_gpu, on_host
 from distops.network.evaluate import infer_with_values
 from distops.network.graph import Node
 from distops.network.ops.base import Kernel, Setting
@@ -18,6 +18,7 @@ from distops.network.spec import Spec
 
 Values = list[Any]  # the arrays, by tensor
 Action = Callable[[Values], Any]
+_LINE = 64  # bytes in a cache line
 
 
 @dataclass(eq=False)
@@ -44,14 +45,24 @@ class Buffers:
     def __init__(self, arrays: Any) -> None:
         self._arrays = arrays
         self._buffers: dict[Hashable, Array] = {}
+        self._latest: dict[Hashable, tuple[Spec, Array]] = {}  # most tensors are like the last
 
     def room(self, key: Hashable, spec: Spec) -> Array:
+        if (latest := self._latest.get(key)) and latest[0] == spec:
+            return latest[1]
         buffer = self._buffers.get(key)
         if buffer is None or buffer.size < spec.nbytes:
             # Tensors that were placed earlier keep the old one. Growing by half bounds that waste.
             size = max(spec.nbytes, 0 if buffer is None else buffer.size * 3 // 2)
-            buffer = self._buffers[key] = self._arrays.empty(size, "uint8")
-        return buffer[: spec.nbytes].view(spec.dtype).reshape(spec.shape)
+            buffer = self._buffers[key] = self._aligned(size)
+        array: Array = buffer[: spec.nbytes].view(spec.dtype).reshape(spec.shape)
+        self._latest[key] = spec, array
+        return array
+
+    def _aligned(self, size: int) -> Array:
+        """NumPy aligns to 16 bytes, and vectors that span two cache lines are slower."""
+        memory: Array = self._arrays.empty(size + _LINE, "uint8")
+        return memory if on_gpu(memory) else memory[-memory.ctypes.data % _LINE :]
 
 
 class Program:

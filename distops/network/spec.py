@@ -1,5 +1,6 @@
 """What is known of a tensor before it has values."""
 
+from functools import lru_cache
 from math import prod
 from typing import Any, NamedTuple
 
@@ -89,6 +90,7 @@ class Spec(NamedTuple):
         return str(self.port)
 
 
+@lru_cache(maxsize=256)
 def can_be_equal(*shapes: Shape) -> bool:
     """Return whether some choice of the dynamic lengths makes the shapes equal."""
     return len(set(map(len, shapes))) == 1 and all(

@@ -7,11 +7,18 @@ import numpy as np
 import pytest
 from support.plans import bits, plain_engine
 
-from distops import CollectiveOperation, MismatchError, Network
+from distops import CollectiveOperation, MismatchError, Network, _core
+from distops.comm.world import solo
 from distops.network.ops import fused
 
 WIDTH = 6
 ARITHMETIC = ["sum", "sub", "prod", "max", "min"]
+
+
+@pytest.fixture
+def tiny_blocks(monkeypatch):
+    monkeypatch.setattr(fused, "BLOCK_BYTES", max(8, 320 // _core.threads()))
+    monkeypatch.setattr(fused, "CACHED_BYTES", 0)
 
 
 class RandomNetwork:
@@ -145,8 +152,7 @@ def compare_random_networks(comm, seeds, device):
 
 
 @pytest.mark.ranks(1, 2, 3)
-def test_random_networks(comm, monkeypatch):
-    monkeypatch.setattr(fused, "BLOCK_BYTES", 256)
+def test_random_networks(comm, tiny_blocks):
     plans = compare_random_networks(comm, range(9), "cpu")
     assert "then fused" in plans
     assert (" merged " in plans) == (comm.size > 1)
@@ -199,15 +205,14 @@ def test_merged_lengths_that_differ_are_a_mismatch_though_their_total_is_the_sam
 
 
 @pytest.mark.parametrize("op", ["sub", "less"])
-def test_a_fused_all_reduce_may_be_broadcast_and_its_out_may_be_an_input(comm, op, monkeypatch):
-    monkeypatch.setattr(fused, "BLOCK_BYTES", 64)
+def test_a_fused_all_reduce_may_be_broadcast_and_its_out_may_be_an_input(comm, op, tiny_blocks):
     net = Network()
     x, residual = (net.add_input(name, "int64", (-1, -1)) for name in "xr")
     total = net.add_dist_collective(x, "all_reduce", "sum")
     net.mark_output(net.add_elementwise(residual, total, op), "y")
     engine, oracle = net.build(comm), {"sub": np.subtract, "less": np.less}[op]
     assert "then fused" in str(engine)
-    for rows, columns in [(1, 3), (5, 3), (1, 101), (5, 101)]:
+    for rows, columns in [(1, 3), (5, 3), (5, 13), (1, 101), (5, 101)]:
         given = np.arange(rows * columns).reshape(rows, columns)
         r = np.arange(5 * columns).reshape(5, columns)[::-1].copy()
         want = oracle(r, 11 * given)
@@ -215,6 +220,23 @@ def test_a_fused_all_reduce_may_be_broadcast_and_its_out_may_be_an_input(comm, o
         np.testing.assert_array_equal(engine.run(inputs)["y"], want)
         out = r if op == "sub" else ~want
         np.testing.assert_array_equal(engine.run(inputs, out={"y": out})["y"], want)
+
+
+def test_random_chains_overwrite_nothing_that_is_still_needed(tiny_blocks):
+    rng, values = random.Random(0), np.random.default_rng(0)
+    for _ in range(60):
+        net = Network()
+        pool = [net.add_input(name, "float32", (-1, -1)) for name in "xy"]
+        pool.append(net.add_dist_collective(pool[0], "all_reduce", "sum"))
+        for _ in range(rng.randint(2, 6)):
+            a, b = rng.sample([rng.choice(pool[-2:]), rng.choice(pool)], 2)
+            is_unary = rng.random() < 0.3
+            pool.append(net.add_unary(a, "sin") if is_unary else net.add_elementwise(a, b, "sub"))
+        net.mark_output(pool[-1])
+        engine, plain = net.build(), plain_engine(net, solo())
+        for shapes in [((2, 3), (2, 3)), ((9, 20), (9, 20)), ((1, 20), (9, 20)), ((9, 20), (9, 1))]:
+            x, y = (values.normal(size=shape).astype("f4") for shape in shapes)
+            assert bits(engine.run({"x": x, "y": y})) == bits(plain.run({"x": x, "y": y})), engine
 
 
 def test_an_error_in_a_fused_step_names_its_layer():

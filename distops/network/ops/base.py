@@ -40,6 +40,7 @@ class Op(ABC):
     # Whether an element of the output follows from the matching elements of the broadcast inputs
     # alone, with the same bits wherever they lie.
     is_pointwise: ClassVar[bool] = False
+    works_in_place: ClassVar[bool] = False  # whether the output may be one of the inputs
     attributes: ClassVar[Mapping[str, Converter]] = {}  # the fields that users may set later
     optional_inputs: ClassVar[Mapping[int, str]] = {}  # their names, by set_input's index
 

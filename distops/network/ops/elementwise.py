@@ -18,6 +18,7 @@ class ElementWise(Op):
 
     kind = "elementwise"
     is_pointwise = True
+    works_in_place = True
     attributes: ClassVar[Mapping[str, Converter]] = {"op": partial(as_member, ElementWiseOperation)}
 
     def infer(self, *inputs: Spec) -> tuple[Spec, ...]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from math import prod
 from operator import itemgetter
 from typing import Any
@@ -16,7 +17,7 @@ from distops.network.spec import Spec
 
 # For each thread. It is the least that kernels give to one, and a few fit the second-level cache.
 BLOCK_BYTES = 256 << 10
-_FEWEST_BLOCKS = 3  # a shorter tensor stays in cache as it is
+CACHED_BYTES = 4 << 20  # such a tensor stays in the last cache, and blocks would only add calls
 
 _Index = tuple[Any, ...]
 
@@ -28,6 +29,7 @@ class Fused(Op):
     layers: tuple[Node, ...]
     operands: tuple[int, ...]
     buffers: Mapping[int, int]  # the turns that the other layers' results take in scratch memory
+    overlays: tuple[int, ...]  # the results that use the output's memory instead, if they fill it
 
     kind = "fused"
 
@@ -36,27 +38,20 @@ class Fused(Op):
         return self.layers[-1].outputs[0]
 
     def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
-        return (self._specs(inputs)[self.result],)
+        return (_specs(self, inputs)[self.result],)
 
     def prepare(self, setting: Setting, *inputs: Spec) -> Kernel:
-        specs = self._specs(inputs)
+        specs = _specs(self, inputs)
         shape = specs[self.result].shape
-        most = BLOCK_BYTES * _core.threads() // max(spec.dtype.itemsize for spec in specs.values())
-        if prod(shape) < _FEWEST_BLOCKS * most:
+        itemsize = max(spec.dtype.itemsize for spec in specs.values())
+        block = BLOCK_BYTES * _core.threads()
+        if prod(shape) * itemsize <= max(block, CACHED_BYTES):
             return self._in_turn(setting, self.layers, specs, (*self.operands, self.result))
-        return self._in_blocks(setting, specs, _blocks(shape, most))
+        return self._in_blocks(setting, specs, _blocks(shape, block // itemsize))
 
     def __str__(self) -> str:
         names = (str(layer.op).removeprefix("elementwise ") for layer in self.layers)
         return f"fused [{', '.join(names)}]"
-
-    def _specs(self, inputs: Sequence[Spec]) -> dict[int, Spec]:
-        specs = dict(zip(self.operands, inputs, strict=True))
-        for layer in self.layers:
-            with layer.cited():
-                [spec] = layer.op.infer(*(specs[tensor] for tensor in layer.inputs))
-            specs[layer.outputs[0]] = Spec(spec.dtype, spec.shape)
-        return specs
 
     def _in_turn(
         self,
@@ -66,9 +61,13 @@ class Fused(Op):
         given: Sequence[int],
     ) -> Kernel:
         """Return a kernel that takes the arrays of `given`, and has the rest in scratch memory."""
-        inner = [layer.outputs[0] for layer in layers if layer.outputs[0] not in given]
+        places = {tensor: place for place, tensor in enumerate(given)}
+        for tensor in self.overlays:
+            if specs[tensor].shape == specs[self.result].shape:
+                places.setdefault(tensor, places[self.result])
+        inner = [layer.outputs[0] for layer in layers if layer.outputs[0] not in places]
         scratch = tuple(setting.scratch(self.buffers[tensor], specs[tensor]) for tensor in inner)
-        places = {tensor: place for place, tensor in enumerate((*given, *inner))}
+        places.update((tensor, place) for place, tensor in enumerate(inner, len(given)))
         calls: list[tuple[Kernel, Callable[[Any], Any]]] = [
             (
                 layer.op.prepare(setting, *(specs[tensor] for tensor in layer.inputs)),
@@ -152,6 +151,16 @@ class FusedAllReduce(Op):
 
     def __str__(self) -> str:
         return f"{self.collective} then {self.chain}"
+
+
+@lru_cache(maxsize=1)  # `prepare` follows `infer`
+def _specs(chain: Fused, inputs: tuple[Spec, ...]) -> Mapping[int, Spec]:
+    specs = dict(zip(chain.operands, inputs, strict=True))
+    for layer in chain.layers:
+        with layer.cited():
+            [spec] = layer.op.infer(*[specs[tensor] for tensor in layer.inputs])
+        specs[layer.outputs[0]] = spec
+    return specs
 
 
 def _blocks(shape: Shape, most: int) -> list[tuple[_Index, Shape]]:

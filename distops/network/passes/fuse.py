@@ -6,7 +6,6 @@ from dataclasses import replace
 from distops.enums import CollectiveOperation
 from distops.network.graph import Node
 from distops.network.ops.collective import DistCollective
-from distops.network.ops.elementwise import ElementWise
 from distops.network.ops.fused import Fused, FusedAllReduce
 from distops.network.passes.buffers import take_turns
 from distops.network.plan import Plan
@@ -54,11 +53,11 @@ def _is_fusable(step: Node, specs: Mapping[int, Spec]) -> bool:
 
 
 def _may_lead(step: Node, last: Node) -> bool:
-    """The chain's result replaces the all-reduce's, and only elementwise layers work in place."""
+    """The chain's result replaces the all-reduce's, so its last layer may overwrite that."""
     op = step.op
     if not isinstance(op, DistCollective) or op.operation is not CollectiveOperation.ALL_REDUCE:
         return False
-    return isinstance(last.op, ElementWise) or step.outputs[0] not in last.inputs
+    return last.op.works_in_place or step.outputs[0] not in last.inputs
 
 
 def _fused(layers: Sequence[Node], leader: Node | None, specs: Mapping[int, Spec]) -> Node:
@@ -68,8 +67,36 @@ def _fused(layers: Sequence[Node], leader: Node | None, specs: Mapping[int, Spec
     made = {layer.outputs[0] for layer in layers}
     read = [tensor for layer in layers for tensor in layer.inputs if tensor not in made]
     operands = tuple(dict.fromkeys([*leader.outputs, *read] if leader else read))
-    chain = Fused(tuple(layers), operands, take_turns(layers, specs, last.outputs))
+    buffers = take_turns(layers, specs, last.outputs)
+    overlays = _overlays(layers, leader.outputs if leader else (), specs)
+    chain = Fused(tuple(layers), operands, buffers, overlays)
     if leader is None:
         return replace(last, op=chain, inputs=operands)
     inputs = (*leader.inputs, *operands[1:])
     return replace(leader, op=FusedAllReduce(leader.op, chain), inputs=inputs, outputs=last.outputs)
+
+
+def _overlays(
+    layers: Sequence[Node], occupants: Sequence[int], specs: Mapping[int, Spec]
+) -> tuple[int, ...]:
+    """Return the results that may overwrite each other in the output, after `occupants` have."""
+    makers = {layer.outputs[0]: place for place, layer in enumerate(layers)}
+    last_reads = {tensor: place for place, layer in enumerate(layers) for tensor in layer.inputs}
+    first = max((last_reads[tensor] for tensor in occupants), default=0)
+    first += bool(occupants) and not layers[first].op.works_in_place
+    result = specs[layers[-1].outputs[0]].port
+    overlays: list[int] = []
+    place = len(layers) - 1
+    while layers[place].op.works_in_place:
+        ending = [
+            tensor
+            for tensor in layers[place].inputs
+            if makers.get(tensor, -1) >= first
+            and last_reads[tensor] == place
+            and specs[tensor].port == result
+        ]
+        if not ending:
+            break
+        overlays.append(ending[0])
+        place = makers[ending[0]]
+    return tuple(overlays)
