@@ -102,6 +102,8 @@ def test_one_error_names_every_node_at_fault_and_no_other():
         ("y = Squeeze(x)", 18, "it has no axes"),
         ("y = Add(x)", 18, "Add node 'y': .*input size 1"),
         ("y = Relu(x) y = Neg(x)", 18, "Neg node 'y': it makes 'y', which the graph has"),
+        ('y = Einsum <equation = "ijk->i"> (x)', 18, "'ijk->i' does not fit the shapes"),
+        ('y = Einsum <equation = "ij->k"> (x)', 18, "'ij->k' does not fit the shapes"),
         ("z = Relu(x)", 18, "output 'y': it needs 'y'"),
         ("y = Bernoulli(x)", 18, "RandomUniformLike node .* in Bernoulli node 'y'"),
         ("y = DistCollective(x)", 18, "DistCollective node 'y': .*collective_operation"),

@@ -99,6 +99,23 @@ def test_a_models_own_functions_take_attributes_and_optional_inputs():
     compare(model, {"x": random(2, 3)})
 
 
+def test_if_takes_the_branch_that_the_fixed_lengths_choose():
+    text = """(float[N,%s] x) => (float[] y) {
+        last = Shape <start = 1> (x)
+        is_single = Equal(last, one)
+        negated = Neg(x)
+        y = If(is_single) <
+            then_branch = a () => (float[] squeezed) { squeezed = Squeeze(negated, one) },
+            else_branch = b () => (float[] same) { same = Identity(x) } > }"""
+    dynamic = parse(text % "M", one=[1])
+    for length in (1, 3):
+        engine = Network.from_onnx(parse(text % length, one=[1])).build()
+        inputs = {"x": random(2, length)}
+        assert_close(engine.run(inputs), reference(dynamic, inputs))
+    with pytest.raises(ValueError, match="If node 'y': its condition may change"):
+        Network.from_onnx(dynamic)
+
+
 def test_grouped_causal_attention_as_one_node():
     model = parse(
         """(float[B,4,S,8] q, float[B,2,S,8] k, float[B,2,S,8] v) => (float[B,4,S,8] y) {

@@ -20,7 +20,7 @@ CORE = """reducesum reduceprod reducemax reducemin reducemean argmax argmin add 
     slice split gather squeeze unsqueeze expand where shape constant identity topk cast"""
 OTHERS = """constantofshape rangeop trilu cumsum greater_or_equal less_or_equal isnan isinf mod
     flatten tile castlike gathernd gatherelements scatternd dropout logsoftmax log1p clip pad size
-    round sign softplus tan sinh cosh asin acos atan asinh acosh atanh"""
+    einsum round sign softplus tan sinh cosh asin acos atan asinh acosh atanh"""
 DEFINED_BY_FUNCTIONS = "rmsnormalization rotaryembedding reducel2 leakyrelu hardswish swish"
 MODULES = f"{CORE} {OTHERS} {DEFINED_BY_FUNCTIONS}".split()
 
@@ -87,7 +87,8 @@ def test_on_the_cpu(cases, module):
 @pytest.mark.parametrize(
     "module",
     """reducesum argmax argmin slice split gather squeeze unsqueeze expand shape constantofshape
-    rangeop trilu cumsum mod flatten tile gathernd gatherelements scatternd log1p pad""".split(),  # noqa: SIM905
+    rangeop trilu cumsum mod flatten tile gathernd gatherelements scatternd log1p pad
+    einsum""".split(),  # noqa: SIM905
 )
 def test_on_a_gpu(cases, module, cupy):
     check(cases[0][module][:8], REFUSALS.get(module), "cuda", cupy.asnumpy)

@@ -11,6 +11,7 @@ from distops.network.handles import Tensor
 from distops.network.onnx.context import Context, Converter, only
 from distops.network.onnx.model import dtype_of
 from distops.network.onnx.ops.arithmetic import ArgExtreme, CumSum, Log1p, Mod, ReduceAlong
+from distops.network.onnx.ops.einsum import Einsum
 from distops.network.onnx.ops.views import Expand
 
 # Each maps ONNX's names to ours.
@@ -111,6 +112,10 @@ def cast_like(
 def matmul(on: Context, a: Tensor, b: Tensor) -> Tensor:
     op_a, op_b = ("VECTOR" if len(x.shape) == 1 else "NONE" for x in (a, b))
     return only(on.net.add_matrix_multiply(a, op_a, b, op_b))
+
+
+def einsum(on: Context, *operands: Tensor, equation: str) -> Tensor:
+    return on.add(Einsum(equation.replace(" ", "")), *operands)
 
 
 def gemm(
@@ -278,6 +283,7 @@ CONVERTERS: dict[str, Converter] = {
     "CumSum": cumsum,
     "DistCollective": dist_collective,
     "Dropout": dropout,
+    "Einsum": einsum,
     "Equal": equal,
     "Gelu": gelu,
     "Gemm": gemm,

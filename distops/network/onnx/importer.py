@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
-from onnx import FunctionProto, ModelProto, NodeProto
+from onnx import FunctionProto, GraphProto, ModelProto, NodeProto
 
 from distops.network.handles import Tensor
 from distops.network.onnx.context import Context
@@ -47,11 +47,7 @@ class _Importer:
 
     def add_graph(self) -> None:
         graph, scope = self._model.graph, _Scope(opset_of(self._model.opset_import))
-        for weights in graph.initializer:
-            scope.tensors[weights.name] = None
-            with self._part(f"initializer {weights.name!r}", weights.name):
-                tensor = Context(self._net, 1).constant(array_of(weights), None)
-                tensor.name, scope.tensors[weights.name] = weights.name, tensor
+        self._add_weights(graph, scope)
         for value in graph.input:
             if value.name not in scope.tensors:
                 scope.tensors[value.name] = None
@@ -63,6 +59,13 @@ class _Importer:
                 if (result := _lookup(value.name, scope)) is not None:
                     self._net.mark_output(result, value.name)
 
+    def _add_weights(self, graph: GraphProto, scope: _Scope) -> None:
+        for weights in graph.initializer:
+            scope.tensors[weights.name] = None
+            with self._part(f"initializer {weights.name!r}", weights.name):
+                tensor = Context(self._net, 1).constant(array_of(weights), None)
+                tensor.name, scope.tensors[weights.name] = weights.name, tensor
+
     def _add_nodes(self, nodes: Sequence[NodeProto], scope: _Scope) -> None:
         for node in _in_order(nodes):
             name = node.name or next(filter(None, node.output), node.op_type)
@@ -73,11 +76,10 @@ class _Importer:
                 if repeated := [each for each in node.output if each and each in scope.tensors]:
                     raise ValueError(f"it makes {repeated[0]!r}, which the graph has already.")
                 outputs = self._add_node(node, scope, places) or outputs
-            for output, tensor in zip(node.output, outputs, strict=False):
-                if output:
-                    scope.tensors[output] = tensor
-                    if tensor is not None and tensor._index >= first_new:
+                for output, tensor in zip(node.output, outputs, strict=False):
+                    if output and tensor is not None and tensor._index >= first_new:
                         tensor.name = output
+            scope.tensors.update(zip(node.output, outputs, strict=False))
 
     def _add_node(
         self, node: NodeProto, scope: _Scope, places: tuple[str, ...]
@@ -88,6 +90,8 @@ class _Importer:
         inputs = [_lookup(name, scope) if name else None for name in node.input]
         if any(name and x is None for name, x in zip(node.input, inputs, strict=True)):
             return []
+        if schema is not None and node.op_type == "If":
+            return self._branch(node, inputs[0], replace(scope, callers=places))
         if schema is not None and node.op_type not in CONVERTERS:
             function = definition(node, schema, scope.opset, inputs)
         if function is None:
@@ -108,6 +112,23 @@ class _Importer:
             if isinstance(reason := self._net._graph.preview(tensor._index), str):
                 raise ValueError(reason.partition("): ")[2])
         return outputs
+
+    def _branch(
+        self, node: NodeProto, condition: Tensor | None, outer: _Scope
+    ) -> Sequence[Tensor | None]:
+        """PyTorch writes an If for each squeeze of a length that it takes for dynamic."""
+        if condition is None or not (known := Context(self._net, 0).known(condition)):
+            raise ValueError("its condition may change from run to run. Give fixed input shapes.")
+        branches = {attribute.name: attribute.g for attribute in node.attribute}
+        graph = branches["then_branch" if known[0] else "else_branch"]
+        if len(graph.output) != len(node.output):
+            raise ValueError(
+                f"it has {len(node.output)} outputs, and its branch {len(graph.output)}."
+            )
+        scope = replace(outer, tensors=dict(outer.tensors))
+        self._add_weights(graph, scope)
+        self._add_nodes(graph.node, scope)
+        return [_lookup(value.name, scope) for value in graph.output]
 
     def _call(
         self,
@@ -164,10 +185,18 @@ def _bound(
     return bound
 
 
+def _reads(node: NodeProto) -> Iterator[str]:
+    """Yield the names that a node reads, also from within its branches."""
+    yield from node.input
+    for attribute in node.attribute:
+        for inner in attribute.g.node:
+            yield from _reads(inner)
+
+
 def _in_order(nodes: Sequence[NodeProto]) -> Iterator[NodeProto]:
     """Yield the nodes in the file's order, but each after those that feed it, and cycles last."""
     makers = {name: at for at, node in enumerate(nodes) for name in node.output if name}
-    awaited = [{makers[name] for name in node.input if name in makers} for node in nodes]
+    awaited = [{makers[name] for name in _reads(node) if name in makers} for node in nodes]
     readers = defaultdict(list)
     for at, feeders in enumerate(awaited):
         for feeder in feeders:

@@ -34,6 +34,10 @@ def checked_schema(node: NodeProto, opset: int) -> OpSchema | None:
     if not onnx.defs.has(name, opset):
         raise ValueError(f"opset {opset} has no such operator. Export with a later opset.")
     schema = onnx.defs.get_schema(name, opset)
+    if name == "If":  # whose branches the checker cannot judge apart from the graph around them
+        if len(node.input) != 1 or {a.name for a in node.attribute} != schema.attributes.keys():
+            raise ValueError("it needs a condition, a then_branch and an else_branch.")
+        return schema
     if name not in CONVERTERS and not (
         schema.has_function or schema.has_context_dependent_function
     ):

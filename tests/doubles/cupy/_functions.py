@@ -136,6 +136,15 @@ BY_NAME = {name: _ufunc(name) for name in _UFUNCS.split()} | {
     for name in names.split()
 }
 
+
+def _einsum(subscripts, *operands, optimize=False):
+    if not all(isinstance(operand, ndarray) for operand in operands):
+        raise TypeError("Unsupported type of operand")
+    return run_kernel(lambda *xs: numpy.einsum(subscripts, *xs).copy(), *operands)
+
+
+BY_NAME["einsum"] = _einsum
+
 for _name in _METHODS.split():
     _, *_parameters = BY_NAME[_name].__signature__.parameters
     setattr(ndarray, _name, _function(_name, " ".join(["self", *_parameters]), run_kernel))

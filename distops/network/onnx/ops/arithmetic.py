@@ -12,10 +12,11 @@ from distops.kernels.extreme import reduce_extreme
 from distops.kernels.floats import check_float
 from distops.kernels.reduce import reduce, reduced_shape
 from distops.kernels.shapes import DYNAMIC
-from distops.network.onnx.ops.base import Steered, integers, known_axes
+from distops.network.onnx.ops.base import Steered, known_axes
 from distops.network.ops.base import Kernel, Op, Setting
 from distops.network.ops.copy import copy_into
 from distops.network.ops.elementwise import ElementWise
+from distops.network.ops.integers import integers
 from distops.network.spec import Spec
 
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from distops.kernels.reduce import as_axes
 from distops.network.ops.base import Op
+from distops.network.ops.integers import integers
 from distops.network.spec import Spec
 
 
@@ -12,13 +13,6 @@ class Steered(Op):
 
     def value_inputs(self, count: int) -> Sequence[int]:
         return range(1, count)
-
-
-def integers(spec: Spec, argument: str) -> tuple[int | None, ...]:
-    """Return the flat values, with None for each that is known only at run time."""
-    if spec.dtype.kind not in "iu":
-        raise TypeError(f"{argument} has dtype {spec.dtype}. Cast it to int64.")
-    return spec.numbers(argument)
 
 
 def known_integers(spec: Spec, argument: str) -> tuple[int, ...]:

@@ -11,12 +11,12 @@ from distops.kernels.shapes import DYNAMIC
 from distops.network.onnx.ops.base import (
     Steered,
     check_counts,
-    integers,
     known_axes,
     known_integers,
 )
 from distops.network.ops.base import Kernel, Op, Setting
 from distops.network.ops.copy import copy_into
+from distops.network.ops.integers import integers
 from distops.network.spec import Spec
 
 

@@ -11,11 +11,11 @@ from distops.kernels.shapes import DYNAMIC, broadcast
 from distops.network.onnx.ops.base import (
     Steered,
     check_counts,
-    integers,
     known_axes,
     known_integers,
 )
 from distops.network.ops.base import Kernel, Setting
+from distops.network.ops.integers import integers
 from distops.network.spec import Spec
 
 
