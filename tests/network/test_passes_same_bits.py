@@ -247,3 +247,21 @@ def test_an_error_in_a_fused_step_names_its_layer():
     net.mark_output(net.add_unary(layer, "neg"))
     with pytest.raises(ValueError, match=r"'culprit'.*do not broadcast"):
         net.build().run({"x": np.ones(2, "f4"), "y": np.ones(3, "f4")})
+
+
+def test_a_result_that_two_layers_read_is_not_overwritten_by_the_first():
+    net = Network()
+    x = net.add_input("x", "int32", (3,))
+    square = net.add_elementwise(x, x, "prod")
+    left, right = (net.add_elementwise(square, x, op) for op in ("sum", "prod"))
+    net.mark_output(net.add_elementwise(left, right, "sub"), "y")
+    assert net.build().run({"x": np.array([2, 3, 4], "int32")})["y"].tolist() == [-2, -15, -44]
+
+
+def test_float_sums_do_not_merge_across_hosts(comm, monkeypatch):
+    net = several("all_reduce", [(4,), (4,)], "float32")
+    assert "Exchanges: 1," in str(net.build(comm))
+    monkeypatch.setattr(comm, "_local_size", 1)
+    assert "Exchanges: 2," in str(net.build(comm))
+    monkeypatch.setattr(comm._gpus, "exact_order", True)
+    assert "Exchanges: 1," in str(net.build(comm))

@@ -149,6 +149,21 @@ class DistCollective(Op):
         return (length * self.num_ranks if joins else length // self.num_ranks, *rest)
 
 
+@dataclass(frozen=True, eq=False)
+class AroundCollective(Op):
+    """A step that a pass has made, whose exchange is that of `collective`."""
+
+    collective: Op
+
+    @property
+    def members(self) -> Group:
+        return self.collective.members
+
+    @property
+    def is_local(self) -> bool:
+        return False
+
+
 def _as_reduce_op(value: Any, operation: Collective) -> ReduceOperation:
     if operation in _REDUCING:
         return as_reduction(value, f"reduce_op of {operation.name}")

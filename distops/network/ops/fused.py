@@ -12,7 +12,8 @@ import numpy as np
 from distops import _core
 from distops.arrays import Array, Shape
 from distops.network.graph import Node
-from distops.network.ops.base import Group, Kernel, Op, Setting
+from distops.network.ops.base import Kernel, Op, Setting
+from distops.network.ops.collective import AroundCollective
 from distops.network.spec import Spec
 
 # For each thread. It is the least that kernels give to one, and a few fit the second-level cache.
@@ -112,25 +113,16 @@ class Fused(Op):
 
 
 @dataclass(frozen=True, eq=False)
-class FusedAllReduce(Op):
+class FusedAllReduce(AroundCollective):
     """A collective of the first input, and then a chain that has its result as first operand.
 
     The collective fills the chain's output, which is then updated in place. Peers see an ordinary
     call, so they need not have fused theirs.
     """
 
-    collective: Op
     chain: Fused
 
     kind = "fused"
-
-    @property
-    def members(self) -> Group:
-        return self.collective.members
-
-    @property
-    def is_local(self) -> bool:
-        return False
 
     def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
         return self.chain.infer(*self.collective.infer(inputs[0]), *inputs[1:])

@@ -9,18 +9,17 @@ import numpy as np
 
 from distops.arrays import Array
 from distops.network.graph import Node
-from distops.network.ops.base import Group, Kernel, Op, Setting
-from distops.network.ops.collective import DistCollective
+from distops.network.ops.base import Kernel, Setting
+from distops.network.ops.collective import AroundCollective, DistCollective
 from distops.network.spec import Spec
 
 SMALL_BYTES = 4 << 10  # beyond this, packing and unpacking cost more than an exchange on one host
 
 
 @dataclass(frozen=True)
-class Merged(Op):
+class Merged(AroundCollective):
     """`collective` of each input, where all have one dtype."""
 
-    collective: Op
     is_static: bool  # whether build has shown that the shapes are the same on all members
     layers: tuple[Node, ...] = field(compare=False)
 
@@ -29,14 +28,6 @@ class Merged(Op):
     @property
     def output_count(self) -> int:
         return len(self.layers)
-
-    @property
-    def members(self) -> Group:
-        return self.collective.members
-
-    @property
-    def is_local(self) -> bool:
-        return False
 
     def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
         outputs: list[Spec] = []
