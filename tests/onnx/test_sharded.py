@@ -76,8 +76,7 @@ def collectives(path):
     return sorted(a.s for node in nodes for a in node.attribute if a.name == "collective_operation")
 
 
-@pytest.mark.ranks(2, 4, timeout=120)
-def test_a_sharded_block_matches_onnxruntime_on_the_whole(comm, tmp_path):
+def check_block_against_onnxruntime(comm, tmp_path):
     expected = None
     if comm.rank == 0:
         expected = write_block(tmp_path)
@@ -93,6 +92,39 @@ def test_a_sharded_block_matches_onnxruntime_on_the_whole(comm, tmp_path):
         # Polygraphy renames an output that it gathers.
         (y,) = Network.from_onnx(tmp_path / name).build(comm).run(INPUTS).values()
         assert_close({"y": y}, expected)
+
+
+def check_every_form_of_the_node(comm):
+    rank, size = comm.rank, comm.size
+    xs = np.arange(2 * size * size, dtype=np.float32).reshape(size, size, 2) ** 2
+    joined, last = xs.reshape(-1, 2), size - 1
+    forms = {
+        # As early Polygraphy writes it, and as the current one does.
+        '"all_gather", reduce_op = "sum", root = -1, group_size = 0': joined,
+        f'"all_gather", reduce_op = "none", root = -1, group_size = 0, nb_rank = {size}': joined,
+        '"reduce_scatter", reduce_op = "max", root = -1': xs.max(0)[[rank]],
+        f'"all_reduce", reduce_op = "sum", group_size = {size}': xs.sum(0),
+        f'"all_gather", groups = [{last}, 0], group_size = 2': (
+            np.concatenate([xs[last], xs[0]]) if rank in (0, last) else xs[rank]
+        ),
+        '"broadcast"': xs[0],
+        '"reduce", reduce_op = "min", root = 1': xs.min(0) * (rank == 1),
+        '"gather", root = 1': joined * (rank == 1),
+        '"scatter", root = 1': xs[1, [rank]],
+        '"all_to_all"': xs[:, rank],
+    }
+    for attributes, wanted in forms.items():
+        model = parse(f"""(float[N,2] x) => (float[M,2] y) {{
+            y = DistCollective <collective_operation = {attributes}> (x) }}""")
+        y = Network.from_onnx(model).build(comm).run({"x": xs[rank]})["y"]
+        np.testing.assert_array_equal(y, wanted, attributes, strict=True)
+
+
+@pytest.mark.ranks(2, 4, timeout=120)
+def test_sharded_models(comm, tmp_path):
+    # One test, because every new rank takes a second to import onnx.
+    check_block_against_onnxruntime(comm, tmp_path)
+    check_every_form_of_the_node(comm)
 
 
 @pytest.mark.parametrize(
@@ -124,29 +156,3 @@ def test_the_job_explains_bad_files(tmp_path, ranks, arguments, words):
     done = job(tmp_path, ranks, *arguments)
     assert done.returncode == 1
     assert words in done.stderr and "Traceback" not in done.stderr
-
-
-@pytest.mark.ranks(3)
-def test_every_form_of_the_node(comm):
-    xs = np.arange(18, dtype=np.float32).reshape(3, 3, 2) ** 2
-    rank, joined = comm.rank, xs.reshape(9, 2)
-    forms = {
-        # As early Polygraphy writes it, and as the current one does.
-        '"all_gather", reduce_op = "sum", root = -1, group_size = 0': joined,
-        '"all_gather", reduce_op = "none", root = -1, group_size = 0, nb_rank = 3': joined,
-        '"reduce_scatter", reduce_op = "max", root = -1': xs.max(0)[[rank]],
-        '"all_reduce", reduce_op = "sum", group_size = 3': xs.sum(0),
-        '"all_gather", groups = [2, 0], group_size = 2': (
-            xs[1] if rank == 1 else np.concatenate([xs[2], xs[0]])
-        ),
-        '"broadcast"': xs[0],
-        '"reduce", reduce_op = "min", root = 1': xs.min(0) * (rank == 1),
-        '"gather", root = 2': joined * (rank == 2),
-        '"scatter", root = 1': xs[1, [rank]],
-        '"all_to_all"': xs[:, rank],
-    }
-    for attributes, wanted in forms.items():
-        model = parse(f"""(float[3,2] x) => (float[N,2] y) {{
-            y = DistCollective <collective_operation = {attributes}> (x) }}""")
-        y = Network.from_onnx(model).build(comm).run({"x": xs[rank]})["y"]
-        np.testing.assert_array_equal(y, wanted, attributes, strict=True)
