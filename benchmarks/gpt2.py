@@ -12,6 +12,7 @@ from pathlib import Path
 from time import perf_counter
 from typing import Any, NamedTuple
 
+import numpy as np
 from gpt2_checkpoint import DEFAULT_MODEL, Checkpoint, locate
 from gpt2_decoder import Decoder
 from gpt2_network import Shard
@@ -26,6 +27,8 @@ from distops.launcher.placement import usable_cores
 PROMPT = "The history of parallel computing begins with"
 WARM_UP_TOKENS = 4
 ONE_RANK, TWO_RANKS = "distops, 1 rank", "distops, 2 ranks"
+READS = "only reading as many bytes, 1 rank", "only reading as many bytes, 2 ranks"
+WEIGHTS = 124_000_000
 
 
 class Result(NamedTuple):
@@ -61,11 +64,24 @@ def run_transformers(comm: distops.Communicator, folder: Path, count: int) -> di
     return results
 
 
+def run_reads(comm: distops.Communicator, folder: Path, count: int) -> dict[str, Result]:
+    """A token reads every weight once, so the memory allows no more than this."""
+    weights = np.ones(WEIGHTS // comm.size, np.float32)
+    comm.barrier()
+    start = perf_counter()
+    for _ in range(count):
+        distops.reduce(weights)
+        comm.barrier()
+    return {READS[comm.size - 1]: Result([], count / (perf_counter() - start), 0)}
+
+
 def take_turns(folder: Path, count: int, rounds: int, cores: list[int]) -> dict[str, list[Result]]:
     """Return each contestant's results: of its ranks, the slowest rate and the highest peak."""
     turns: list[tuple[Any, int, int]] = [
         (run_distops, 1, 1),
         (run_distops, 2, 2),
+        (run_reads, 1, 1),
+        (run_reads, 2, 2),
         (run_transformers, 1, 2),
     ]
     results: dict[str, list[Result]] = {}
@@ -87,10 +103,11 @@ def report(results: dict[str, list[Result]]) -> None:
         lowest, highest = min(r.rate for r in runs), max(r.rate for r in runs)
         peak = f"{peaks[name] / 2**20:17.0f}" if name in peaks else ""
         print(f"{name:44}{rates[name]:9.1f}{lowest:8.1f}{highest:8.1f}{peak}")
-    rival = max(rate for name, rate in rates.items() if name not in peaks)
+    rival = max(rate for name, rate in rates.items() if name.startswith("transformers"))
     print(
         f"2 ranks give {rates[TWO_RANKS] / rates[ONE_RANK]:.2f} times the tokens a second of 1 "
         f"rank, and {rates[TWO_RANKS] / rival:.2f} times those of transformers at its best.\n"
+        f"Reading alone is {rates[READS[1]] / rates[READS[0]]:.2f} times as fast on 2 ranks.\n"
         f"A rank's peak memory on 2 ranks is {peaks[TWO_RANKS] / peaks[ONE_RANK]:.0%} of that on 1."
     )
 
@@ -108,7 +125,7 @@ def main() -> None:
     print(hardware.describe(2, len(cores)))
     print(f"{DEFAULT_MODEL}, float32, {args.tokens} greedy tokens; medians of {args.rounds} rounds")
     results = take_turns(locate(DEFAULT_MODEL, download=True), args.tokens, args.rounds, cores)
-    if len({tuple(result.tokens) for runs in results.values() for result in runs}) > 1:
+    if len({tuple(each.tokens) for runs in results.values() for each in runs if each.tokens}) > 1:
         raise RuntimeError("the contestants gave different tokens")
     report(results)
 
