@@ -14,7 +14,7 @@ from distops.network.bindings import bind_inputs, bind_out, check_out_names
 from distops.network.describe import describe, to_dot
 from distops.network.device import Device
 from distops.network.graph import Node
-from distops.network.ops.base import Group, Setting
+from distops.network.ops.base import AfterExchangeError, Group, Setting
 from distops.network.plan import Plan
 from distops.network.program import Program, Step, Values
 from distops.network.spec import Port, Spec
@@ -124,6 +124,9 @@ class Engine:
 
     def _stop_in(self, step: Step, program: Program, values: Values, error: Exception) -> NoReturn:
         node, members = step.node, step.node.op.members
+        if isinstance(error, AfterExchangeError):
+            error.cause.add_note(f"It happened in {node}.")
+            self._stop(step.index + 1, error.cause)
         if not members or any(values[tensor] is None for tensor in node.outputs):
             error.add_note(f"It happened in {node}.")
             self._stop(step.index, error)

@@ -1,9 +1,12 @@
 """Ranks that disagree or fail: every rank that would wait raises, and the job goes on."""
 
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 
 from distops import CollectiveOperation, MismatchError, Network
+from distops.network.ops import elementwise
 
 
 def sums(*groups, dtype="int64", shape=(-1,)):
@@ -152,3 +155,18 @@ def test_a_dynamic_length_must_divide_evenly(comm):
     with pytest.raises([MismatchError, ValueError][comm.rank], match=r"divide evenly.*\(5,\)"):
         engine.run({"x": np.arange(4 + comm.rank)})
     assert engine.run({"x": np.arange(2)})["y"].tolist() == [comm.rank]
+
+
+def test_a_failure_in_the_layers_fused_to_an_all_reduce_keeps_the_ranks_in_step(comm, monkeypatch):
+    net = Network()
+    x = net.add_input("x", "int64", (1,))
+    residual = net.add_elementwise(net.add_dist_collective(x, "all_reduce", "sum"), x, "sum")
+    net.mark_output(net.add_dist_collective(residual, "all_reduce", "sum"), name="y")
+    engine, inputs = net.build(comm), {"x": np.array([10**comm.rank])}
+    assert "then fused" in str(engine)
+    with monkeypatch.context() as patch:
+        if comm.rank:
+            patch.setattr(elementwise, "elementwise", Mock(side_effect=MemoryError("no room")))
+        with pytest.raises([MismatchError, MemoryError][comm.rank], match="no room"):
+            engine.run(inputs)
+    assert engine.run(inputs)["y"].tolist() == [33]

@@ -19,6 +19,13 @@ Converter = Callable[[Any, str], Any]  # takes a user's value and the argument's
 Kernel = Callable[..., Any]
 
 
+class AfterExchangeError(Exception):
+    """A collective's kernel failed once its exchange was over, so its peers do not know."""
+
+    def __init__(self, cause: Exception) -> None:
+        self.cause = cause
+
+
 class Setting(NamedTuple):
     """Where a kernel runs."""
 
@@ -107,7 +114,8 @@ class Op(ABC):
     def prepare(self, setting: Setting, *inputs: Spec) -> Kernel:
         """Return the kernel for inputs whose shapes are known, as are those of `value_inputs`.
 
-        It is called again only when they change, so all deciding belongs here.
+        It is called again only when they change, so all deciding belongs here. Equal ops with
+        equal inputs may share one kernel.
         """
 
     def __str__(self) -> str:

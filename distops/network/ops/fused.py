@@ -12,7 +12,7 @@ import numpy as np
 from distops import _core
 from distops.arrays import Array, Shape
 from distops.network.graph import Node
-from distops.network.ops.base import Kernel, Op, Setting
+from distops.network.ops.base import AfterExchangeError, Kernel, Op, Setting
 from distops.network.ops.collective import AroundCollective
 from distops.network.spec import Spec
 
@@ -137,7 +137,10 @@ class FusedAllReduce(AroundCollective):
         def exchange_and_finish(x: Array, *arrays: Array) -> None:
             total = arrays[-1] if fits else apart
             exchange(x, total)
-            finish(total, *arrays)
+            try:
+                finish(total, *arrays)
+            except Exception as error:
+                raise AfterExchangeError(error) from None
 
         return exchange_and_finish
 
