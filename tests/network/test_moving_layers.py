@@ -136,7 +136,7 @@ def indices(*shape):
 
 
 @on_both_devices
-@pytest.mark.parametrize("picks", [(), (5,), (2, 3), (0,)])
+@pytest.mark.parametrize("picks", [(), (1, 1), (5,), (2, 3), (0,)])
 @pytest.mark.parametrize(
     ("shape", "axis"), [((4,), 0), ((2, 3, 4), 0), ((2, 3, 4), 1), ((2, 3, 4), 2), ((2, 0), 1)]
 )
@@ -156,7 +156,8 @@ def test_gather_gives_zero_for_the_wildest_indices(device, dtype):
     x, limits = np.array([np.nan, -1.5, np.inf]), np.iinfo(dtype)
     i = np.array([limits.max, 1, limits.min or 3, 2], dtype)
     wanted = np.array([0, -1.5, 0, np.inf])
-    assert_layer(device, lambda net, x, i: net.add_gather(x, i, 0), [x, i], wanted)
+    for part in slice(None), *map(slice, range(4), range(1, 5)):
+        assert_layer(device, lambda net, x, i: net.add_gather(x, i, 0), [x, i[part]], wanted[part])
 
 
 @on_both_devices

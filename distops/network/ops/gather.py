@@ -3,11 +3,13 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from math import prod
 from typing import Any, ClassVar
 
 import numpy as np
 
 from distops.arrays import Array, Shape, as_axis, as_int
+from distops.dtypes import DType
 from distops.enums import GatherMode, as_member
 from distops.kernels.shapes import DYNAMIC, broadcast
 from distops.network.ops.base import Converter, Kernel, Op, Setting
@@ -20,7 +22,6 @@ class Gather(Op):
     axis: int = 0
     mode: GatherMode = GatherMode.DEFAULT
     num_elementwise_dims: int = 0
-    from_end: bool = False  # whether negative indices count from the end, as in ONNX
 
     kind = "gather"
     attributes: ClassVar[Mapping[str, Converter]] = {
@@ -51,6 +52,9 @@ class Gather(Op):
             zeros = xp.zeros((), result.dtype)
             return lambda x, indices, out: xp.copyto(out, zeros)
         count = self.num_elementwise_dims
+        # On a GPU, reading the index would wait for the stream.
+        if xp is np and self.mode is GatherMode.DEFAULT and not count and prod(indices) == 1:
+            return _picking_one(axes.start, data[axes.start], len(indices), result.dtype)
         if self.mode is GatherMode.ELEMENT:
             grid = _grid(xp, indices, len(indices))
             before, after, laid_out = grid[: axes.start], grid[axes.stop :], indices
@@ -62,7 +66,7 @@ class Gather(Op):
         else:
             before, after, laid_out = (slice(None),) * axes.start, (), indices
         trailing = 0 if self.mode is GatherMode.ELEMENT else len(data) - axes.stop
-        checks = [_checking(xp, data[axis], self.from_end) for axis in axes]
+        checks = [_checking(xp, data[axis]) for axis in axes]
         mask_shape, zero = (*laid_out, *[1] * trailing), xp.zeros((), result.dtype)
         # Never 0-d, for which NumPy would give scalars.
         by_axis = (*(laid_out or (1,)), len(axes))
@@ -129,6 +133,17 @@ def _check_elements(data: Shape, indices: Shape, axis: int) -> None:
         )
 
 
+def _picking_one(axis: int, length: int, index_ndim: int, dtype: DType) -> Kernel:
+    """Decoding looks up one token at a time, and a view costs far less than an index array."""
+    before, after, zero = (slice(None),) * axis, (*[None] * index_ndim, ...), np.zeros((), dtype)
+
+    def pick(x: Array, indices: Array, out: Array) -> None:
+        index = indices.item()
+        out[...] = x[(*before, index, *after)] if 0 <= index < length else zero
+
+    return pick
+
+
 def _grid(xp: Any, lengths: Shape, ndim: int) -> tuple[Any, ...]:
     """Return the coordinates along the leading axes of `ndim`, shaped to broadcast."""
     return tuple(
@@ -137,15 +152,12 @@ def _grid(xp: Any, lengths: Shape, ndim: int) -> tuple[Any, ...]:
     )
 
 
-def _checking(xp: Any, length: int, from_end: bool) -> Callable[[Array], tuple[Array, Array]]:
+def _checking(xp: Any, length: int) -> Callable[[Array], tuple[Array, Array]]:
     """Return a function that gives indices that are safe to read, and which of them were not."""
     last = np.uint64(length - 1)
 
     def check(indices: Array) -> tuple[Array, Array]:
-        wide = indices.astype("int64", copy=False)
-        if from_end:
-            wide = xp.where(indices < 0, wide + length, wide)
-        unsigned = wide.view("uint64")  # on which negative ones are too large
+        unsigned = indices.astype("int64", copy=False).view("uint64")  # negative ones are too large
         return xp.minimum(unsigned, last).view("int64"), unsigned > last
 
     return check
