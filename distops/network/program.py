@@ -1,18 +1,20 @@
 """A plan made ready for the shapes of the latest run: kernels, and the buffers that they fill.
 
-Only the steps whose inputs have changed in shape are prepared again. A step that takes a shape
-from data cannot be prepared until that data exists, so it begins a new stage.
+Only the steps whose inputs have changed in shape are prepared again, and steps that are alike, as
+in a model's repeated blocks, share that work. A step that takes a shape from data cannot be
+prepared until that data exists, so it begins a new stage.
 """
 
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from operator import itemgetter
 from typing import Any
 
 from distops.arrays import Array, is_plain, may_overlap, on_gpu, on_host
 from distops.network.evaluate import infer_with_values
 from distops.network.graph import Node
-from distops.network.ops.base import Kernel, Setting
+from distops.network.ops.base import Kernel, Op, Setting
 from distops.network.plan import Plan
 from distops.network.spec import Spec
 
@@ -26,6 +28,7 @@ class Step:
     index: int
     node: Node
     setting: Setting
+    twin: int  # the index of the first step with the same op
     probes: list[int]  # the positions of the inputs whose values must be read from their arrays
     prepared_for: list[Spec] | None = None
     action: Action | None = None  # None where the outputs are known without running it
@@ -37,6 +40,19 @@ class Stage:
     actions: list[tuple[Step, Action]] = field(default_factory=list)
     probed: dict[int, Spec] = field(default_factory=dict)  # by position in the first step
     is_stale: bool = True
+
+
+class Prepared:
+    """What an op gives for inputs of these specs."""
+
+    def __init__(self, op: Op, setting: Setting, inputs: list[Spec]) -> None:
+        self._op, self._setting, self._inputs = op, setting, inputs
+        self.outputs = infer_with_values(op, inputs)
+        self.is_known = all(spec.is_known for spec in self.outputs)
+
+    @cached_property
+    def kernel(self) -> Kernel:
+        return self._op.prepare(self._setting, *self._inputs)
 
 
 class Buffers:
@@ -94,6 +110,7 @@ class Program:
             self._expire(number)
         if stage.is_stale:
             specs = self.specs
+            shared: dict[Hashable, Prepared] = {}  # not kept, since kernels hold memory
             for step in stage.steps:
                 inputs = [specs[tensor] for tensor in step.node.inputs]
                 for at in step.probes:
@@ -101,7 +118,9 @@ class Program:
                 if inputs != step.prepared_for:
                     step.prepared_for = None
                     with step.node.cited():
-                        step.action = self._action(step, inputs, values)
+                        if (prepared := shared.get(key := (step.twin, *inputs))) is None:
+                            prepared = shared[key] = Prepared(step.node.op, step.setting, inputs)
+                        step.action = self._action(step.node, prepared, values)
                     step.prepared_for = inputs
             stage.actions = [(step, step.action) for step in stage.steps if step.action]
             stage.is_stale = False
@@ -123,16 +142,15 @@ class Program:
         for stage in self.stages[first:]:
             stage.is_stale = True
 
-    def _action(self, step: Step, inputs: list[Spec], values: Values) -> Action | None:
-        node = step.node
-        outputs = dict(zip(node.outputs, infer_with_values(node.op, inputs), strict=True))
+    def _action(self, node: Node, prepared: Prepared, values: Values) -> Action | None:
+        outputs = dict(zip(node.outputs, prepared.outputs, strict=True))
         self.specs.update(outputs)
         fresh = {tensor: spec for tensor, spec in outputs.items() if tensor in self._results}
-        if not fresh and all(spec.is_known for spec in outputs.values()):
+        if not fresh and prepared.is_known:
             for tensor, spec in outputs.items():
                 values[tensor] = self._kept[tensor] = self._arrays.asarray(spec.array())
             return None
-        kernel = node.op.prepare(step.setting, *inputs)
+        kernel = prepared.kernel
         if node.op.is_view:
             return _viewing(kernel, node.inputs, node.outputs[0])
         for tensor, spec in outputs.items():
@@ -147,6 +165,7 @@ class Program:
 def _stages(plan: Plan, setting_of: Callable[[Node], Setting]) -> Iterator[Stage]:
     # Those whose values `infer` gives once the inputs' shapes are known.
     inferred = {tensor for tensor in plan.constants if plan.specs[tensor].is_known}
+    twins: dict[tuple[Op, str], int] = {}  # the text tells apart what == does not, such as -0.0
     stage = Stage()
     for index, node in enumerate(plan.steps):
         op, inputs = node.op, node.inputs
@@ -154,7 +173,8 @@ def _stages(plan: Plan, setting_of: Callable[[Node], Setting]) -> Iterator[Stage
         if probes and stage.steps:
             yield stage
             stage = Stage()
-        stage.steps.append(Step(index, node, setting_of(node), probes))
+        twin = twins.setdefault((op, repr(op)), index)
+        stage.steps.append(Step(index, node, setting_of(node), twin, probes))
         is_small = all(plan.specs[tensor].is_small for tensor in node.outputs)
         if op.reads_only_shapes or (op.is_local and is_small and inferred.issuperset(inputs)):
             inferred.update(node.outputs)
