@@ -80,4 +80,6 @@ def _fits(number: Any, dtype: DType) -> bool:
     if dtype.kind in "iu":
         return isinstance(number, int) and np.iinfo(dtype).min <= number <= np.iinfo(dtype).max
     is_float = dtype.kind == "f" or dtype.name == "bfloat16"
-    return dtype.kind == "c" or (is_float and not isinstance(number, complex))
+    if dtype.kind != "c" and (not is_float or isinstance(number, complex)):
+        return False
+    return bool(np.isfinite(np.array(number).astype(dtype)) == np.isfinite(number))

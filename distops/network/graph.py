@@ -46,6 +46,8 @@ class _Citation:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if isinstance(error, ValueError | TypeError):
             error.args = (f"{self.node}: {error}",)
+        elif isinstance(error, MemoryError):  # NumPy's ignores its args
+            error.add_note(f"It happened in {self.node}.")
 
 
 @dataclass

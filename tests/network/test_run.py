@@ -70,7 +70,8 @@ def test_a_python_number_takes_the_inputs_dtype_if_it_fits():
     engine = net.build()
     results = engine.run({"n": -3, "f": 0.5})
     assert [(y.dtype, y.item()) for y in results.values()] == [("int8", -3), ("float16", 0.5)]
-    for bad in ({"n": 300, "f": 1}, {"n": 1.5, "f": 1}, {"n": 1, "f": 1j}):
+    assert engine.run({"n": 0, "f": -np.inf})["f"] == -np.inf
+    for bad in ({"n": 300, "f": 1}, {"n": 1.5, "f": 1}, {"n": 1, "f": 1j}, {"n": 1, "f": 7e4}):
         with pytest.raises(TypeError, match="but the network takes"):
             engine.run(bad)
 
@@ -114,3 +115,25 @@ def test_an_engine_describes_itself(comm):
     assert "int8 (8,) 4 B -> 8 B GATHER root=1 groups=[0, 1] of constant_0:0" in step
     assert "test_run.py:" in step
     assert output == "output y int8 (8,) dist_collective_1:0"
+
+
+def test_layers_that_differ_only_in_the_sign_of_a_zero_keep_their_own_kernels():
+    net = Network()
+    x = net.add_input("x", "float32", (1,))
+    for name, alpha in {"plus": 0.0, "minus": -0.0}.items():
+        layer = net.add_activation(x, "leaky_relu")
+        layer.alpha = alpha
+        net.mark_output(layer, name)
+    results = net.build().run({"x": np.array([-1], "float32")})
+    assert [np.signbit(y[0]) for y in results.values()] == [True, False]
+
+
+def test_a_tensor_too_large_for_memory_names_its_layer():
+    net = Network()
+    repeated = net.add_slice(net.add_input("x", "float32", (1,)), (0,), (1,), (0,))
+    repeated.set_input(2, net.add_input("n", "int64", ()))
+    net.mark_output(net.add_reduce(net.add_unary(repeated, "neg"), "sum", 1, False), "y")
+    engine, x = net.build(), np.ones(1, "float32")
+    with pytest.raises(MemoryError, match="layer 'unary_1'"):
+        engine.run({"x": x, "n": 2**58})
+    assert engine.run({"x": x, "n": 3})["y"] == -3

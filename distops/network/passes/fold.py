@@ -9,7 +9,6 @@ import numpy as np
 from distops.arrays import Array
 from distops.network.evaluate import evaluate
 from distops.network.graph import Node
-from distops.network.ops.cast import Cast
 from distops.network.ops.copy import Copy
 from distops.network.plan import Plan, own_outputs
 from distops.network.spec import Spec
@@ -49,7 +48,7 @@ def _may_fold(step: Node, constants: Mapping[int, Array], results: set[int], on_
     if isinstance(op, Copy) and step.outputs[0] in results:  # each run needs a fresh one anyway
         return False
     # A GPU may compute and convert otherwise, and a view would reach it as a copy in a new layout.
-    only_moves = bool(op.moved_inputs(len(step.inputs))) and not isinstance(op, Cast)
+    only_moves = bool(op.moved_inputs(len(step.inputs)))
     return not on_gpu or (only_moves and not op.is_view)
 
 
