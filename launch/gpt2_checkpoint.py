@@ -52,6 +52,9 @@ class Checkpoint:
             self.tokenizer = Tokenizer.from_file(str(folder / TOKENIZER))
         except Exception as error:  # tokenizers has no class of its own
             raise _damaged(folder / TOKENIZER, error) from None
+        # A tokenizer that was saved after training keeps these, and would pad or cut the prompt.
+        self.tokenizer.no_padding()
+        self.tokenizer.no_truncation()
         try:
             with safe_open(self._path, "numpy") as file:
                 self._keys = {key.removeprefix("transformer."): key for key in file.offset_keys()}
@@ -83,18 +86,21 @@ class Checkpoint:
                     f"{path} has {name} {config[name]!r}, but only {value!r} is implemented. Use a "
                     f"model like {DEFAULT_MODEL}."
                 )
-        try:
-            self.layers: int = config["n_layer"]
-            self.heads: int = config["n_head"]
-            self.width: int = config["n_embd"]
-            self.positions: int = config["n_positions"]
-            self.vocabulary: int = config["vocab_size"]
-        except KeyError as error:
-            raise _damaged(path, f"it lacks {error}") from None
-        self.head_width = self.width // self.heads
-        self.neurons: int = config.get("n_inner") or 4 * self.width
+
+        def size(name: str) -> int:
+            if not isinstance(value := config.get(name), int) or value < 1:
+                raise _damaged(path, f"{name} is {value!r}, not a whole number above 0")
+            return value
+
+        self.layers, self.heads, self.width = size("n_layer"), size("n_head"), size("n_embd")
+        self.positions, self.vocabulary = size("n_positions"), size("vocab_size")
+        self.head_width, rest = divmod(self.width, self.heads)
+        if rest:
+            raise _damaged(path, f"n_head is {self.heads}, which does not divide {self.width}")
+        self.neurons = size("n_inner") if config.get("n_inner") else 4 * self.width
         self.epsilon: float = config.get("layer_norm_epsilon", 1e-5)
-        self.end_token: int | None = config.get("eos_token_id")
+        end = config.get("eos_token_id")
+        self.end_tokens = end if isinstance(end, list) else [end]
 
 
 def _damaged(path: Path, cause: object) -> ValueError:

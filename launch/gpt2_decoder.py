@@ -57,7 +57,7 @@ class Decoder:
             # Each rank offers its best word, so the logits themselves never travel.
             token = int(self._comm.reduce_extreme(logits, 1, "argmax")[0])
             yield token
-            if token == self._model.end_token:
+            if token in self._model.end_tokens:
                 return
             tokens, length = [token], length + len(tokens)
 

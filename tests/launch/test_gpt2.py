@@ -44,8 +44,9 @@ def test_logits_and_tokens_are_those_of_numpy(comm, tmp_path):
         assert list(decoder.generate(prompt, 5)) == small_gpt2.greedy(prompt, 5)
 
     tokens = small_gpt2.greedy(TEXT[:4], 5)
-    ending = make_decoder(comm, tmp_path, eos_token_id=tokens[2])
-    assert list(ending.generate(TEXT[:4], 5)) == tokens[: tokens.index(tokens[2]) + 1]
+    for end in tokens[2], [VOCABULARY, tokens[2]]:
+        ending = make_decoder(comm, tmp_path, eos_token_id=end)
+        assert list(ending.generate(TEXT[:4], 5)) == tokens[: tokens.index(tokens[2]) + 1]
 
 
 def check_job(folder, count, *flags, **variables):
@@ -92,6 +93,8 @@ def test_a_request_past_the_model_is_refused(tmp_path, prompt, count, message):
     [
         ({"n_head": 1}, "has 2 ranks, but the model can be cut into at most 1"),
         ({"model_type": "llama"}, "model_type 'llama', but only 'gpt2'"),
+        ({"n_head": 4}, "n_head is 4, which does not divide 35"),
+        ({"n_head": "5"}, "n_head is '5', not a whole number"),
         ({"n_layer": 3}, r"has no h\.2\.ln_1\.weight"),
         ({"n_inner": 46}, r"has no h\.0\.mlp\.c_fc\.weight of shape \(35, 46\)"),
     ],
@@ -120,3 +123,12 @@ def test_it_reads_what_save_pretrained_writes(tmp_path, dtype):
     model = Checkpoint(small_gpt2.save(tmp_path, {"transformer.wte.weight": saved}))
     part = model.read("wte.weight", saved.shape, slice(3, 9), slice(2, 4))
     np.testing.assert_array_equal(part, saved[3:9, 2:4].astype(np.float32), strict=True)
+
+
+def test_a_tokenizer_saved_after_training_neither_pads_nor_cuts_the_prompt(tmp_path):
+    tokenizer = small_gpt2.tokenizer()
+    expected = tokenizer.encode(PROMPT).ids
+    tokenizer.enable_truncation(4)
+    tokenizer.enable_padding(length=32)
+    tokenizer.save(str(small_gpt2.save(tmp_path) / "tokenizer.json"))
+    assert Checkpoint(tmp_path).tokenizer.encode(PROMPT).ids == expected
