@@ -45,6 +45,21 @@ def test_external_data_that_is_not_there(external):
     assert "w.data" in refusal(external)
 
 
+def test_external_data_that_is_a_link(external):
+    data = external.with_name("w.data")
+    data.symlink_to(data.rename(data.with_name("blob")))  # as in Hugging Face's cache
+    assert "or is a link. Copy the whole data file" in refusal(external)
+
+
+def test_weights_that_are_short_or_sparse():
+    model = linear()
+    (weights,) = model.graph.initializer
+    weights.raw_data = weights.raw_data[:-4]
+    assert "initializer 'w': its data does not fit its shape (3, 4)" in refusal(model)
+    model.graph.sparse_initializer.add(values=model.graph.initializer.pop())
+    assert refusal(model).endswith("initializer 'w': it is sparse. Store it as a dense tensor.")
+
+
 def test_a_file_cut_anywhere(tmp_path):
     model, path = linear(), tmp_path / "cut.onnx"
     del model.opset_import[1:]
@@ -98,6 +113,12 @@ def test_one_error_names_every_node_at_fault_and_no_other():
     [
         ("y = Softmax(x)", 11, "Softmax node 'y': the opset is 11, .* opset 13 or later"),
         ("y = Relu(x)", 999, "the opset is 999, but onnx knows only"),
+        ("y = LeakyRelu(x)", 14, "read only from 16. Export with opset 16 or later"),
+        (
+            'y = DistCollective <collective_operation = "gather", nb_rank = 1, group_size = 2> (x)',
+            18,
+            "group_size is 2, but nb_rank is 1",
+        ),
         ("y = Gelu(x)", 13, "opset 13 has no such operator"),
         ("y = Squeeze(x)", 18, "it has no axes"),
         ("y = Add(x)", 18, "Add node 'y': .*input size 1"),

@@ -99,6 +99,25 @@ def test_a_models_own_functions_take_attributes_and_optional_inputs():
     compare(model, {"x": random(2, 3)})
 
 
+def test_a_functions_attributes_reach_its_branches():
+    model = parse(
+        "(float[2] x) => (float[2] y) { y = local.Scale <by = 3.0> (x) }",
+        functions="""<domain: "local", opset_import: ["": 18]>
+        Scale <by> (x) => (y) {
+            always = Constant <value = bool {1}> ()
+            y = If(always) <
+                then_branch = a () => (float[2] scaled) {
+                    factor = Constant <value_float: float = @by> ()
+                    scaled = Mul(x, factor) },
+                else_branch = b () => (float[2] same) { same = Identity(x) } > }""",
+    )
+    compare(model, {"x": random(2)})
+
+
+def test_an_operator_whose_definition_is_older_than_opset_13():
+    compare(parse("(float[9] x) => (float[9] y) { y = Celu <alpha = 0.5> (x) }"), {"x": random(9)})
+
+
 def test_if_takes_the_branch_that_the_fixed_lengths_choose():
     text = """(float[N,%s] x) => (float[] y) {
         last = Shape <start = 1> (x)

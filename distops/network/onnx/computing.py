@@ -266,6 +266,8 @@ def dist_collective(
         reduce_op = "none"  # where early Polygraphy writes "sum"
     if groups and group_size not in (0, len(groups)):
         raise ValueError(f"group_size is {group_size}, but groups is {groups}. Make them agree.")
+    if nb_rank and group_size not in (0, nb_rank):
+        raise ValueError(f"group_size is {group_size}, but nb_rank is {nb_rank}. Make them agree.")
     layer = on.net.add_dist_collective(x, operation, reduce_op, root, groups)
     layer.num_ranks = nb_rank or group_size or None
     return only(layer)

@@ -65,6 +65,11 @@ class _Importer:
             with self._part(f"initializer {weights.name!r}", weights.name):
                 tensor = Context(self._net, 1).constant(array_of(weights), None)
                 tensor.name, scope.tensors[weights.name] = weights.name, tensor
+        for name in (sparse.values.name for sparse in graph.sparse_initializer):
+            scope.tensors[name] = None
+            self.problems["it is sparse. Store it as a dense tensor."].append(
+                f"initializer {name!r}"
+            )
 
     def _add_nodes(self, nodes: Sequence[NodeProto], scope: _Scope) -> None:
         for node in _in_order(nodes):
@@ -182,6 +187,8 @@ def _bound(
         if not reference or reference in given:
             bound.attribute.append(given[reference] if reference else attribute)
             bound.attribute[-1].name = attribute.name
+            for inner in bound.attribute[-1].g.node:
+                inner.CopyFrom(_bound(inner, call, function, absent))
     return bound
 
 

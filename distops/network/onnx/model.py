@@ -48,8 +48,8 @@ def _read(path: str) -> ModelProto:
         onnx.load_external_data_for_model(model, os.path.dirname(os.path.abspath(path)))
     except (ValidationError, ValueError, OSError) as error:
         raise ValueError(
-            f"the external data of {path} is missing or truncated. Keep the whole data file in the "
-            f"model's folder. {error}"
+            f"the external data of {path} is missing or truncated, or is a link. Copy the whole "
+            f"data file into the model's folder. {error}"
         ) from None
     return model
 
@@ -70,7 +70,13 @@ def array_of(tensor: TensorProto) -> Array:
         raise ValueError(
             f"the external data of {tensor.name!r} is not loaded. Pass the model's path instead."
         )
-    return np.asarray(onnx.numpy_helper.to_array(tensor))
+    try:
+        return np.asarray(onnx.numpy_helper.to_array(tensor))
+    except ValueError:
+        raise ValueError(
+            f"its data does not fit its shape {tuple(tensor.dims)}, so a file is truncated or "
+            "damaged. Export or copy the model again."
+        ) from None
 
 
 def port_of(value: ValueInfoProto) -> Port:

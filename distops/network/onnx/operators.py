@@ -38,9 +38,13 @@ def checked_schema(node: NodeProto, opset: int) -> OpSchema | None:
         if len(node.input) != 1 or {a.name for a in node.attribute} != schema.attributes.keys():
             raise ValueError("it needs a condition, a then_branch and an else_branch.")
         return schema
-    if name not in CONVERTERS and not (
-        schema.has_function or schema.has_context_dependent_function
-    ):
+    if name not in CONVERTERS and not _is_function(schema):
+        for later in range(opset + 1, newest + 1):
+            if _is_function(onnx.defs.get_schema(name, later)):
+                raise ValueError(
+                    f"the opset is {opset}, but the operator is read only from {later}. Export "
+                    f"with opset {later} or later, or use onnx.version_converter."
+                )
         raise ValueError("the operator is not supported.")
     if opset < _OLDEST and onnx.defs.get_schema(name, _OLDEST).since_version > opset:
         raise ValueError(
@@ -70,9 +74,15 @@ def definition(
     function = FunctionProto.FromString(text)
     if not function.node:
         raise ValueError("ONNX defines the operator for other inputs or attributes than these.")
+    for each in function.opset_import:  # Celu's is 12, but holds in 13, which left Celu as it was
+        each.version = max(each.version, _OLDEST)
     defaults = (attribute.default_value for attribute in schema.attributes.values())
     function.attribute_proto.extend(default for default in defaults if default.name)
     return function
+
+
+def _is_function(schema: OpSchema) -> bool:
+    return bool(schema.has_function or schema.has_context_dependent_function)
 
 
 def _check_form(node: NodeProto, opset: int) -> None:
