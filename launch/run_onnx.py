@@ -7,6 +7,7 @@ In each path, {rank} stands for the rank's number.
 import argparse
 import re
 import sys
+import zlib
 from pathlib import Path
 from typing import Any
 from zipfile import BadZipFile, is_zipfile
@@ -16,6 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import distops
+from distops.network import Engine
 
 Arrays = dict[str, NDArray[Any]]
 
@@ -48,8 +50,21 @@ def read_arrays(path: Path) -> Arrays:
     with path.open("rb") as file:
         if not is_zipfile(file):
             raise ValueError(f"{path} is not a whole .npz file. Write it with numpy.savez.")
-    with np.load(path) as arrays:
-        return dict(arrays)
+    try:
+        with np.load(path) as arrays:
+            return dict(arrays)
+    except (BadZipFile, ValueError, zlib.error) as error:
+        raise ValueError(f"{path} cannot be read: {error}. Write it with numpy.savez.") from None
+
+
+def restore_bfloat16(arrays: Arrays, engine: Engine) -> None:
+    """The format has no bfloat16: it comes as float32, or as the bare bytes that savez writes."""
+    for name, (dtype, _) in engine.inputs.items():
+        if dtype.name == "bfloat16" and name in arrays:
+            if arrays[name].dtype == "V2":
+                arrays[name] = arrays[name].view(dtype)
+            elif arrays[name].dtype == "float32":
+                arrays[name] = arrays[name].astype(dtype)
 
 
 def write_arrays(path: Path, arrays: Arrays) -> None:
@@ -65,7 +80,9 @@ def run(comm: distops.Communicator, args: argparse.Namespace) -> None:
     device = devices.gpu(comm) if args.device == "cuda" else devices.HOST
     network = distops.Network.from_onnx(own_model(args.model, comm.rank, comm.size))
     inputs = read_arrays(own_path(args.inputs, comm.rank))
-    results = network.build(comm, device=args.device).run(inputs)
+    engine = network.build(comm, device=args.device)
+    restore_bfloat16(inputs, engine)
+    results = engine.run(inputs)
     outputs = {name: device.get(result) for name, result in results.items()}
     if args.output and (comm.rank == 0 or "{rank}" in args.output):
         write_arrays(own_path(args.output, comm.rank), outputs)
@@ -81,7 +98,7 @@ def main() -> int:
     comm = distops.init()
     try:
         run(comm, args)
-    except (OSError, ValueError, TypeError, ImportError, BadZipFile, distops.DistopsError) as error:
+    except (OSError, ValueError, TypeError, ImportError, distops.DistopsError) as error:
         notes = getattr(error, "__notes__", [])
         print("\n".join([f"run_onnx on rank {comm.rank}: {error}", *notes]), file=sys.stderr)
         comm.abort(1)  # the others may be waiting for this rank

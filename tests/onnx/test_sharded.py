@@ -8,10 +8,12 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+import run_onnx
 from support import gpu
 from support.onnx_models import assert_close, parse, random, reference
 
 from distops import Network
+from distops.comm.world import solo
 
 JOB = Path(__file__).parents[2] / "launch" / "run_onnx.py"
 
@@ -142,17 +144,36 @@ def test_the_job_gives_each_rank_its_own_file(tmp_path, model, device):
             assert_close(dict(outputs), expected)
 
 
-@pytest.mark.parametrize(
-    ("ranks", "arguments", "words"),
-    [
-        (1, ["out_tp4_rank0.onnx", "inputs.npz"], "is for 4 ranks, not 1. Pass -n 4."),
-        (2, ["block.onnx", "inputs{rank}.npz"], "rank 1: inputs1.npz is not a whole .npz file"),
-    ],
-)
-def test_the_job_explains_bad_files(tmp_path, ranks, arguments, words):
+def test_the_job_refuses_a_set_for_another_number_of_ranks():
+    with pytest.raises(ValueError, match=r"is for 4 ranks, not 1\. Pass -n 4\."):
+        run_onnx.own_model("out_tp4_rank0.onnx", 0, 1)
+
+
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+def test_the_job_names_a_damaged_file(tmp_path, save):
+    save(path := tmp_path / "inputs.npz", **INPUTS)
+    whole = path.read_bytes()
+    path.write_bytes(whole[:56] + b"\xff" * 14 + whole[70:])
+    with pytest.raises(ValueError, match=r"inputs\.npz cannot be read"):
+        run_onnx.read_arrays(path)
+
+
+def test_the_job_takes_bfloat16_as_numpy_can_save_it(tmp_path, monkeypatch):
+    model = parse("(bfloat16[2] a, bfloat16[2] b) => (bfloat16[2] y) { y = Sub(a, b) }")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["run_onnx.py", "model.onnx", "in.npz", "-o", "out.npz"])
+    onnx.save(model, "model.onnx")
+    np.savez("in.npz", a=np.array([1.5, -3], "bfloat16"), b=np.float32([0.25, 8]))
+    run_onnx.run(solo(), run_onnx.parse_arguments())
+    with np.load("out.npz") as outputs:
+        np.testing.assert_array_equal(outputs["y"], np.float32([1.25, -11]), strict=True)
+
+
+def test_the_job_names_the_rank_with_a_bad_file(tmp_path):
     write_block(tmp_path)
     (tmp_path / "inputs.npz").rename(tmp_path / "inputs0.npz")
     (tmp_path / "inputs1.npz").write_text("1, 2, 3")
-    done = job(tmp_path, ranks, *arguments)
+    done = job(tmp_path, 2, "block.onnx", "inputs{rank}.npz")
     assert done.returncode == 1
-    assert words in done.stderr and "Traceback" not in done.stderr
+    assert "rank 1: inputs1.npz is not a whole .npz file" in done.stderr
+    assert "Traceback" not in done.stderr
