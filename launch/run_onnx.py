@@ -78,8 +78,8 @@ def write_arrays(path: Path, arrays: Arrays) -> None:
 
 def run(comm: distops.Communicator, args: argparse.Namespace) -> None:
     device = devices.gpu(comm) if args.device == "cuda" else devices.HOST
+    inputs = read_arrays(own_path(args.inputs, comm.rank))  # first, as the model is slow to load
     network = distops.Network.from_onnx(own_model(args.model, comm.rank, comm.size))
-    inputs = read_arrays(own_path(args.inputs, comm.rank))
     engine = network.build(comm, device=args.device)
     restore_bfloat16(inputs, engine)
     results = engine.run(inputs)
