@@ -99,6 +99,8 @@ class Checkpoint:
             raise _damaged(path, f"n_head is {self.heads}, which does not divide {self.width}")
         self.neurons = size("n_inner") if config.get("n_inner") else 4 * self.width
         self.epsilon: float = config.get("layer_norm_epsilon", 1e-5)
+        if not isinstance(self.epsilon, int | float):
+            raise _damaged(path, f"layer_norm_epsilon is {self.epsilon!r}, not a number")
         end = config.get("eos_token_id")
         self.end_tokens = end if isinstance(end, list) else [end]
 

@@ -95,6 +95,7 @@ def test_a_request_past_the_model_is_refused(tmp_path, prompt, count, message):
         ({"model_type": "llama"}, "model_type 'llama', but only 'gpt2'"),
         ({"n_head": 4}, "n_head is 4, which does not divide 35"),
         ({"n_head": "5"}, "n_head is '5', not a whole number"),
+        ({"layer_norm_epsilon": None}, "layer_norm_epsilon is None, not a number"),
         ({"n_layer": 3}, r"has no h\.2\.ln_1\.weight"),
         ({"n_inner": 46}, r"has no h\.0\.mlp\.c_fc\.weight of shape \(35, 46\)"),
     ],
