@@ -101,18 +101,28 @@ def new_nonce() -> str:
     return os.urandom(12).hex()
 
 
-def current() -> Job:
-    """Return this process's job, which is of size 1 when no launcher started it."""
+def launched() -> Job | None:
+    """Return this process's job if our launcher or MPI's started it, and not torchrun."""
     env = os.environ
     if "DISTOPS_JOB" in env:
         return Job(env["DISTOPS_JOB"], int(env["DISTOPS_RANK"]), int(env["DISTOPS_SIZE"]))
-    if place := torchrun.place(env):
-        return Job(*place, has_beacons=False)
+    if torchrun.has_started(env):
+        return None
     for rank, size in _MPI_LAUNCHERS:
         if size in env:
             return Job(
                 "mpi", int(env.get(rank, 0)), int(env[size]), has_beacons=False, under_mpi=True
             )
+    return None
+
+
+def current() -> Job:
+    """Return this process's job, which is of size 1 when no launcher started it."""
+    env = os.environ
+    if found := launched():
+        return found
+    if torchrun.has_started(env):
+        return Job(*torchrun.place(env), has_beacons=False)
     if (size := env.get("WORLD_SIZE", "1")) != "1":
         raise BackendUnavailable(
             f"init: WORLD_SIZE={size} says that another launcher started this job, and distops "

@@ -8,10 +8,12 @@ from distops.errors import BackendUnavailable
 _IDENTITY = ("TORCHELASTIC_RUN_ID", "MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RESTART_COUNT")
 
 
-def place(env: Mapping[str, str]) -> tuple[str, int, int] | None:
-    """Return the job's nonce, this process's rank and the job's size, or None outside torchrun."""
-    if "TORCHELASTIC_RUN_ID" not in env:
-        return None
+def has_started(env: Mapping[str, str]) -> bool:
+    return "TORCHELASTIC_RUN_ID" in env
+
+
+def place(env: Mapping[str, str]) -> tuple[str, int, int]:
+    """Return the job's nonce, this process's rank and the job's size."""
     size, local_size = int(env["WORLD_SIZE"]), int(env["LOCAL_WORLD_SIZE"])
     if size != local_size:
         raise BackendUnavailable(

@@ -20,5 +20,5 @@ def attribute(
         culprits = [world_ranks[peer] for peer in error.ranks]
         if culprits != error.ranks:
             error.add_note(f"In the whole job, that is {name_ranks(culprits)}.")
-        place = job.current()
-        (place.report_lost if isinstance(error, PeerLostError) else place.report_late)(culprits)
+        if place := job.launched():
+            (place.report_lost if isinstance(error, PeerLostError) else place.report_late)(culprits)

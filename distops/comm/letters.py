@@ -1,7 +1,7 @@
 """One send, receive or both: its arguments, the label that travels with the data, its result."""
 
 import marshal
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -31,6 +31,12 @@ from distops.dtypes import DType, native
 from distops.transport import staged
 
 NOTICE = b"!"  # begins a label that arranges a GPU transfer, and no other
+
+
+class AnySource:
+    """The `src` of a receive that takes the first letter with its tag, and learns who sent it."""
+
+    rank: int | None = None
 
 
 class Letter(NamedTuple):
@@ -68,6 +74,8 @@ class Transfer:
     """`dst` and `src` each turn to None as that half is finished."""
 
     then: Callable[[], None] | None = None  # to call when both are
+    undecided: AnySource | None = None  # until a letter comes, for a receive from any rank
+    candidates: Sequence[int] = ()  # the ranks that it waits for until then
     _letter: Letter | None = None
     _error: Exception | None = None
     from_gpu = False
@@ -80,6 +88,8 @@ class Transfer:
         self, size: int, gpus: Gpus, x: Any, dst: Any, src: Any, tag: Any, out: Any
     ) -> None:
         self.dst = None if dst is None else as_rank(dst, size, "dst")
+        if isinstance(src, AnySource):
+            self.undecided, src = src, 0
         self.src = None if src is None else as_rank(src, size, "src")
         self.tag = as_int(tag, "tag")
         if self.tag < 0:
@@ -130,6 +140,8 @@ class Transfer:
         return self.dst is None and self.src is None
 
     def peers(self) -> list[int]:
+        if self.undecided:
+            return list(self.candidates)
         return sorted({peer for peer in (self.dst, self.src) if peer is not None})
 
     def room_for(self, layout: Layout) -> Array:

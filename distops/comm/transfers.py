@@ -74,6 +74,8 @@ class Transfers:
     def wait(self, call: str, transfer: Transfer) -> None:
         def done() -> bool:
             self._advance()
+            if transfer.undecided:
+                self._transport.look_out(transfer.candidates)
             return transfer.is_done()
 
         try:
@@ -84,11 +86,24 @@ class Transfers:
             raise
 
     def _needed(self) -> list[int]:
-        """Return the ranks that any transfer waits for."""
+        """Return the ranks that any transfer waits for. A receive from any rank needs none."""
         with self._lock:
-            return sorted(self._leaving.keys() | self._wanted.keys())
+            sources = {
+                src
+                for src, by_tag in self._wanted.items()
+                if any(not each.undecided for takers in by_tag.values() for each in takers)
+            }
+            return sorted(self._leaving.keys() | sources)
 
     def _enqueue(self, transfer: Transfer) -> None:
+        if transfer.undecided:
+            holder = next((src for src, tag in self._held if tag == transfer.tag), None)
+            if holder is None:
+                transfer.candidates = [rank for rank in range(self.size) if rank != self._rank]
+                for rank in transfer.candidates:
+                    self._want(rank, transfer)
+                return
+            self._decide(transfer, holder)
         dst, src, tag = transfer.dst, transfer.src, transfer.tag
         if dst == self._rank:
             self._deliver(dst, tag, transfer.to_self())
@@ -101,7 +116,24 @@ class Transfers:
             if self._offer(transfer, held[0]):
                 _pop(self._held, (src, tag))
         else:
-            self._wanted.setdefault(src, {}).setdefault(tag, deque()).append(transfer)
+            self._want(src, transfer)
+
+    def _want(self, src: int, transfer: Transfer) -> None:
+        self._wanted.setdefault(src, {}).setdefault(transfer.tag, deque()).append(transfer)
+
+    def _decide(self, transfer: Transfer, src: int) -> None:
+        """Turn a receive from any rank into one from `src`, before anything is written for it."""
+        if not transfer.undecided:
+            return
+        transfer.src = transfer.undecided.rank = src
+        transfer.undecided = None
+        for other in set(transfer.candidates) - {src}:
+            by_tag = self._wanted[other]
+            by_tag[transfer.tag].remove(transfer)
+            if not by_tag[transfer.tag]:
+                del by_tag[transfer.tag]
+            if not by_tag:
+                del self._wanted[other]
 
     def _advance(self) -> None:
         with self._lock:
@@ -160,6 +192,8 @@ class Transfers:
             else:
                 tag, layout = read_label(label)
                 takers = self._wanted.get(src, {}).get(tag)
+                if takers:
+                    self._decide(takers[0], src)
                 room = takers[0].room_for(layout) if takers else host_room(layout)
                 letter = Letter(room, layout.kind)
             if letter.filled:  # NCCL brings it, once the sender has heard that it is accepted
@@ -196,6 +230,7 @@ class Transfers:
         by_tag = self._wanted.get(src, {})
         while tag in by_tag:
             transfer = _pop(by_tag, tag)
+            self._decide(transfer, src)
             if not by_tag:
                 del self._wanted[src]
             if self._offer(transfer, letter):

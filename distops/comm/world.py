@@ -82,6 +82,12 @@ def from_mpi(
         raise
 
 
+def join_apart(timeout: float) -> Communicator:
+    """Return a new communicator of the job, which has nothing to do with the one of `init()`."""
+    with _lock:
+        return _join(job.current(), _settings("auto", timeout, exact_order=False))
+
+
 def leave() -> None:
     """Close the job's communicator, if one is open."""
     if comm := _latest():

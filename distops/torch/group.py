@@ -1,0 +1,159 @@
+"""A ProcessGroup over a Communicator: which thread makes a call, and how long the group lives."""
+
+import math
+import threading
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor
+from torch._C._distributed_c10d import BarrierOptions
+
+from distops.comm.communicator import Communicator
+from distops.comm.letters import AnySource
+from distops.comm.timeouts import as_timeout
+from distops.errors import in_call
+from distops.torch import joining, moves, reductions
+from distops.torch.errors import Refusal, for_torch
+from distops.torch.tensors import only, view
+from distops.torch.work import Finished, Submitted
+
+NAME = "distops"
+
+Collective = Callable[..., list[Tensor]]
+
+
+def _method(collective: Collective) -> Callable[..., Any]:
+    name = collective.__name__
+
+    def call(self: "ProcessGroup", *arguments: Any, **named: Any) -> Any:
+        if "opts" in named:
+            arguments = (*arguments, named.pop("opts"))
+        in_background = getattr(arguments[-1], "asyncOp", None) if arguments else None
+        if in_background is None or named:
+            # A shorthand such as allreduce(tensor), which PyTorch spells out and hands back.
+            return getattr(dist.ProcessGroup, name)(self, *arguments, **named)
+        if in_background and not self._must_not_submit():
+            return Submitted(self._comm.submit(self._run, collective, arguments))
+        return Finished(self._run(collective, arguments))
+
+    return call
+
+
+class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
+    def __init__(self, comm: Communicator, origin: Communicator | None = None) -> None:
+        """The default group has an `origin`, which makes groups. No call on it can break that."""
+        super().__init__(comm.rank, comm.size)
+        self._comm, self._origin = comm, origin
+        self._name = self._description = ""
+
+    allreduce = _method(reductions.allreduce)
+    allreduce_coalesced = _method(reductions.allreduce_coalesced)
+    reduce = _method(reductions.reduce)
+    reduce_scatter = _method(reductions.reduce_scatter)
+    reduce_scatter_single = _method(reductions.reduce_scatter_single)
+    reduce_scatter_single_coalesced = _method(reductions.reduce_scatter_single_coalesced)
+    barrier = _method(moves.barrier)
+    broadcast = _method(moves.broadcast)
+    allgather = _method(moves.allgather)
+    allgather_coalesced = _method(moves.allgather_coalesced)
+    all_gather_single = _method(moves.all_gather_single)
+    all_gather_single_coalesced = _method(moves.all_gather_single_coalesced)
+    gather = _method(moves.gather)
+    scatter = _method(moves.scatter)
+    alltoall = _method(moves.alltoall)
+    all_to_all_single = _method(moves.all_to_all_single)
+
+    # The names before PyTorch 2.13, which libraries still call.
+    _allgather_base = all_gather_single
+    _reduce_scatter_base = reduce_scatter_single
+    allgather_into_tensor_coalesced = all_gather_single_coalesced
+    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
+    alltoall_base = all_to_all_single
+
+    def monitored_barrier(self, timeout: timedelta, wait_all_ranks: bool = False) -> None:
+        """Every barrier names all the ranks that are late."""
+        opts = BarrierOptions()
+        opts.timeout = timeout
+        self._run(moves.barrier, (opts,))
+
+    def send(self, tensors: list[Tensor], dst: int, tag: int = 0) -> Submitted:
+        comm = self._comm
+        return Submitted(comm.submit(comm.send, self._letter("send", tensors), dst, tag=tag), [])
+
+    def recv(self, tensors: list[Tensor], src: int | AnySource, tag: int = 0) -> Submitted:
+        comm, out = self._comm, self._letter("recv", tensors)
+        return Submitted(comm.submit(comm.recv, src, tag=tag, out=out), tensors, src)
+
+    def recv_anysource(self, tensors: list[Tensor], tag: int = 0) -> Submitted:
+        if not all(tensor.is_cpu for tensor in tensors):
+            error = TypeError("receiving from any rank is not supported on a GPU. Pass src.")
+            raise in_call(error, "recv", self.rank())
+        return self.recv(tensors, 1 - self.rank() if self.size() == 2 else AnySource(), tag)
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        self._comm.timeout = timeout.total_seconds()
+
+    def shutdown(self) -> None:
+        """Finish the collectives, but not the transfers, since a receive may never be answered."""
+        self._comm._await_turn()
+        self._comm._drop(gpu_seconds=math.inf)
+        self.abort()
+
+    def abort(self) -> None:
+        self._comm._drop()
+        if self._origin:
+            self._origin.close()
+
+    # PyTorch keeps these in a group's C++ backends, and this group has none.
+    def getBackendName(self) -> str:
+        return NAME
+
+    def getGroupName(self) -> str:
+        return self._name
+
+    def setGroupName(self, name: str) -> None:
+        self._name = name
+
+    def getGroupDesc(self) -> str:
+        return self._description
+
+    def setGroupDesc(self, description: str) -> None:
+        self._description = description
+
+    def _must_not_submit(self) -> bool:
+        # A future's callback that waits for a call, as PowerSGD's does, would wait for itself.
+        return self._comm._gate.reserved_for == threading.get_ident()
+
+    def _run(self, collective: Collective, arguments: tuple[Any, ...]) -> list[Tensor]:
+        try:
+            try:
+                return collective(self._comm, *arguments)
+            except Refusal as refusal:
+                self._comm._refuse(collective.__name__, refusal.error)
+        except Exception as error:
+            raise for_torch(error) from None
+
+    def _letter(self, call: str, tensors: list[Tensor]) -> Any:
+        try:
+            return view(only(tensors))
+        except Refusal as refusal:
+            raise in_call(refusal.error, call, self.rank()) from None
+
+
+def create(group: Any, options: object) -> ProcessGroup:
+    """Make the default group or a later one. Only its members call this."""
+    members = list(group.global_ranks_in_group)
+    default = dist.group.WORLD
+    try:
+        timeout = as_timeout(group.timeout.total_seconds())
+        if members and isinstance(default, ProcessGroup) and default._origin:
+            default._origin.timeout = timeout
+            return ProcessGroup(default._origin.group(members))
+        everyone = range(group.group_size)
+        comm = joining.join(group.store, group.group_rank, members or everyone, timeout)
+        return ProcessGroup(comm) if members else ProcessGroup(comm.group(everyone), origin=comm)
+    except Exception as error:
+        in_call(error, "new_group" if members else "init_process_group", group.group_rank)
+        raise for_torch(error) from None

@@ -1,0 +1,105 @@
+"""Bringing a group's ranks together, through the launcher or through PyTorch's store."""
+
+import json
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from distops import job
+from distops.comm import world
+from distops.comm.communicator import Communicator
+from distops.errors import BackendUnavailable, name_ranks
+from distops.torch.launchers import NO_STORE
+from distops.transport import failures
+from distops.transport.machine import socket_space
+from distops.transport.rendezvous import Meeting
+from distops.transport.shm import SharedMemory
+
+_PAUSE_SECONDS = 0.002  # between looks at the store, whose own waits ignore Ctrl-C
+
+
+def join(store: Any, rank: int, world_ranks: Sequence[int], timeout: float) -> Communicator:
+    """Return a new communicator of the ranks that share `store`."""
+    size = len(world_ranks)
+    if store._underlying_non_prefix_store is NO_STORE:
+        return _from_launcher(rank, timeout)
+    roll = _RollCall(store, rank, size, timeout)
+    key, elsewhere = roll.lead() if rank == 0 else roll.answer()
+    if not elsewhere:
+        meeting = Meeting(key, rank, size, timeout, has_left=lambda rank: False)
+        return Communicator(SharedMemory(meeting), world_ranks)
+    place = job.launched()
+    if place and place.under_mpi and place.size == size:
+        return _from_launcher(rank, timeout)
+    roll.dismiss(key)
+    raise BackendUnavailable(
+        f"rank 0 shares no host (or network namespace) with {name_ranks(elsewhere)}, and distops "
+        "joins hosts through MPI. Start one process for each rank with mpirun, or with "
+        "`distops run --hosts a:4,b:4`, or keep the job on one host."
+    )
+
+
+def _from_launcher(rank: int, timeout: float) -> Communicator:
+    with world.join_apart(timeout) as launched:
+        # The program may have told PyTorch other ranks than the launcher's.
+        comm = launched.split(0, key=rank)
+    assert comm is not None
+    return comm
+
+
+class _RollCall:
+    """Gives a fresh meeting's key, and the ranks that are not on rank 0's host.
+
+    A store outlives a destroyed group and a restarted job, and PyTorch uses the same prefix again.
+    So a rank believes only entries whose name holds a nonce of this very meeting.
+    """
+
+    def __init__(self, store: Any, rank: int, size: int, timeout: float) -> None:
+        self._store, self._rank, self._others = store, rank, range(1, size)
+        self._timeout, self._deadline = timeout, time.monotonic() + timeout
+
+    def lead(self) -> tuple[str, list[int]]:
+        store, key = self._store, job.new_nonce()
+        answered = set()
+
+        def has_come(rank: int) -> bool:
+            if store.check([f"here/{rank}"]):
+                nonce = store.get(f"here/{rank}").decode()
+                if nonce not in answered:
+                    answered.add(nonce)
+                    store.set(f"{nonce}/key", key)
+            return bool(store.check([f"{key}/host/{rank}"]))
+
+        self._await(self._others, has_come)
+        own = socket_space().encode()
+        elsewhere = [rank for rank in self._others if store.get(f"{key}/host/{rank}") != own]
+        store.set(f"{key}/elsewhere", json.dumps(elsewhere))
+        return key, elsewhere
+
+    def answer(self) -> tuple[str, list[int]]:
+        nonce = job.new_nonce()
+        self._store.set(f"here/{self._rank}", nonce)
+        key = self._read(f"{nonce}/key", [0])
+        self._store.set(f"{key}/host/{self._rank}", socket_space())
+        return key, json.loads(self._read(f"{key}/elsewhere", []))
+
+    def dismiss(self, key: str) -> None:
+        """Keep rank 0, which may serve the store, until the others have read the outcome."""
+        if self._rank:
+            self._store.set(f"{key}/told/{self._rank}", "")
+        else:
+            self._await(self._others, lambda rank: self._store.check([f"{key}/told/{rank}"]))
+
+    def _read(self, name: str, blamed: list[int]) -> str:
+        while not self._store.check([name]):
+            self._pause(blamed)
+        return str(self._store.get(name).decode())
+
+    def _await(self, ranks: Sequence[int], has_come: Callable[[int], bool]) -> None:
+        while ranks := [rank for rank in ranks if not has_come(rank)]:
+            self._pause(ranks)
+
+    def _pause(self, blamed: Sequence[int]) -> None:
+        if time.monotonic() > self._deadline:
+            raise failures.timed_out(blamed, self._timeout)
+        time.sleep(_PAUSE_SECONDS)
