@@ -2,6 +2,7 @@
 
 import argparse
 import hashlib
+from collections.abc import Iterable
 from typing import Any
 
 import digits
@@ -38,16 +39,28 @@ def show_data(comm: distops.Communicator, training: digits.Examples) -> None:
 def show_accuracy(
     comm: distops.Communicator, predictions: digits.Array, test: digits.Examples
 ) -> None:
-    correct, total = int((predictions == test.labels).sum()), len(test.labels)
-    show(comm, f"Test accuracy: {correct / total:.1%} ({correct} of {total} unseen images)")
+    show(comm, describe_accuracy(predictions, test))
 
 
 def show_agreement(comm: distops.Communicator, weights: digits.Weights) -> bool:
     """Compare the ranks' weights, and return whether they are the same bits. All ranks call it."""
-    digest = hashlib.sha256(b"".join(weights[name].tobytes() for name in sorted(weights)))
-    digests = comm.allgather_object(digest.hexdigest())
-    for rank, theirs in zip(comm.world_ranks, digests, strict=True):
-        show(comm, f"  rank {rank} weights: sha256 {theirs}")
-    same = len(set(digests)) == 1
-    show(comm, "All ranks hold the same bits." if same else "The ranks hold DIFFERENT weights.")
-    return same
+    digests = comm.allgather_object(digest(weights))
+    show(comm, describe_agreement(comm.world_ranks, digests))
+    return len(set(digests)) == 1
+
+
+def digest(weights: digits.Weights) -> str:
+    return hashlib.sha256(b"".join(weights[name].tobytes() for name in sorted(weights))).hexdigest()
+
+
+def describe_accuracy(predictions: digits.Array, test: digits.Examples) -> str:
+    correct, total = int((predictions == test.labels).sum()), len(test.labels)
+    return f"Test accuracy: {correct / total:.1%} ({correct} of {total} unseen images)"
+
+
+def describe_agreement(ranks: Iterable[int], digests: list[str]) -> str:
+    pairs = zip(ranks, digests, strict=True)
+    lines = "".join(f"  rank {rank} weights: sha256 {theirs}\n" for rank, theirs in pairs)
+    if len(set(digests)) == 1:
+        return lines + "All ranks hold the same bits."
+    return lines + "The ranks hold DIFFERENT weights."
