@@ -18,7 +18,7 @@ HOMES = ROOT / "build" / "peers"
 Environment = dict[str, str]
 
 # MPIs allocate scratch space in each call. Were malloc to hand it back, it would fault in anew.
-_KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
+KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
 
 
 def install(name: str, home: Path, requirements: list[str]) -> None:
@@ -86,7 +86,7 @@ PEERS = {
         },
         tunings={
             "default": {},
-            "two copies": {**_KEEP_FREED_MEMORY, "MPIR_CVAR_CH4_CMA_ENABLE": "0"},
+            "two copies": {**KEEP_FREED_MEMORY, "MPIR_CVAR_CH4_CMA_ENABLE": "0"},
         },
     ),
     "openmpi": Peer(
@@ -106,8 +106,8 @@ PEERS = {
             "OMPI_MCA_mpi_yield_when_idle": "1",
         },
         tunings={
-            "one copy": _KEEP_FREED_MEMORY,
-            "two copies": {**_KEEP_FREED_MEMORY, "OMPI_MCA_smsc": "^cma"},
+            "one copy": KEEP_FREED_MEMORY,
+            "two copies": {**KEEP_FREED_MEMORY, "OMPI_MCA_smsc": "^cma"},
         },
     ),
     "intel": Peer(
@@ -119,7 +119,7 @@ PEERS = {
         crowded={"I_MPI_PIN": "0", "I_MPI_THREAD_YIELD": "2", "I_MPI_SPIN_COUNT": "1"},
         tunings={
             "default": {},
-            "Rabenseifner": {**_KEEP_FREED_MEMORY, "I_MPI_ADJUST_ALLREDUCE": "2"},
+            "Rabenseifner": {**KEEP_FREED_MEMORY, "I_MPI_ADJUST_ALLREDUCE": "2"},
         },
     ),
 }
