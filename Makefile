@@ -21,7 +21,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .venv/.examples .venv/.test .venv/.lint: private PIP += --no-compile
 
 .PHONY: run test test-gpu test-openmpi sanitize lint lint-docker format build clean
-.PHONY: bench bench-gpu faults gpt2 test-gpt2 bench-gpt2
+.PHONY: bench bench-gpu faults gpt2 test-gpt2 bench-gpt2 test-torch bench-torch
 
 run: build .venv/.examples
 	$(BIN)/distops run -n $(RANKS) launch/train_digits.py
@@ -33,6 +33,9 @@ test: build .venv/.examples .venv/.test
 test-gpu: $(GPU_SETUP)
 	DISTOPS_TEST_GPU=1 $(ON_GPU) -m pytest tests/gpu tests/network tests/conformance \
 	  --ignore tests/conformance/test_torch.py -m 'gpu and not double_only and not mpi'
+
+test-torch: build .venv/.test
+	$(BIN)/python tests/torch/pytorch_suite.py
 
 test-openmpi: build $(OPENMPI)/.ready
 	$(OPENMPI)/bin/python -m pytest -m mpi tests/conformance tests/harness
@@ -79,6 +82,9 @@ bench: build
 
 bench-gpu: $(GPU_SETUP)
 	$(ON_GPU) -m benchmarks.gpu
+
+bench-torch: build .venv/.examples .venv/.test
+	PYTHONPATH=launch $(BIN)/python -m benchmarks.torch_backend
 
 gpt2: build .venv/.gpt2
 	$(BIN)/distops run -n $(RANKS) launch/gpt2.py "The history of parallel computing begins with"
