@@ -24,6 +24,7 @@ class Refusal(Exception):
         self.error = error
 
 
+_TIMEOUT_ADVICE = " The timeout is an argument of init_process_group and of new_group."
 _TWINS: dict[type, type[Exception]] = {
     errors.MismatchError: MismatchError,
     errors.PeerLostError: PeerLostError,
@@ -34,6 +35,7 @@ _TWINS: dict[type, type[Exception]] = {
 def for_torch(error: BaseException) -> BaseException:
     if type(error) not in _TWINS:
         return error
-    twin = _TWINS[type(error)](*error.args)
+    advice = _TIMEOUT_ADVICE if type(error) is errors.CollectiveTimeout else ""
+    twin = _TWINS[type(error)](f"{error}{advice}")
     vars(twin).update(vars(error))
     return twin.with_traceback(error.__traceback__)

@@ -1,20 +1,25 @@
 """A ProcessGroup over a Communicator: which thread makes a call, and how long the group lives."""
 
 import math
+import os
 import threading
 from collections.abc import Callable
+from concurrent.futures import Future
 from datetime import timedelta
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch._C._distributed_c10d import BarrierOptions
+from torch.distributed.distributed_c10d import _world
 
 from distops.comm.communicator import Communicator
 from distops.comm.letters import AnySource
 from distops.comm.timeouts import as_timeout
+from distops.cores import cpu_quota
 from distops.errors import in_call
-from distops.torch import joining, moves, reductions
+from distops.torch import joining, moves, profiling, reductions
 from distops.torch.errors import Refusal, for_torch
 from distops.torch.tensors import only, view
 from distops.torch.work import Finished, Submitted
@@ -34,11 +39,24 @@ def _method(collective: Collective) -> Callable[..., Any]:
         if in_background is None or named:
             # A shorthand such as allreduce(tensor), which PyTorch spells out and hands back.
             return getattr(dist.ProcessGroup, name)(self, *arguments, **named)
-        if in_background and not self._must_not_submit():
-            return Submitted(self._comm.submit(self._run, collective, arguments))
+        if in_background and not self._is_better_at_once():
+            return Submitted(self._submit(name, arguments, self._run, collective, arguments))
+        if profiling.is_on():
+            with profiling.blocking(name, arguments):
+                return Finished(self._run(collective, arguments))
         return Finished(self._run(collective, arguments))
 
     return call
+
+
+def _has_spare_cores(comm: Communicator) -> bool:
+    """Whether every rank could have a second core, or has a network or a GPU to wait for."""
+    cores = set().union(*comm.allgather_object(os.sched_getaffinity(0)))
+    return (
+        min(len(cores), cpu_quota()) >= 2 * comm.size
+        or comm.local_size < comm.size
+        or torch.cuda.device_count() > 0
+    )
 
 
 class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
@@ -47,6 +65,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         super().__init__(comm.rank, comm.size)
         self._comm, self._origin = comm, origin
         self._name = self._description = ""
+        self._has_no_spare_core = origin is not None and not _has_spare_cores(comm)
 
     allreduce = _method(reductions.allreduce)
     allreduce_coalesced = _method(reductions.allreduce_coalesced)
@@ -75,22 +94,22 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     def monitored_barrier(self, timeout: timedelta, wait_all_ranks: bool = False) -> None:
         """Every barrier names all the ranks that are late."""
         opts = BarrierOptions()
-        opts.timeout = timeout
+        opts.timeout = max(timeout, timedelta(milliseconds=1))  # zero would mean the group's
         self._run(moves.barrier, (opts,))
 
     def send(self, tensors: list[Tensor], dst: int, tag: int = 0) -> Submitted:
-        comm = self._comm
-        return Submitted(comm.submit(comm.send, self._letter("send", tensors), dst, tag=tag), [])
+        x = self._letter("send", tensors)
+        return Submitted(self._submit("send", tensors, self._comm.send, x, dst, tag=tag), tensors)
 
-    def recv(self, tensors: list[Tensor], src: int | AnySource, tag: int = 0) -> Submitted:
-        comm, out = self._comm, self._letter("recv", tensors)
-        return Submitted(comm.submit(comm.recv, src, tag=tag, out=out), tensors, src)
+    def recv(self, tensors: list[Tensor], src: int, tag: int = 0) -> Submitted:
+        return self._recv("recv", tensors, src, tag)
 
     def recv_anysource(self, tensors: list[Tensor], tag: int = 0) -> Submitted:
         if not all(tensor.is_cpu for tensor in tensors):
             error = TypeError("receiving from any rank is not supported on a GPU. Pass src.")
             raise in_call(error, "recv", self.rank())
-        return self.recv(tensors, 1 - self.rank() if self.size() == 2 else AnySource(), tag)
+        src = 1 - self.rank() if self.size() == 2 else AnySource()
+        return self._recv("recvAnySource", tensors, src, tag)
 
     def set_timeout(self, timeout: timedelta) -> None:
         self._comm.timeout = timeout.total_seconds()
@@ -122,9 +141,25 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     def setGroupDesc(self, description: str) -> None:
         self._description = description
 
-    def _must_not_submit(self) -> bool:
-        # A future's callback that waits for a call, as PowerSGD's does, would wait for itself.
-        return self._comm._gate.reserved_for == threading.get_ident()
+    def _recv(self, call: str, tensors: list[Tensor], src: int | AnySource, tag: int) -> Submitted:
+        out = self._letter("recv", tensors)
+        future = self._submit(call, tensors, self._comm.recv, src, tag=tag, out=out)
+        return Submitted(future, tensors, src)
+
+    def _submit(self, call: str, tensors: Any, *job: Any, **named: Any) -> Future[Any]:
+        if not profiling.is_on():
+            return self._comm.submit(*job, **named)
+        event = profiling.begin(call, tensors)
+        return profiling.end_with(event, self._comm.submit(*job, **named))
+
+    def _is_better_at_once(self) -> bool:
+        """Whether a call with async_op should be made in the caller's thread after all."""
+        if self._comm._gate.reserved_for == threading.get_ident():
+            return True  # a callback that waits for its call, as PowerSGD's, would wait for itself
+        # Without a core for the thread, DistributedDataParallel's buckets overlap with nothing.
+        # Its ranks reach them in step, unless there are other groups to wait in.
+        in_backward = torch._C._current_graph_task_id() != -1
+        return in_backward and self._has_no_spare_core and len(_world.pg_map) == 1
 
     def _run(self, collective: Collective, arguments: tuple[Any, ...]) -> list[Tensor]:
         try:

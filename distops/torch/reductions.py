@@ -15,12 +15,13 @@ from distops.torch.errors import Refusal
 from distops.torch.moves import agree_on_lists, fill, one_for_each_rank
 from distops.torch.tensors import only, view
 
+# By hash, which is the operation's number: comparing two ReduceOps costs more than a small call.
 _OPS = {
-    ReduceOp.SUM: "sum",
-    ReduceOp.AVG: "avg",
-    ReduceOp.PRODUCT: "prod",
-    ReduceOp.MIN: "min",
-    ReduceOp.MAX: "max",
+    hash(ReduceOp(ReduceOp.SUM)): "sum",
+    hash(ReduceOp(ReduceOp.AVG)): "avg",
+    hash(ReduceOp(ReduceOp.PRODUCT)): "prod",
+    hash(ReduceOp(ReduceOp.MIN)): "min",
+    hash(ReduceOp(ReduceOp.MAX)): "max",
 }
 _BITWISE = {
     ReduceOp.BAND: np.bitwise_and,
@@ -32,7 +33,7 @@ _BITWISE = {
 def allreduce(comm: Communicator, tensors: list[Tensor], opts: Any) -> list[Tensor]:
     tensor, op = only(tensors), opts.reduceOp
     array = view(tensor)
-    if name := _OPS.get(op.op):
+    if name := _OPS.get(hash(op)):
         comm.allreduce(array, name, out=array)
     elif op.op in _BITWISE:
         array[...] = _bitwise(comm, "allreduce", tensor, op)
@@ -113,7 +114,7 @@ def _reduce(comm: Communicator, tensor: Tensor, op: Any, root: int, out: Any) ->
 def _operand(tensor: Tensor, op: Any) -> tuple[Any, str]:
     """Return the communicator's `x` and `op`."""
     array = view(tensor)
-    if name := _OPS.get(op.op):
+    if name := _OPS.get(hash(op)):
         return array, name
     if op.op != ReduceOp.PREMUL_SUM or not tensor.is_floating_point():
         raise Refusal(TypeError(f"{op.op.name} is not supported on {tensor.dtype}. Use SUM."))

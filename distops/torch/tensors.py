@@ -15,9 +15,8 @@ class _Memory:
     """Keeps a tensor alive for the array that is made of it."""
 
     __slots__ = ("__array_interface__", "tensor")
-
-    def __init__(self, tensor: Tensor, interface: dict[str, Any]) -> None:
-        self.tensor, self.__array_interface__ = tensor, interface
+    __array_interface__: dict[str, Any]
+    tensor: Tensor
 
 
 def view(tensor: Tensor) -> Any:
@@ -45,7 +44,9 @@ def view(tensor: Tensor) -> Any:
     interface = {"data": (address, False), "shape": tensor.shape, "typestr": code, "version": 3}
     if not tensor.is_contiguous():
         interface["strides"] = tuple(step * dtype.itemsize for step in tensor.stride())
-    array = np.asarray(_Memory(tensor, interface))
+    memory = _Memory()
+    memory.tensor, memory.__array_interface__ = tensor, interface
+    array = np.asarray(memory)
     return array if array.dtype is dtype else array.view(dtype)
 
 
