@@ -12,7 +12,9 @@ from distops.comm.results import Result
 
 
 def describe(x: Any) -> str:
-    return Operand.of(x).describe()
+    """Unlike an Operand's description, this lets no number stand opposite one of another type."""
+    place = " on a GPU" if getattr(x, "is_cuda", False) else ""
+    return f"{x.dtype} {tuple(x.shape)}{place}"
 
 
 def agree(call: Call, facts: Facts) -> Deliver:
@@ -23,7 +25,7 @@ def agree(call: Call, facts: Facts) -> Deliver:
 
 def broadcast(call: Call, x: Any, root: Any) -> Deliver:
     operand, root = Operand.of(x), call.as_rank(root)
-    call.sign({"x": operand.describe(), "root": root})
+    call.sign({"x": describe(x), "root": root})
     call.place([operand.kind], x, None)
     src = plain(operand.array) if call.rank == root else None
     result = Result(operand.layout, x, None) if src is None else None
@@ -37,9 +39,8 @@ def swap(call: Call, sent: dict[int, Any], received: dict[int, Any], root: Any) 
     call.sign({} if root is None else {"root": call.as_rank(root)})
     sources = {rank: Operand.of(x) for rank, x in sent.items()}
     targets = {rank: Operand.of(out, "out") for rank, out in received.items()}
-    offered, expected = (
-        {rank: each.describe() for rank, each in side.items()} for side in (sources, targets)
-    )
+    offered = {rank: describe(x) for rank, x in sent.items()}
+    expected = {rank: describe(out) for rank, out in received.items()}
     notes = call.agree((offered, expected))
     for sender, (offers, _) in enumerate(notes):
         if any(notes[rank][1].get(sender) != form for rank, form in offers.items()):

@@ -16,7 +16,6 @@ from torch.distributed.distributed_c10d import _world
 
 from distops.comm.communicator import Communicator
 from distops.comm.letters import AnySource
-from distops.comm.timeouts import as_timeout
 from distops.cores import cpu_quota
 from distops.errors import in_call
 from distops.torch import joining, moves, profiling, reductions
@@ -108,7 +107,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         if not all(tensor.is_cpu for tensor in tensors):
             error = TypeError("receiving from any rank is not supported on a GPU. Pass src.")
             raise in_call(error, "recv", self.rank())
-        src = 1 - self.rank() if self.size() == 2 else AnySource()
+        src = self.size() - 1 - self.rank() if self.size() <= 2 else AnySource()
         return self._recv("recvAnySource", tensors, src, tag)
 
     def set_timeout(self, timeout: timedelta) -> None:
@@ -179,16 +178,13 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
 
 def create(group: Any, options: object) -> ProcessGroup:
     """Make the default group or a later one. Only its members call this."""
-    members = list(group.global_ranks_in_group)
-    default = dist.group.WORLD
+    members, everyone = list(group.global_ranks_in_group), range(group.group_size)
+    default, timeout = dist.group.WORLD, group.timeout.total_seconds()
     try:
-        timeout = as_timeout(group.timeout.total_seconds())
         if members and isinstance(default, ProcessGroup) and default._origin:
             default._origin.timeout = timeout
             return ProcessGroup(default._origin.group(members))
-        everyone = range(group.group_size)
         comm = joining.join(group.store, group.group_rank, members or everyone, timeout)
         return ProcessGroup(comm) if members else ProcessGroup(comm.group(everyone), origin=comm)
     except Exception as error:
-        in_call(error, "new_group" if members else "init_process_group", group.group_rank)
         raise for_torch(error) from None

@@ -5,10 +5,13 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch.distributed as dist
+
 from distops import job
 from distops.comm import world
 from distops.comm.communicator import Communicator
-from distops.errors import BackendUnavailable, name_ranks
+from distops.comm.timeouts import as_timeout
+from distops.errors import BackendUnavailable, in_call, name_ranks
 from distops.torch.launchers import NO_STORE
 from distops.transport import failures
 from distops.transport.machine import socket_space
@@ -20,9 +23,17 @@ _PAUSE_SECONDS = 0.002  # between looks at the store, whose own waits ignore Ctr
 
 def join(store: Any, rank: int, world_ranks: Sequence[int], timeout: float) -> Communicator:
     """Return a new communicator of the ranks that share `store`."""
+    try:
+        if store._underlying_non_prefix_store is NO_STORE and not dist.is_initialized():
+            return _from_launcher(rank, timeout)
+        return _from_store(store, rank, world_ranks, as_timeout(timeout))
+    except Exception as error:
+        in_call(error, "new_group" if dist.is_initialized() else "init_process_group", rank)
+        raise
+
+
+def _from_store(store: Any, rank: int, world_ranks: Sequence[int], timeout: float) -> Communicator:
     size = len(world_ranks)
-    if store._underlying_non_prefix_store is NO_STORE:
-        return _from_launcher(rank, timeout)
     roll = _RollCall(store, rank, size, timeout)
     key, elsewhere = roll.lead() if rank == 0 else roll.answer()
     if not elsewhere:

@@ -1,0 +1,267 @@
+"""Every call of torch.distributed, against results that each rank works out for itself."""
+
+import functools
+import tracemalloc
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed import ReduceOp
+
+pytestmark = [
+    pytest.mark.ranks(3),
+    pytest.mark.usefixtures("world"),
+    pytest.mark.filterwarnings("ignore::FutureWarning"),
+]
+RANKS = range(3)
+LARGE = (3, 4099)
+FOLDS = {
+    ReduceOp.SUM: torch.add,
+    ReduceOp.PRODUCT: torch.mul,
+    ReduceOp.MIN: torch.minimum,
+    ReduceOp.MAX: torch.maximum,
+    ReduceOp.BAND: torch.bitwise_and,
+    ReduceOp.BOR: torch.bitwise_or,
+    ReduceOp.BXOR: torch.bitwise_xor,
+}
+
+
+def of(rank, shape=(3, 4), dtype=torch.int32):
+    return torch.randint(1, 80, shape, generator=torch.Generator().manual_seed(rank)).to(dtype)
+
+
+def strided(tensor):
+    return torch.stack([tensor, tensor], -1)[..., 0]
+
+
+def same(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+@pytest.fixture
+def rank(comm):
+    return comm.rank
+
+
+@pytest.fixture(params=["blocking", "async_op"])
+def run(request):
+    def run(call, *arguments, **named):
+        if work := call(*arguments, **named, async_op=request.param == "async_op"):
+            work.wait()
+
+    return run
+
+
+@pytest.fixture(params=[torch.clone, strided])
+def lay(request):
+    return request.param
+
+
+def test_reductions(rank, run, lay):
+    for op, fold in FOLDS.items():
+        whole = functools.reduce(fold, map(of, RANKS))
+        run(dist.all_reduce, x := lay(of(rank)), op)
+        same(x, whole)
+        run(dist.reduce, x := lay(of(rank)), 1, op)
+        same(x, whole if rank == 1 else of(rank))
+        run(dist.reduce_scatter_single, out := lay(of(9, (4,))), lay(of(rank)).flatten(), op)
+        same(out, whole[rank])
+        pieces = list(lay(of(rank)))
+        run(dist.reduce_scatter, pieces[2], pieces, op)
+        same(pieces[2], whole[rank])
+        run(dist.all_reduce_coalesced, xs := [lay(of(rank)[0]), lay(of(rank))], op)
+        same(xs, [whole[0], whole])
+
+
+def test_reductions_that_gloo_lacks(rank, run):
+    total = sum(of(each, dtype=torch.float32) for each in RANKS)
+    for op, expected in [
+        (ReduceOp.AVG, total / 3),
+        (ReduceOp.PREMUL_SUM(0.5), total / 2),
+        (ReduceOp.PREMUL_SUM(torch.tensor([2.0])), total * 2),
+    ]:
+        run(dist.all_reduce, x := of(rank, dtype=torch.float32), op)
+        same(x, expected)
+
+
+def test_dtypes_and_odd_shapes(rank):
+    for dtype in (torch.bfloat16, torch.half, torch.double, torch.uint8, torch.bool, torch.cfloat):
+        for shape in [(), (0, 2), (5,)]:
+            inputs = [of(each, shape, dtype) for each in RANKS]
+            dist.all_reduce(x := inputs[rank].clone())
+            same(x, functools.reduce(torch.add, inputs))
+            dist.all_gather(outs := [torch.empty_like(x) for _ in RANKS], inputs[rank])
+            same(outs, inputs)
+            dist.broadcast(x := inputs[rank].clone(), 2)
+            same(x, inputs[2])
+
+
+def test_moves(rank, run, lay):
+    for shape in [(3, 4), LARGE]:
+        inputs = [of(each, shape) for each in RANKS]
+        mine, blank = lay(inputs[rank]), of(9, shape)
+        run(dist.broadcast, x := lay(mine), 1)
+        same(x, inputs[1])
+        run(dist.all_gather, outs := [lay(blank) for _ in RANKS], mine)
+        same(outs, inputs)
+        for join in (torch.cat, torch.stack):
+            run(dist.all_gather_single, out := lay(join([blank] * 3)), mine)
+            same(out, join(inputs))
+        run(
+            dist.all_gather_coalesced,
+            outs := [[lay(blank), lay(blank[0])] for _ in RANKS],
+            [mine, mine[1]],
+        )
+        same(outs, [[each, each[1]] for each in inputs])
+        outs = [lay(blank) for _ in RANKS] if rank == 2 else None
+        run(dist.gather, mine, outs, 2)
+        same(outs, inputs if rank == 2 else None)
+        run(dist.scatter, out := lay(blank), list(map(lay, inputs)) if rank == 1 else None, 1)
+        same(out, inputs[rank])
+        run(dist.all_to_all_single, out := lay(blank), mine)
+        same(out, torch.stack([each[rank] for each in inputs]))
+        same(mine, inputs[rank])
+        run(dist.all_to_all, list(mine), list(mine))
+        same(mine, out)
+        run(dist.barrier)
+
+
+def test_uneven_pieces(rank, run):
+    def piece(src, dst):
+        return of(3 * src + dst, (src * dst, 2))
+
+    sent, expected = [piece(rank, to) for to in RANKS], [piece(src, rank) for src in RANKS]
+    run(dist.all_to_all, outs := [torch.zeros_like(each) for each in expected], sent)
+    same(outs, expected)
+    out, splits = torch.zeros_like(torch.cat(expected)), [rank * each for each in RANKS]
+    run(dist.all_to_all_single, out, torch.cat(sent), splits, splits)
+    same(out, torch.cat(expected))
+    run(dist.all_gather, outs := [of(9, (each, 2)) for each in RANKS], piece(rank, 1))
+    same(outs, [piece(each, 1) for each in RANKS])
+
+
+def test_contiguous_tensors_are_not_copied_and_stay_resizable(rank):
+    x, whole = torch.ones(2**18, requires_grad=True), torch.ones(3, 2**18)
+    pieces, others = list(whole), list(whole.clone())
+    tracemalloc.start()  # which sees NumPy's allocations
+    dist.all_reduce(x)
+    dist.broadcast(x, 0)
+    dist.all_gather(pieces, x)
+    dist.all_gather_single(whole, x)
+    dist.reduce_scatter(x, pieces)
+    dist.reduce_scatter_single(x, whole)
+    dist.all_to_all(pieces, others)
+    dist.scatter(x, pieces if rank == 0 else None, 0)
+    dist.gather(x, pieces if rank == 0 else None, 0)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < x.nbytes / 2
+    assert whole.untyped_storage().resizable()
+
+
+def test_coalescing_manager_and_shorthands(rank, world):
+    total = sum(map(of, RANKS))
+    outs = [of(9, (4,)), of(9, (1, 4))]
+    with dist._coalescing_manager():
+        for out in outs:
+            dist.reduce_scatter_single(out, of(rank))
+    same(outs, [total[rank], total[rank : rank + 1]])
+    world.allreduce(x := of(rank)).wait()
+    same(x, total)
+    world.broadcast(x := of(rank), 1).wait()
+    same(x, of(1))
+
+
+def test_async_op_waits_for_no_peer(comm, rank):
+    x = of(rank)
+    if rank == 0:
+        work = dist.all_reduce(x, async_op=True)
+        with pytest.raises(RuntimeError, match="has not finished"):
+            work.wait(timedelta(milliseconds=1))
+        assert not work.is_completed()
+    comm.barrier()
+    if rank != 0:
+        work = dist.all_reduce(x, async_op=True)
+
+    def again(future):
+        return dist.all_reduce(future.value()[0], async_op=True).get_future().wait()
+
+    same(work.get_future().then(again).wait(), [3 * sum(map(of, RANKS))])
+    assert work.is_completed()
+
+
+def test_objects(rank):
+    dist.all_gather_object(gathered := [None] * 3, "x" * rank)
+    assert gathered == ["", "x", "xx"]
+    dist.broadcast_object_list(objects := [{"from": rank}], 1)
+    assert objects == [{"from": 1}]
+    dist.gather_object([rank], gathered if rank == 0 else None, 0)
+    assert rank or gathered == [[0], [1], [2]]
+    dist.scatter_object_list(objects, list("abc"), 2)
+    assert objects == ["abc"[rank]]
+    if rank == 0:
+        dist.send_object_list([{1, 2}], 2)
+    elif rank == 2:
+        assert dist.recv_object_list(objects, 0) == 0
+        assert objects == [{1, 2}]
+
+
+def test_transfers(rank, lay):
+    after, before = (rank + 1) % 3, (rank - 1) % 3
+    sends = [dist.isend(lay(of(10 * tag + rank, LARGE)), after, tag=tag) for tag in (1, 2)]
+    for tag in (2, 1):
+        out = lay(of(9, LARGE))
+        assert dist.recv(out, before, tag=tag) == before
+        same(out, of(10 * tag + before, LARGE))
+    batch = [dist.P2POp(dist.irecv, out, after), dist.P2POp(dist.isend, of(rank, LARGE), before)]
+    for work in sends + dist.batch_isend_irecv(batch):
+        work.wait()
+    same(out, of(after, LARGE))
+
+
+@pytest.mark.parametrize("shape", [(2,), (2**19,)])
+@pytest.mark.parametrize("first", ["receives", "sends"])
+def test_recv_from_any_rank(comm, rank, shape, first):
+    if rank:
+        if first == "receives":
+            comm.barrier()
+        sends = [dist.isend(of(10 * turn + rank, shape), 0, tag=5) for turn in range(2)]
+        dist.send(of(rank), 0, tag=6)
+        assert all(work.wait() for work in sends)
+        return
+    if first == "sends":
+        assert {dist.recv(of(9), tag=6) for _ in range(2)} == {1, 2}
+    outs = [of(9, shape) for _ in range(4)]
+    works = [dist.irecv(out, tag=5) for out in outs]
+    if first == "receives":
+        comm.barrier()
+        assert {dist.recv(of(9), tag=6) for _ in range(2)} == {1, 2}
+    sources = [work.wait() and work._source_rank() for work in works]
+    for src in (1, 2):
+        from_src = [out for out, its in zip(outs, sources, strict=True) if its == src]
+        same(from_src, [of(src, shape), of(10 + src, shape)])
+
+
+def test_groups(rank):
+    ends, tail = dist.new_group([0, 2]), dist.new_group([1, 2])
+    for group, members in [(ends, [0, 2]), (tail, [1, 2])]:
+        if rank in members:
+            dist.all_reduce(x := of(rank), group=group)
+            same(x, sum(map(of, members)))
+            dist.broadcast(x := of(rank), 2, group=group)
+            same(x, of(2))
+    dist.destroy_process_group(ends)
+    dist.all_reduce(x := of(rank))
+    same(x, sum(map(of, RANKS)))
+
+
+def test_the_profiler_shows_calls(rank):
+    with torch.autograd.profiler.profile(record_shapes=True) as profile:
+        dist.all_reduce(of(rank))
+        dist.broadcast(of(rank, (5,)), 0, async_op=True).wait()
+    events = [each for each in profile.function_events if each.name.startswith("distops:")]
+    assert [(each.name, each.input_shapes, each.is_async) for each in events] == [
+        ("distops:all_reduce", [[3, 4]], False),
+        ("distops:broadcast", [[5]], True),
+    ]

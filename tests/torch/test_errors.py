@@ -1,0 +1,80 @@
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import distops
+
+pytestmark = [pytest.mark.ranks(3), pytest.mark.usefixtures("world")]
+
+CALLS = {
+    "all_reduce": lambda x, **how: dist.all_reduce(x, **how),
+    "bitwise": lambda x, **how: dist.all_reduce(x, dist.ReduceOp.BOR, **how),
+    "reduce": lambda x, **how: dist.reduce(x, 0, **how),
+    "broadcast": lambda x, **how: dist.broadcast(x, 0, **how),
+    "all_gather": lambda x, **how: dist.all_gather([x * 0] * 3, x, **how),
+    "all_gather_single": lambda x, **how: dist.all_gather_single(x.repeat(3), x, **how),
+    "reduce_scatter": lambda x, **how: dist.reduce_scatter(x, [x * 0] * 3, **how),
+    "reduce_scatter_single": lambda x, **how: dist.reduce_scatter_single(x, x.repeat(3), **how),
+    "all_to_all_single": lambda x, **how: dist.all_to_all_single(x, x * 0, **how),
+    "gather": lambda x, **how: dist.gather(x, None if dist.get_rank() else [x] * 3, 0, **how),
+    "scatter": lambda x, **how: dist.scatter(x, None if dist.get_rank() else [x] * 3, 0, **how),
+}
+
+
+def still_works():
+    dist.all_reduce(x := torch.tensor([2 ** dist.get_rank()]))
+    return x.item() == 7
+
+
+@pytest.mark.parametrize("async_op", [False, True])
+def test_mismatched_shapes_raise_on_every_rank_at_the_users_line(comm, async_op):
+    for call in CALLS.values():
+        x = torch.arange(6 if comm.rank == 1 else 3)
+        with pytest.raises(distops.MismatchError) as caught:
+            call(x, async_op=async_op).wait()
+        assert isinstance(caught.value, RuntimeError)
+        assert str(caught.value).count(f"{__file__}:{call.__code__.co_firstlineno}\n") == 3
+        assert x.tolist() == list(range(len(x)))
+        assert still_works()
+
+
+def test_a_future_carries_the_error(comm):
+    future = dist.all_reduce(torch.ones(1 + comm.rank), async_op=True).get_future()
+    with pytest.raises(RuntimeError, match="the calls differ"):
+        future.wait()
+
+
+def test_a_bad_argument_on_one_rank_is_quoted_by_the_others(comm):
+    x = torch.ones(3)
+    for call, kind, words in [
+        (lambda: dist.all_reduce(x.to_sparse()), TypeError, "sparse tensors are not supported"),
+        (lambda: dist.all_reduce(x, dist.ReduceOp.BAND), TypeError, "BAND is not supported"),
+        (lambda: dist.all_reduce(x.to("meta")), TypeError, "on the device meta"),
+        (lambda: dist.all_gather([x], x), ValueError, "tensor_list has 1 items"),
+        (lambda: dist.all_gather_single(x, x), ValueError, "Give it 9 elements"),
+        (lambda: dist.all_to_all_single(x, x, None, [1, 1, 2]), ValueError, "does not split"),
+    ]:
+        with pytest.raises(kind if comm.rank == 1 else distops.MismatchError, match=words):
+            call() if comm.rank == 1 else dist.all_reduce(x)
+        assert still_works()
+
+
+@pytest.mark.parametrize("how", ["set_timeout", "barrier"])
+def test_a_timeout_names_the_late_rank_and_breaks_only_its_group(comm, how):
+    group, short = dist.new_group([0, 1]), timedelta(milliseconds=50)
+    if comm.rank == 0:
+        if how == "set_timeout":
+            group.set_timeout(short)
+        with pytest.raises(distops.CollectiveTimeout, match=r"within 0\.05 s") as caught:
+            dist.barrier(group, timeout=short if how == "barrier" else None)
+        assert caught.value.ranks == [1]
+    assert still_works()
+
+
+def test_joining_gives_up_at_the_timeout(comm):
+    if comm.rank == 0:
+        with pytest.raises(distops.CollectiveTimeout, match=r"^group on rank 0: rank 2 did not"):
+            dist.new_group([0, 2], timedelta(milliseconds=50), use_local_synchronization=True)
+    comm.barrier()
