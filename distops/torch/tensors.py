@@ -1,5 +1,7 @@
 """Tensors as the communicator takes them fastest."""
 
+import ctypes
+import sys
 from functools import cache
 from typing import Any
 
@@ -11,11 +13,10 @@ from distops.dtypes import DType, as_dtype
 from distops.torch.errors import Refusal
 
 
-class _Memory:
-    """Keeps a tensor alive for the array that is made of it."""
+class _Memory(ctypes.Array[ctypes.c_char]):
+    """All memory from a tensor's first element on. It keeps the tensor alive for its array."""
 
-    __slots__ = ("__array_interface__", "tensor")
-    __array_interface__: dict[str, Any]
+    _type_, _length_ = ctypes.c_char, sys.maxsize // 2
     tensor: Tensor
 
 
@@ -35,19 +36,18 @@ def view(tensor: Tensor) -> Any:
         tensor = tensor.trigger_wait()  # the result of a functional collective
     if not tensor.is_cpu or tensor.is_conj() or tensor.is_neg():
         return tensor.data
-    dtype, code = _numpy_type(tensor.dtype)
+    dtype = _numpy_type(tensor.dtype)
     if not (address := tensor.data_ptr()):
         if tensor.numel():
             kind = type(tensor).__name__
             raise Refusal(TypeError(f"this {kind} has no memory of its own. Pass a plain tensor."))
         return np.empty(tensor.shape, dtype)
-    interface = {"data": (address, False), "shape": tensor.shape, "typestr": code, "version": 3}
-    if not tensor.is_contiguous():
-        interface["strides"] = tuple(step * dtype.itemsize for step in tensor.stride())
-    memory = _Memory()
-    memory.tensor, memory.__array_interface__ = tensor, interface
-    array = np.asarray(memory)
-    return array if array.dtype is dtype else array.view(dtype)
+    memory: Any = _Memory.from_address(address)
+    memory.tensor = tensor
+    if tensor.is_contiguous():
+        return np.ndarray(tensor.shape, dtype, memory)
+    strides = [step * dtype.itemsize for step in tensor.stride()]
+    return np.ndarray(tensor.shape, dtype, memory, strides=strides)
 
 
 def only(tensors: list[Any]) -> Any:
@@ -59,12 +59,10 @@ def only(tensors: list[Any]) -> Any:
 
 
 @cache
-def _numpy_type(dtype: torch.dtype) -> tuple[DType, str]:
-    """Return the dtype, and the array interface's code for it or for its bits."""
+def _numpy_type(dtype: torch.dtype) -> DType:
     try:
-        ours = as_dtype(str(dtype).removeprefix("torch."))
+        return as_dtype(str(dtype).removeprefix("torch."))
     except (TypeError, ValueError):
         raise Refusal(
             TypeError(f"tensors of {dtype} are not supported. Convert it, or view it as integers.")
         ) from None
-    return ours, ours.str if ours.isbuiltin == 1 else f"u{ours.itemsize}"
