@@ -99,41 +99,4 @@ Status scan(Channel& channel, Caller& caller, const Folding& call, int ranks) {
   return Status::Ok;
 }
 
-Status reduce_scatter(Channel& channel, Caller& caller, const Folding& call,
-                      std::span<const size_t> bounds) {
-  if (call.bytes > kLongWorkBytes) caller.before_long_work();
-  const int me = channel.rank(), size = channel.size();
-  const auto length = [&](int rank) { return bounds[rank + 1] - bounds[rank]; };
-  size_t longest = 0;
-  int receivers = 0;  // only they get a lane, so a reduce to one root fills the whole chunk
-  for (int rank = 0; rank < size; ++rank) {
-    longest = std::max(longest, length(rank));
-    receivers += length(rank) > 0;
-  }
-  const size_t lane = std::min(longest, lane_bytes(std::max(receivers, 1)));
-  const size_t staged_bytes = lane * receivers;
-
-  for (size_t turn = 0; turn == 0 || turn * lane < longest; ++turn) {
-    size_t offset = 0, my_offset = 0;
-    for (int rank = 0; rank < size; ++rank) {
-      if (length(rank) == 0) continue;
-      const auto [at, bytes] = nth_range(length(rank), lane, turn);
-      if (rank == me) {
-        my_offset = offset;
-      } else {
-        loops().copy(channel.next().room_for(staged_bytes) + offset, call.src + bounds[rank] + at,
-                     bytes);
-      }
-      offset += lane;
-    }
-    if (Status status = advance(channel, caller, call, turn == 0); status != Status::Ok) {
-      return status;
-    }
-    const auto [at, bytes] = nth_range(length(me), lane, turn);
-    fold_posted(channel, call.fold, size, staged_bytes, my_offset, call.src + bounds[me] + at,
-                call.dst + at, nullptr, bytes);
-  }
-  return Status::Ok;
-}
-
 }  // namespace distops::shm

@@ -1,0 +1,50 @@
+#include "float_mode.h"
+#include "shm/pieces.h"
+#include "shm/reductions.h"
+#include "shm/tuning.h"
+
+namespace distops::shm {
+
+Status reduce_scatter(Channel& channel, Caller& caller, const Folding& call,
+                      std::span<const size_t> bounds) {
+  if (call.bytes > kLongWorkBytes) caller.before_long_work();
+  const int me = channel.rank(), size = channel.size();
+  const auto length = [&](int rank) { return bounds[rank + 1] - bounds[rank]; };
+  size_t longest = 0;
+  int receivers = 0;  // only they get a lane, so a reduce to one root fills the whole chunk
+  for (int rank = 0; rank < size; ++rank) {
+    longest = std::max(longest, length(rank));
+    receivers += length(rank) > 0;
+  }
+  const size_t lane = std::min(longest, lane_bytes(std::max(receivers, 1)));
+  const size_t staged_bytes = lane * receivers;
+
+  for (size_t turn = 0; turn == 0 || turn * lane < longest; ++turn) {
+    size_t offset = 0, my_offset = 0;
+    for (int rank = 0; rank < size; ++rank) {
+      if (length(rank) == 0) continue;
+      const auto [at, bytes] = nth_range(length(rank), lane, turn);
+      if (rank == me) {
+        my_offset = offset;
+      } else {
+        loops().copy(channel.next().room_for(staged_bytes) + offset, call.src + bounds[rank] + at,
+                     bytes);
+      }
+      offset += lane;
+    }
+    const Status status =
+        turn == 0 ? channel.agree({call.signature, 0, 0}, caller) : channel.step(caller);
+    if (status != Status::Ok) return status;
+    const auto [at, bytes] = nth_range(length(me), lane, turn);
+    const char* sources[kMaxRanks];
+    for (int rank = 0; rank < size; ++rank) {
+      sources[rank] = channel.posted(rank).room_for(staged_bytes) + my_offset;
+    }
+    sources[me] = call.src + bounds[me] + at;
+    StandardFloatMode mode;
+    call.fold(sources, size, call.dst + at, nullptr, bytes);
+  }
+  return Status::Ok;
+}
+
+}  // namespace distops::shm
