@@ -25,13 +25,16 @@ BATCH_SECONDS = 0.02
 FEWEST_CALLS, MOST_CALLS = 2, 2000
 
 
+def calls_in_batch(seconds_a_call: float) -> int:
+    return min(max(FEWEST_CALLS, int(BATCH_SECONDS / seconds_a_call)), MOST_CALLS)
+
+
 def race(contestants: list[Contestant], collective: Collective, count: int) -> dict[str, float]:
     """Return each library's seconds for a call, with its best tuning for this size."""
     calls = {}
     for contestant in contestants:
         contestant.ask("prepare", collective, count)
-        estimate = max(contestant.ask("time", 2, 3))
-        calls[contestant] = min(max(FEWEST_CALLS, int(BATCH_SECONDS / estimate)), MOST_CALLS)
+        calls[contestant] = calls_in_batch(max(contestant.ask("time", 2, 3)))
 
     batches: dict[Contestant, list[list[float]]] = {contestant: [] for contestant in contestants}
     for turn in range(BATCHES):
