@@ -67,10 +67,11 @@ class Lane:
         while self._await_job():
             self._jobs[0]()
             with self._changed:
-                self._jobs.popleft()
-                if not self._jobs:
+                # Told first: `is_busy` takes no lock, and freeing a job may release the GIL.
+                if len(self._jobs) == 1:
                     self._on_busy(0)
                     self._changed.notify_all()
+                self._jobs.popleft()
 
     def _await_job(self) -> bool:
         with self._changed:
