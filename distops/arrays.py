@@ -1,7 +1,9 @@
 """The one door for arrays: inputs become NumPy or CuPy views, and results go back in kind."""
 
+import ctypes
 import operator
 import sys
+from functools import cache
 from typing import Any, Literal
 
 import numpy as np
@@ -214,12 +216,43 @@ def _from_torch(torch: Any, tensor: Any, argument: str) -> Any:
     if tensor.is_floating_point() and tensor.itemsize <= 2 and tensor.dtype != torch.float16:
         # PyTorch exports bfloat16 and the 8-bit floats only as their bits.
         bits = tensor.view(torch.int16 if tensor.itemsize == 2 else torch.int8)
-        dtype = dtypes.as_dtype(str(tensor.dtype).removeprefix("torch."))
-        return _from_torch(torch, bits, argument).view(dtype)
+        return _from_torch(torch, bits, argument).view(dtype_of_tensor(tensor.dtype))
     if tensor.is_cuda:
         # A capsule carries no stream, so nothing waits: the work goes on PyTorch's own stream.
         return cuda.load(f"{argument}, a CUDA tensor,").from_dlpack(torch.to_dlpack(tensor))
-    return tensor.numpy()
+    return view_of_tensor(tensor, dtype_of_tensor(tensor.dtype))
+
+
+@cache
+def dtype_of_tensor(dtype: Any) -> DType:
+    try:
+        return dtypes.as_dtype(str(dtype).removeprefix("torch."))
+    except (TypeError, ValueError):
+        raise TypeError(
+            f"tensors of {dtype} are not supported. Convert it, or view it as integers."
+        ) from None
+
+
+class _Memory(ctypes.Array[ctypes.c_char]):
+    """All memory from a tensor's first element on. It keeps the tensor alive for its array."""
+
+    _type_, _length_ = ctypes.c_char, sys.maxsize // 2
+    tensor: Any
+
+
+def view_of_tensor(tensor: Any, dtype: DType) -> Array:
+    """Like `Tensor.numpy()`, but that forbids resizing the storage for good, as FSDP must."""
+    if not (start := tensor.data_ptr()):
+        if tensor.numel():
+            kind = type(tensor).__name__
+            raise TypeError(f"this {kind} has no memory of its own. Pass a plain tensor.")
+        return np.empty(tensor.shape, dtype)
+    memory: Any = _Memory.from_address(start)
+    memory.tensor = tensor
+    if tensor.is_contiguous():
+        return np.ndarray(tensor.shape, dtype, memory)
+    strides = [step * dtype.itemsize for step in tensor.stride()]
+    return np.ndarray(tensor.shape, dtype, memory, strides=strides)
 
 
 def _to_torch(array: Array) -> Any:
