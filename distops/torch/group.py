@@ -5,13 +5,15 @@ import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from copy import copy
 from datetime import timedelta
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._C._distributed_c10d import BarrierOptions
+from torch._C import _distributed_c10d as c10d
 from torch.distributed.distributed_c10d import _world
 
 from distops.comm.communicator import Communicator
@@ -24,21 +26,26 @@ from distops.torch.tensors import only, view
 from distops.torch.work import Finished, Submitted
 
 NAME = "distops"
+_OPTIONS_READ = ("reduceOp", "rootRank", "timeout")
 
 Collective = Callable[..., list[Tensor]]
 
 
-def _method(collective: Collective) -> Callable[..., Any]:
-    name = collective.__name__
+def _method(collective: Collective, options: type | None = None) -> Callable[..., Any]:
+    """Give the type of `options` where PyTorch cannot fill them in and hand the call back."""
+    name, without_options = collective.__name__, collective.__code__.co_argcount - 2
 
     def call(self: "ProcessGroup", *arguments: Any, **named: Any) -> Any:
         if "opts" in named:
             arguments = (*arguments, named.pop("opts"))
+        elif options and len(arguments) == without_options:
+            arguments = (*arguments, options())
         in_background = getattr(arguments[-1], "asyncOp", None) if arguments else None
         if in_background is None or named:
             # A shorthand such as allreduce(tensor), which PyTorch spells out and hands back.
             return getattr(dist.ProcessGroup, name)(self, *arguments, **named)
         if in_background and not self._is_better_at_once():
+            arguments = _snapshot(*arguments)
             return Submitted(self._submit(name, arguments, self._run, collective, arguments))
         if profiling.is_on():
             with profiling.blocking(name, arguments):
@@ -46,6 +53,17 @@ def _method(collective: Collective) -> Callable[..., Any]:
         return Finished(self._run(collective, arguments))
 
     return call
+
+
+def _snapshot(*arguments: Any) -> tuple[Any, ...]:
+    """Copy a call's lists and options, which the caller may reuse before the call runs."""
+
+    def lists(node: Any) -> Any:
+        return list(map(lists, node)) if isinstance(node, list) else node
+
+    *data, opts = arguments
+    fields = {name: copy(getattr(opts, name)) for name in _OPTIONS_READ if hasattr(opts, name)}
+    return *lists(data), SimpleNamespace(**fields)
 
 
 def _has_spare_cores(comm: Communicator) -> bool:
@@ -68,19 +86,19 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
 
     allreduce = _method(reductions.allreduce)
     allreduce_coalesced = _method(reductions.allreduce_coalesced)
-    reduce = _method(reductions.reduce)
+    reduce = _method(reductions.reduce, c10d.ReduceOptions)
     reduce_scatter = _method(reductions.reduce_scatter)
-    reduce_scatter_single = _method(reductions.reduce_scatter_single)
+    reduce_scatter_single = _method(reductions.reduce_scatter_single, c10d.ReduceScatterOptions)
     reduce_scatter_single_coalesced = _method(reductions.reduce_scatter_single_coalesced)
     barrier = _method(moves.barrier)
     broadcast = _method(moves.broadcast)
     allgather = _method(moves.allgather)
     allgather_coalesced = _method(moves.allgather_coalesced)
-    all_gather_single = _method(moves.all_gather_single)
+    all_gather_single = _method(moves.all_gather_single, c10d.AllgatherOptions)
     all_gather_single_coalesced = _method(moves.all_gather_single_coalesced)
-    gather = _method(moves.gather)
-    scatter = _method(moves.scatter)
-    alltoall = _method(moves.alltoall)
+    gather = _method(moves.gather, c10d.GatherOptions)
+    scatter = _method(moves.scatter, c10d.ScatterOptions)
+    alltoall = _method(moves.alltoall, c10d.AllToAllOptions)
     all_to_all_single = _method(moves.all_to_all_single)
 
     # The names before PyTorch 2.13, which libraries still call.
@@ -92,7 +110,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
 
     def monitored_barrier(self, timeout: timedelta, wait_all_ranks: bool = False) -> None:
         """Every barrier names all the ranks that are late."""
-        opts = BarrierOptions()
+        opts = c10d.BarrierOptions()
         opts.timeout = max(timeout, timedelta(milliseconds=1))  # zero would mean the group's
         self._run(moves.barrier, (opts,))
 
@@ -125,6 +143,11 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
             self._origin.close()
 
     # PyTorch keeps these in a group's C++ backends, and this group has none.
+    _device_types = (torch.device("cpu"),)  # where checkpoints and object calls put their data
+
+    def _get_backend(self, device: object) -> "ProcessGroup":
+        return self
+
     def getBackendName(self) -> str:
         return NAME
 

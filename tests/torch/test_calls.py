@@ -265,3 +265,42 @@ def test_the_profiler_shows_calls(rank):
         ("distops:all_reduce", [[3, 4]], False),
         ("distops:broadcast", [[5]], True),
     ]
+
+
+def test_the_groups_methods_need_no_options(rank, world):
+    inputs = list(map(of, RANKS))
+    world._allgather_base(whole := of(9, (3, 3, 4)), of(rank)).wait()
+    same(list(whole), inputs)
+    world._reduce_scatter_base(out := of(9, (4,)), of(rank)).wait()
+    same(out, sum(inputs)[rank])
+    world.alltoall(list(out := of(9)), list(of(rank))).wait()
+    same(list(out), [each[rank] for each in inputs])
+    world.reduce([x := of(rank)]).wait()
+    same(x, of(rank) if rank else sum(inputs))
+    world.scatter([x], [] if rank else [inputs]).wait()
+    world.gather([] if rank else [list(whole.zero_())], [x]).wait()
+    same(list(whole), inputs)
+
+
+def test_lists_and_options_may_be_reused_before_an_async_call_runs(comm, rank, world):
+    if rank == 0:
+        comm.barrier()  # which holds up the others' calls until they have made them all
+    works = [dist.barrier(async_op=True)]
+    opts, xs = dist.ReduceOptions(), [of(rank), of(rank)]
+    for root, op in enumerate([ReduceOp.MIN, ReduceOp.MAX]):
+        opts.rootRank, opts.reduceOp = root, op
+        works.append(world.reduce([xs[root]], opts))
+    pieces = list(of(rank))
+    works.append(dist.reduce_scatter(out := of(9, (4,)), pieces, async_op=True))
+    pieces.reverse()
+    if rank != 0:
+        comm.barrier()
+    assert all(work.wait() for work in works)
+    whole = torch.stack(list(map(of, RANKS)))
+    same(xs, [whole.amin(0) if rank == 0 else of(rank), whole.amax(0) if rank == 1 else of(rank)])
+    same(out, sum(whole)[rank])
+
+
+def test_the_communicator_leaves_tensors_resizable_too(comm):
+    comm.allreduce(x := torch.ones(3), out=x)
+    assert x.resize_(100)[:3].tolist() == [3, 3, 3]

@@ -79,3 +79,12 @@ def test_fully_shard_trains_as_one_process_does(comm):
     network = fully_shard(model(), mesh=dist.init_device_mesh("cpu", (3,)))
     weights = [each.full_tensor() for each in train(network, slice(comm.rank, None, 3))]
     torch.testing.assert_close(weights, train(model(), slice(None)))
+
+
+def test_a_checkpoint_is_saved_in_the_background(comm, tmp_path):
+    from torch.distributed import checkpoint
+
+    saved, loaded = model(1).state_dict(), model(2).state_dict()
+    checkpoint.async_save(saved, checkpoint_id=tmp_path, process_group=dist.new_group()).result()
+    checkpoint.load(loaded, checkpoint_id=tmp_path)
+    torch.testing.assert_close(loaded, saved, atol=0, rtol=0)
