@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self
 from distops import cuda, job
 from distops._core import Gate
 from distops.arrays import as_int
-from distops.comm import departure, extreme, groups, moves, reductions
+from distops.comm import departure, empty, extreme, groups, moves, reductions
 from distops.comm.background import Background
 from distops.comm.blame import attribute
 from distops.comm.call import Call, Deliver
@@ -191,6 +191,13 @@ class Communicator:
     def allgather_object(self, obj: Any) -> list[Any]:
         """Return every rank's object in rank order. They travel pickled."""
         return list(self._general(moves.allgather_object, obj))
+
+    def empty(self, shape: int | Sequence[int], dtype: Any) -> Any:
+        """Return a new NumPy array that the host's ranks map, so that collectives copy it less.
+
+        Every rank calls this with the same arguments, and gets an array of its own.
+        """
+        return self._general(empty.empty, shape, dtype)
 
     def send(self, x: Any, dst: int | None, *, tag: int = 0) -> None:
         """Send an array or a number to rank `dst`. This may wait for its `recv`."""

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
 COLLECTIVES = (
     "allreduce", "reduce", "reduce_scatter", "scan", "allgather", "gather", "broadcast", "scatter",
     "alltoall", "reduce_extreme", "barrier", "broadcast_object", "allgather_object", "split",
+    "empty",
 )  # fmt: skip
 
 

@@ -64,6 +64,7 @@ class Transport(Protocol):
     size: int
     local_rank: int  # among the members on this host
     local_size: int
+    sharers: Sequence[int]  # the members that this rank reaches through shared memory, itself too
     timeout: float
 
     def express(self, gate: Gate) -> Any:

@@ -47,6 +47,7 @@ class Hosts(Mpi):
     def __init__(self, wire: Wire, setting: Setting, *, crowded: bool) -> None:
         super().__init__(wire, setting)
         leaders = [setting.hosts.index(host) for host in dict.fromkeys(setting.hosts)]
+        self.sharers = self._neighbours
         self._first_ranks = leaders
         self._leads = self.local_rank == 0
         self._between = MpiFolds(wire, leaders) if self._leads else None

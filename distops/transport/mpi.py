@@ -40,6 +40,7 @@ class Mpi:
         here = setting.hosts[self.rank]
         self._neighbours = [rank for rank, host in enumerate(setting.hosts) if host == here]
         self.local_rank, self.local_size = self._neighbours.index(self.rank), len(self._neighbours)
+        self.sharers: Sequence[int] = [self.rank]
         self._folds = MpiFolds(wire, range(self.size))
         self._groups_made: Counter[tuple[int, ...]] = Counter()
         self._watch.exchanges += 1

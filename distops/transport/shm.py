@@ -31,6 +31,7 @@ class SharedMemory:
         """Join `meeting`. `crowded` says that ranks outside it compete for the members' cores."""
         self.rank = self.local_rank = meeting.rank
         self.size = self.local_size = meeting.size
+        self.sharers: Sequence[int] = range(self.size)
         self.key = meeting.key
         self._groups_made: Counter[tuple[int, ...]] = Counter()
         self._channel = meeting.join()

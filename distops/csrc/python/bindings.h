@@ -17,6 +17,7 @@ namespace nb = nanobind;
 
 void bind_channel(nb::module_& module);
 void bind_mailbox(nb::module_& module);
+void bind_region(nb::module_& module);
 void bind_express(nb::module_& module);
 void bind_reduce(nb::module_& module);
 void bind_elementwise(nb::module_& module);

@@ -8,6 +8,7 @@
 #include "float_mode.h"
 #include "python/caller.h"
 #include "python/pieces.h"
+#include "shm/direct.h"
 #include "shm/move.h"
 #include "shm/reductions.h"
 #include "shm/tuning.h"
@@ -63,6 +64,10 @@ Verdict move(Channel& channel, const nb::bytes& text, std::span<const Piece> out
              std::span<const Piece> incoming) {
   const uint64_t signature = hashed(text);
   return run(channel, [&](Caller& caller) {
+    if (outgoing.size() == 1) {
+      if (const auto outcome = direct::pull(channel, caller, {signature, outgoing[0]}, incoming))
+        return *outcome;
+    }
     Move move(channel, caller, outgoing);
     const Status status = move.begin(signature);
     return status == Status::Ok ? move.finish(incoming) : status;

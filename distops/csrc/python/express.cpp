@@ -8,6 +8,7 @@
 #include "python/caller.h"
 #include "python/enums.h"
 #include "python/ndarray.h"
+#include "shm/direct.h"
 #include "shm/move.h"
 #include "shm/reductions.h"
 
@@ -206,6 +207,11 @@ class Express {
     return run(Call::Alltoall, result->object, [&](Caller& caller) {
       cut(outgoing_, x->data, x->bytes / size_);
       cut(incoming_, result->data, x->bytes / size_);
+      if (result->data != x->data) {
+        const direct::Pull pull{
+            sign(*x, Call::Alltoall), {x->data, x->bytes}, me_ * x->bytes / size_};
+        if (const auto outcome = direct::pull(channel_, caller, pull, incoming_)) return *outcome;
+      }
       Move move(channel_, caller, outgoing_);
       const Status status = move.begin(sign(*x, Call::Alltoall));
       return status == Status::Ok ? move.finish(incoming_) : status;
@@ -292,8 +298,11 @@ class Express {
     return run(call, result->object, [&](Caller& caller) {
       const Piece outgoing{x->data, x->bytes};
       cut(incoming_, result->data, receives ? x->bytes : 0);
+      const uint64_t signature = sign(*x, call, stacked, root);
+      if (const auto outcome = direct::pull(channel_, caller, {signature, outgoing}, incoming_))
+        return *outcome;
       Move move(channel_, caller, {&outgoing, 1});
-      const Status status = move.begin(sign(*x, call, stacked, root));
+      const Status status = move.begin(signature);
       return status == Status::Ok ? move.finish(incoming_) : status;
     });
   }
@@ -317,6 +326,8 @@ class Express {
         result_for(*x, shape, out, x->data + (scatters ? me_ * bytes : 0));
     if (!result) return declined();
     return run(call, result->object, [&](Caller& caller) {
+      if (const auto outcome = broadcast_directly(caller, call, me_, *x, result->data))
+        return *outcome;
       auto& description = *reinterpret_cast<Description*>(channel_.next().description);
       description.type_number = x->descr->type_num;
       description.ndim = static_cast<int>(shape.size());
@@ -335,6 +346,10 @@ class Express {
     if (!given && !out.is_none()) return declined();
     nb::object result = nb::borrow(out);
     return run(call, result, [&](PythonCaller& caller) {
+      if (given) {
+        if (const auto outcome = broadcast_directly(caller, call, root, *given, given->data))
+          return *outcome;
+      }
       cut(outgoing_, nullptr, 0);
       Move move(channel_, caller, lanes(call));
       const uint64_t layout = given ? layout_of(given->dtype, given->shape).on(Route::Express) : 0;
@@ -354,6 +369,16 @@ class Express {
       return finish_spread(move, root,
                            PyArray_BYTES(reinterpret_cast<PyArrayObject*>(result.ptr())));
     });
+  }
+
+  // `own` is the root's input, and elsewhere the `out` that `dst` belongs to.
+  direct::Outcome broadcast_directly(Caller& caller, Call call, int root, const Plain& own,
+                                     char* dst) {
+    if (call != Call::Broadcast || own.bytes < direct::kLeastBytes) return std::nullopt;
+    cut(incoming_, nullptr, 0);
+    incoming_[root] = {dst, own.bytes};
+    return direct::pull(channel_, caller, {sign(own, call, 0, root), {own.data, own.bytes}},
+                        incoming_);
   }
 
   std::span<const Piece> lanes(Call call) const {

@@ -48,16 +48,33 @@ Activity Channel::activity(int rank) const {
   return {{call.data(), strnlen(call.data(), call.size())}, coarse_seconds() - seat.called_at};
 }
 
-Status Channel::agree(const Claim& claim, Caller& caller) {
+Status Channel::offer(const Claim& claim, Caller& caller) {
   first_step_ = step_;
   next().claim = claim;
-  if (Status status = step(caller); status != Status::Ok) return status;
-  Status verdict = Status::Ok;
+  return step(caller);
+}
+
+Status Channel::agree(const Claim& claim, Caller& caller) {
+  if (Status status = offer(claim, caller); status != Status::Ok) return status;
+  for (int rank = 0; rank < size_; ++rank) {
+    if (posted(rank).claim.signature != claim.signature) return disagreement(claim, caller);
+  }
+  return Status::Ok;
+}
+
+Status Channel::disagreement(const Claim& claim, Caller& caller) {
+  Status verdict = Status::Disagreed;
   for (int rank = 0; rank < size_; ++rank) {
     const uint64_t theirs = posted(rank).claim.signature;
-    if (theirs == claim.signature) continue;
-    if (Signature::route_of(theirs) == Route::Express) return Status::MetExpress;
-    verdict = Status::Disagreed;
+    if (theirs == kOffer) {
+      // That rank takes an empty step and then stages, by when this rank's slot has come round
+      // again with all that it held.
+      const Status status = step(caller);
+      return status == Status::Ok ? agree(claim, caller) : status;
+    }
+    if (theirs != claim.signature && Signature::route_of(theirs) == Route::Express) {
+      verdict = Status::MetExpress;
+    }
   }
   return verdict;
 }

@@ -39,6 +39,9 @@ class Signature {
   uint64_t hash_ = 0x243f6a8885a308d3u;
 };
 
+// The signature of a rank that offers its array to its peers, and has staged nothing: see direct.h.
+constexpr uint64_t kOffer = 0x13198a2e03707344u;
+
 // The program around a collective. In Python these are the GIL and the signal handlers.
 class Caller {
  public:
@@ -82,6 +85,8 @@ class Channel {
   // The first step of a collective, which compares signatures, and the later ones.
   Status agree(const Claim& claim, Caller& caller);
   Status step(Caller& caller);
+  // A first step that compares nothing.
+  Status offer(const Claim& claim, Caller& caller);
 
   // Breaks the channel for all members. The first failure is the one that they all see.
   void fail(Fault fault, const std::vector<int>& culprits);
@@ -102,6 +107,7 @@ class Channel {
     // Acquire pairs with the release in step(): whoever sees the number sees the slot's bytes.
     return posted(rank).step.load(std::memory_order_acquire) == step_;
   }
+  Status disagreement(const Claim& claim, Caller& caller);
   bool all_arrived();
   bool time_to_ask();
   bool stops(Caller& caller);

@@ -1,4 +1,5 @@
 #include "float_mode.h"
+#include "shm/direct.h"
 #include "shm/pieces.h"
 #include "shm/reductions.h"
 #include "shm/tuning.h"
@@ -7,6 +8,7 @@ namespace distops::shm {
 
 Status reduce_scatter(Channel& channel, Caller& caller, const Folding& call,
                       std::span<const size_t> bounds) {
+  if (const auto outcome = direct::reduce_scatter(channel, caller, call, bounds)) return *outcome;
   if (call.bytes > kLongWorkBytes) caller.before_long_work();
   const int me = channel.rank(), size = channel.size();
   const auto length = [&](int rank) { return bounds[rank + 1] - bounds[rank]; };

@@ -1,6 +1,7 @@
 #include "shm/reductions.h"
 
 #include "float_mode.h"
+#include "shm/direct.h"
 #include "shm/pieces.h"
 #include "shm/tuning.h"
 
@@ -74,6 +75,7 @@ Status allreduce_by_shares(Channel& channel, Caller& caller, const Folding& call
 }  // namespace
 
 Status allreduce(Channel& channel, Caller& caller, const Folding& call) {
+  if (const auto outcome = direct::allreduce(channel, caller, call)) return *outcome;
   const int size = channel.size();
   if (size == 1 || call.bytes <= fold_everything_limit(size)) {
     return scan(channel, caller, call, size);
