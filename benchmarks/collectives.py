@@ -20,6 +20,7 @@ from distops.bench.sizes import format_size, parse_size
 from distops.bench.timing import typical_seconds
 
 SIZES = ("8", "1K", "16K", "256K", "1M", "4M", "16M", "64M")
+DICT_SIZES = ("8", "64", "256", "1K")
 BATCHES = 15
 BATCH_SECONDS = 0.02
 FEWEST_CALLS, MOST_CALLS = 2, 2000
@@ -29,11 +30,14 @@ def calls_in_batch(seconds_a_call: float) -> int:
     return min(max(FEWEST_CALLS, int(BATCH_SECONDS / seconds_a_call)), MOST_CALLS)
 
 
-def race(contestants: list[Contestant], collective: Collective, count: int) -> dict[str, float]:
-    """Return each library's seconds for a call, with its best tuning for this size."""
+def race(contestants: list[Contestant], what: Collective | int, count: int) -> dict[str, float]:
+    """Return each library's seconds for a call, with its best tuning for this size.
+
+    `what` is a collective, or the number of arrays in a dict to allreduce.
+    """
     calls = {}
     for contestant in contestants:
-        contestant.ask("prepare", collective, count)
+        contestant.ask("prepare", what, count)
         calls[contestant] = calls_in_batch(max(contestant.ask("time", 2, 3)))
 
     batches: dict[Contestant, list[list[float]]] = {contestant: [] for contestant in contestants}
@@ -77,7 +81,8 @@ def compare(args: Namespace) -> None:
         entries = enter(args.peers, ranks, crowded)
         contestants = [stack.enter_context(start(entry, ranks, crowded)) for entry in entries]
         versions = {contestant.name: contestant.version for contestant in contestants}
-        print(f"{DTYPE} {collective.name}, called from Python, in microseconds")
+        of_dict = f" of a dict of {args.dict} arrays of each size" if args.dict else ""
+        print(f"{DTYPE} {collective.name}{of_dict}, called from Python, in microseconds")
         print(hardware.describe(ranks, cores))
         print(f"Python {platform.python_version()}, NumPy {np.__version__}")
         print(", ".join(f"{name} {version}" for name, version in versions.items()))
@@ -86,7 +91,7 @@ def compare(args: Namespace) -> None:
         ratios = []
         for size in args.sizes:
             count = collective.count(size, DTYPE.itemsize, ranks)
-            seconds = race(contestants, collective, count)
+            seconds = race(contestants, args.dict or collective, count)
             ours, *theirs = (seconds[name] for name in versions)
             ratios.append(min(theirs) / ours)
             print_row(
@@ -122,8 +127,14 @@ def main() -> None:
     add("--ranks", type=at_least(2), default=2, metavar="N", help="default: 2")
     add_sizes(parser, SIZES)
     add("--peers", nargs="+", choices=PEERS, default=list(PEERS), help="default: all")
+    add("--dict", type=at_least(1), metavar="N", help="a dict of N arrays, against N calls of MPI")
+    args = parser.parse_args()
+    if args.dict and args.collective != "allreduce":
+        parser.error("--dict is for allreduce alone.")
+    if args.dict and args.sizes == parser.get_default("sizes"):
+        args.sizes = list(map(parse_size, DICT_SIZES))
     try:
-        compare(parser.parse_args())
+        compare(args)
     except (BenchmarkError, subprocess.SubprocessError) as error:
         sys.exit(f"benchmark failed: {error}")
 

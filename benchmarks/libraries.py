@@ -1,5 +1,6 @@
 """The timed calls, each in its library's fastest form. Only this differs between contestants."""
 
+from collections.abc import Callable
 from importlib.metadata import version
 
 import distops
@@ -20,6 +21,10 @@ class Distops:
 
     def bind(self, collective: Collective, x: Array, out: Array) -> Action:
         return collective.bind(self._comm, x, out, OP, ROOT_RANK)
+
+    def bind_dict(self, x: dict[str, Array]) -> Callable[[], dict[str, Array]]:
+        allreduce = self._comm.allreduce
+        return lambda: allreduce(x)
 
 
 class Mpi:
@@ -47,3 +52,16 @@ class Mpi:
             "alltoall": world.Alltoall,
         }[collective.name]
         return lambda: method(send, receive)  # SUM is the default, and so is root 0 above
+
+    def bind_dict(self, x: dict[str, Array]) -> Callable[[], dict[str, Array]]:
+        """Return a call for each array. Unlike distops, MPI gets its results' memory for free."""
+        allreduce, kind = self._mpi.COMM_WORLD.Allreduce, self._mpi.FLOAT
+        out = {key: leaf.copy() for key, leaf in x.items()}
+        buffers = [((x[key].data, kind), (out[key].data, kind)) for key in x]
+
+        def call() -> dict[str, Array]:
+            for send, receive in buffers:
+                allreduce(send, receive)
+            return out
+
+        return call

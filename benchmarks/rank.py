@@ -16,7 +16,7 @@ import numpy as np
 from benchmarks.libraries import OP, ROOT_RANK, Distops, Mpi
 from distops.arrays import Array
 from distops.bench import oracle
-from distops.bench.collectives import Collective
+from distops.bench.collectives import COLLECTIVES, Collective
 from distops.bench.timing import time_batch
 
 DTYPE = np.dtype(np.float32)
@@ -51,7 +51,7 @@ class Trial:
         self._collective, self._rank, self._ranks = collective, library.rank, library.size
         self._length = collective.input_length(count, self._ranks)
         self._rewrites = 0
-        x = self._input_of(self._rank)
+        self._x = x = self._input_of(self._rank)
         # MPI broadcasts only in place, so distops does too.
         out_length = collective.output_length(count, self._ranks)
         self._out = x if collective.name == "broadcast" else np.zeros(out_length, DTYPE)
@@ -81,6 +81,22 @@ class Trial:
         return 2 if rank == ROOT_RANK else 1
 
 
+class DictTrial(Trial):
+    """An allreduce of a dict of arrays, with `count` elements in each."""
+
+    def __init__(self, library: Distops | Mpi, leaves: int, count: int) -> None:
+        super().__init__(library, COLLECTIVES["allreduce"], leaves * count)
+        rows = enumerate(self._x.reshape(leaves, count))
+        self._call = self._reduce = library.bind_dict({f"layer{i}.bias": row for i, row in rows})
+
+    def count_wrong(self) -> int:
+        """Check a further call's result, as the timed ones keep none."""
+        self._rewrite()
+        self._rewrites += 1
+        self._out = np.concatenate(list(self._reduce().values()))
+        return super().count_wrong()
+
+
 def serve(wheel: str, folder: Path, crowded: bool) -> None:
     library = Distops() if wheel == "distops" else Mpi(wheel)
     line = StartingLine(folder / "line", library.rank, library.size, crowded)
@@ -88,8 +104,11 @@ def serve(wheel: str, folder: Path, crowded: bool) -> None:
         referee.send((library.size, library.version, os.sched_getaffinity(0)))
         while True:
             match referee.recv():
-                case ("prepare", collective, count):
+                case ("prepare", Collective() as collective, count):
                     trial = Trial(library, collective, count)
+                    referee.send(None)
+                case ("prepare", leaves, count):
+                    trial = DictTrial(library, leaves, count)
                     referee.send(None)
                 case ("time", warmups, calls):
                     trial.time(line, warmups)

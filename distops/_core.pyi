@@ -1,6 +1,6 @@
 import enum
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 from distops.arrays import Array
 
@@ -106,6 +106,10 @@ class Gate:
 class Express:
     def __init__(self, channel: Channel, gate: Gate, ops: dict[object, int], /) -> None: ...
     def __getattr__(self, collective: str) -> Any: ...
+
+_Method = TypeVar("_Method", bound=Callable[..., Any])
+
+def express_first(method: _Method, /) -> _Method: ...
 
 # Each kernel's entries are bound in csrc/python, and called only by its module in kernels/.
 Reductions: Any

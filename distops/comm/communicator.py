@@ -1,4 +1,7 @@
-"""The Communicator. Each collective tries the transport's express route, then the general one."""
+"""The Communicator.
+
+The body of a method marked `express_first` runs only when `_express` has declined the call.
+"""
 
 import os
 from collections.abc import Callable, Iterable, Sequence
@@ -6,7 +9,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 from distops import cuda, job
-from distops._core import Gate
+from distops._core import Gate, express_first
 from distops.arrays import as_int
 from distops.comm import departure, empty, extreme, groups, moves, reductions
 from distops.comm.background import Background
@@ -108,10 +111,9 @@ class Communicator:
         except Exception as error:
             raise in_call(error, "timeout", self._rank) from None
 
+    @express_first
     def allreduce(self, x: Any, op: Op = "sum", *, out: Any = None) -> Any:
         """Return the reduction over all ranks of an array, a number, or a list or dict of them."""
-        if (result := self._express.allreduce(x, op, out)) is not NotImplemented:
-            return result
         if (on_gpus := self._gpus.express) is not None:
             try:
                 if (result := on_gpus.allreduce(x, op, out)) is not NotImplemented:
@@ -121,68 +123,60 @@ class Communicator:
                 raise
         return self._general(reductions.allreduce, x, op, out)
 
+    @express_first
     def reduce(self, x: Any, op: Op = "sum", *, root: int = 0, out: Any = None) -> Any:
         """Return what `allreduce` would on `root`, and None elsewhere."""
-        if (result := self._express.reduce(x, op, root, out)) is not NotImplemented:
-            return result
         return self._general(reductions.reduce, x, op, root, out)
 
+    @express_first
     def reduce_scatter(
         self, x: Any, op: Op = "sum", *, axis: int = 0, counts: Counts = None, out: Any = None
     ) -> Any:
         """Return this rank's piece of the reduction, cut by `counts` or as `numpy.array_split`."""
-        if (result := self._express.reduce_scatter(x, op, axis, counts, out)) is not NotImplemented:
-            return result
         return self._general(reductions.reduce_scatter, x, op, axis, counts, out)
 
+    @express_first
     def scan(self, x: Any, op: Op = "sum", *, exclusive: bool = False, out: Any = None) -> Any:
         """Return the fold of the ranks up to this one, or with `exclusive` of those before it."""
-        if (result := self._express.scan(x, op, exclusive, out)) is not NotImplemented:
-            return result
         return self._general(reductions.scan, x, op, exclusive, out)
 
     def reduce_extreme(self, x: Any, dim: int, op: ReduceExtremeOperation | str) -> Any:
         """Return `distops.reduce_extreme` of the inputs joined along `dim`, with int64 indices."""
         return self._general(extreme.reduce_extreme, x, dim, op)
 
+    @express_first
     def allgather(self, x: Any, *, axis: int = 0, stack: bool = False, out: Any = None) -> Any:
         """Return the inputs joined along `axis` in rank order, or stacked on a new `axis`."""
-        if (result := self._express.allgather(x, axis, stack, out)) is not NotImplemented:
-            return result
         return self._general(moves.allgather, x, axis, stack, out)
 
+    @express_first
     def gather(
         self, x: Any, *, root: int = 0, axis: int = 0, stack: bool = False, out: Any = None
     ) -> Any:
         """Return what `allgather` would on `root`, and None elsewhere."""
-        if (result := self._express.gather(x, root, axis, stack, out)) is not NotImplemented:
-            return result
         return self._general(moves.gather, x, root, axis, stack, out)
 
+    @express_first
     def broadcast(self, x: Any, *, root: int = 0, out: Any = None) -> Any:
         """Return the root's array, number, or list or dict of them. Others may pass None."""
-        if (result := self._express.broadcast(x, root, out)) is not NotImplemented:
-            return result
         return self._general(moves.broadcast, x, root, out)
 
+    @express_first
     def scatter(
         self, x: Any, *, root: int = 0, axis: int = 0, counts: Counts = None, out: Any = None
     ) -> Any:
         """Return this rank's piece of the root's `x`. Others may pass None."""
-        if (result := self._express.scatter(x, root, axis, counts, out)) is not NotImplemented:
-            return result
         return self._general(moves.scatter, x, root, axis, counts, out)
 
+    @express_first
     def alltoall(self, x: Any, *, counts: Counts = None, out: Any = None) -> Any:
         """Send piece `r` of an array or a list to rank `r`, and return the pieces received."""
-        if (result := self._express.alltoall(x, counts, out)) is not NotImplemented:
-            return result
         return self._general(moves.alltoall, x, counts, out)
 
+    @express_first
     def barrier(self) -> None:
         """Return once every rank has called it."""
-        if self._express.barrier() is NotImplemented:
-            self._general(moves.barrier)
+        self._general(moves.barrier)
 
     def broadcast_object(self, obj: Any, *, root: int = 0) -> Any:
         """Return the root's object, which travels pickled."""

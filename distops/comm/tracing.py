@@ -108,7 +108,8 @@ class _Tracer:
             return method(*args, **kwargs)
         except BaseException as error:
             raised = type(error).__name__
-            if error.__traceback__ and not error.__traceback__.tb_next:
+            traceback = error.__traceback__
+            if isinstance(error, TypeError) and traceback and not traceback.tb_next:
                 order = -1  # Python rejected the arguments, so the peers saw no call
             raise
         finally:

@@ -19,6 +19,7 @@ void bind_channel(nb::module_& module);
 void bind_mailbox(nb::module_& module);
 void bind_region(nb::module_& module);
 void bind_express(nb::module_& module);
+void bind_express_first(nb::module_& module);
 void bind_reduce(nb::module_& module);
 void bind_elementwise(nb::module_& module);
 void bind_matmul(nb::module_& module);

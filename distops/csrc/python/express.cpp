@@ -3,14 +3,20 @@
 // any disagreement or failure, it returns NotImplemented with nothing written, and the general
 // route makes the call again or writes the error.
 
+#include "python/express.h"
+
 #include <algorithm>
+#include <map>
 
 #include "python/caller.h"
 #include "python/enums.h"
+#include "python/express_nest.h"
 #include "python/ndarray.h"
+#include "python/result_memory.h"
 #include "shm/direct.h"
 #include "shm/move.h"
 #include "shm/reductions.h"
+#include "shm/tuning.h"
 
 namespace distops::python {
 namespace {
@@ -34,6 +40,7 @@ enum class Call {
   Barrier,
   Allreduce,
   AllreduceInt,
+  AllreduceNest,
   Reduce,
   ReduceScatter,
   Scan,
@@ -44,9 +51,9 @@ enum class Call {
   Alltoall
 };
 
-constexpr CallName kCallNames[] = {{"barrier"},        {"allreduce"}, {"allreduce"}, {"reduce"},
-                                   {"reduce_scatter"}, {"scan"},      {"allgather"}, {"gather"},
-                                   {"broadcast"},      {"scatter"},   {"alltoall"}};
+constexpr CallName kCallNames[] = {{"barrier"}, {"allreduce"},      {"allreduce"}, {"allreduce"},
+                                   {"reduce"},  {"reduce_scatter"}, {"scan"},      {"allgather"},
+                                   {"gather"},  {"broadcast"},      {"scatter"},   {"alltoall"}};
 
 Signature layout_of(DType dtype, Shape shape) {
   Signature signature;
@@ -88,7 +95,7 @@ struct Result {
 std::optional<Result> result_for(const Plain& x, Shape shape, nb::handle out,
                                  const char* in_place) {
   if (out.is_none()) {
-    nb::object fresh = new_array(x.descr, shape);
+    nb::object fresh = new_result(x.descr, shape);
     if (!fresh.is_valid()) {
       PyErr_Clear();
       return std::nullopt;
@@ -131,6 +138,7 @@ class Express {
 
   nb::object allreduce(nb::handle object, nb::handle op, nb::handle out) {
     const std::optional<Reducible> x = reducible(object, op);
+    if (!x && Nest::is_container(object)) return allreduce_nest(object, op, out);
     if (!x) return out.is_none() ? allreduce_number(object, op) : declined();
     const std::optional<Result> result = result_for(*x, x->shape, out, x->data);
     if (!result) return declined();
@@ -285,6 +293,27 @@ class Express {
     return declined();
   }
 
+  nb::object allreduce_nest(nb::handle object, nb::handle op_object, nb::handle out) {
+    const std::optional<ReduceOp> op = ops_.read<ReduceOp>(op_object);
+    std::optional<Nest> nest = op ? Nest::from(object, out) : std::nullopt;
+    if (!nest || (*op == ReduceOp::Avg && nest->has_ints())) return declined();
+    const auto fold_of = [&](const Nest::Run& run) { return loops().find_fold(run.dtype, *op); };
+    if (!std::ranges::all_of(nest->runs(), fold_of)) return declined();
+    const uint64_t signature = sign(nest->layout(), Call::AllreduceNest, static_cast<int>(*op));
+    const bool done = completes(Call::AllreduceNest, [&](Caller& caller) {
+      if (nest->bytes() > kLongWorkBytes) caller.before_long_work();
+      nest->pack();
+      for (const Nest::Run& run : nest->runs()) {
+        const Folding folding{signature, fold_of(run), run.data, run.data, run.bytes};
+        if (Status status = shm::allreduce(channel_, caller, folding); status != Status::Ok)
+          return status;
+      }
+      nest->unpack();
+      return Status::Ok;
+    });
+    return done ? nest->result() : declined();
+  }
+
   nb::object gather_to(Call call, int root, nb::handle object, nb::handle axis, nb::handle stack,
                        nb::handle out) {
     const std::optional<Plain> x = Plain::from(object);
@@ -359,8 +388,9 @@ class Express {
         caller.hold_gil();
         const auto& description =
             *reinterpret_cast<Description*>(channel_.posted(root).description);
-        result = nb::steal(
-            PyArray_EMPTY(description.ndim, description.shape, description.type_number, 0));
+        PyArray_Descr* const descr = PyArray_DescrFromType(description.type_number);
+        result = new_result(descr, Shape(description.shape, description.ndim));
+        Py_DECREF(descr);
         if (!result.is_valid()) {
           channel_.fail(Fault::Abandoned, {me_});
           return Status::Interrupted;
@@ -408,14 +438,28 @@ class Express {
   std::vector<size_t> bounds_;
 };
 
-// Any argument may be None.
+std::map<std::string_view, Shortcut> shortcuts;
+
 template <class... Arguments>
-void bind(nb::class_<Express>& type, const char* name,
-          nb::object (Express::*method)(Arguments...)) {
-  type.def(name, method, (static_cast<void>(sizeof(Arguments)), nb::arg().none())...);
+constexpr auto places_of(nb::object (Express::*)(Arguments...)) {
+  return std::index_sequence_for<Arguments...>();
+}
+
+// Any argument may be None.
+template <auto method>
+void bind(nb::class_<Express>& type, const char* name) {
+  [&]<size_t... place>(std::index_sequence<place...>) {
+    type.def(name, method, (static_cast<void>(place), nb::arg().none())...);
+    shortcuts[name] = {reinterpret_cast<PyTypeObject*>(type.ptr()), sizeof...(place),
+                       [](PyObject* express, [[maybe_unused]] PyObject* const* arguments) {
+                         return (nb::inst_ptr<Express>(express)->*method)(arguments[place]...);
+                       }};
+  }(places_of(method));
 }
 
 }  // namespace
+
+Shortcut shortcut_named(std::string_view name) { return shortcuts.at(name); }
 
 void bind_express(nb::module_& module) {
   nb::class_<Gate>(module, "Gate")
@@ -426,16 +470,16 @@ void bind_express(nb::module_& module) {
 
   nb::class_<Express> type(module, "Express");
   type.def(nb::init<Channel&, Gate&, nb::dict>(), nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>());
-  bind(type, "barrier", &Express::barrier);
-  bind(type, "allreduce", &Express::allreduce);
-  bind(type, "scan", &Express::scan);
-  bind(type, "reduce", &Express::reduce);
-  bind(type, "reduce_scatter", &Express::reduce_scatter);
-  bind(type, "allgather", &Express::allgather);
-  bind(type, "gather", &Express::gather);
-  bind(type, "broadcast", &Express::broadcast);
-  bind(type, "scatter", &Express::scatter);
-  bind(type, "alltoall", &Express::alltoall);
+  bind<&Express::barrier>(type, "barrier");
+  bind<&Express::allreduce>(type, "allreduce");
+  bind<&Express::scan>(type, "scan");
+  bind<&Express::reduce>(type, "reduce");
+  bind<&Express::reduce_scatter>(type, "reduce_scatter");
+  bind<&Express::allgather>(type, "allgather");
+  bind<&Express::gather>(type, "gather");
+  bind<&Express::broadcast>(type, "broadcast");
+  bind<&Express::scatter>(type, "scatter");
+  bind<&Express::alltoall>(type, "alltoall");
 }
 
 }  // namespace distops::python

@@ -21,6 +21,7 @@ NB_MODULE(_core, module) {
   python::bind_mailbox(module);
   python::bind_region(module);
   python::bind_express(module);
+  python::bind_express_first(module);
   python::bind_reduce(module);
   python::bind_elementwise(module);
   python::bind_matmul(module);
