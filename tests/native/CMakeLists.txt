@@ -11,7 +11,7 @@ add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Wno-tsan>)
 include(../../distops/csrc/core.cmake)
 # The protocol calls none of the local kernels, which take three quarters of the time to compile.
 set(unused ${core_sources} ${loop_sources})
-list(FILTER unused EXCLUDE REGEX "/(isa|shm/[^/]+|loops/(copy|fold|loops))\\.cpp$")
+list(FILTER unused EXCLUDE REGEX "/(isa|shm/[^/]+|loops/(copy|fold|loops|trade))\\.cpp$")
 set_source_files_properties(${unused} PROPERTIES HEADER_FILE_ONLY ON)
 
 add_executable(protocol protocol.cpp)

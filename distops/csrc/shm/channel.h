@@ -74,6 +74,10 @@ class Channel {
   Slot& next() const { return segment_.slot(rank_, step_ + 1); }
   Slot& posted(int rank) const { return segment_.slot(rank, step_); }
 
+  // The tray that this rank of a pair holds. Both swap after the same step, or neither does.
+  char* tray() const { return segment_.header().trays[rank_ ^ trays_swapped_]; }
+  void swap_trays() { trays_swapped_ = !trays_swapped_; }
+
   // Whether slots may be written. Every collective asks first.
   bool usable() const { return !inherited_by_fork() && !broken(); }
   bool inherited_by_fork() const { return lifeline_.inherited_by_fork(); }
@@ -123,6 +127,7 @@ class Channel {
   std::mutex failing_;  // a collective and a transfer may fail at once
   uint64_t step_ = 0;
   uint64_t first_step_ = 0;  // of the current collective
+  bool trays_swapped_ = false;
   double asked_at_ = 0;
   int awaited_ = 0;  // the ranks below this one have posted the current step
 };

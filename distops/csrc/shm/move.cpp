@@ -1,7 +1,7 @@
 #include "shm/move.h"
 
 #include "isa.h"
-#include "shm/pieces.h"
+#include "shm/pair.h"
 #include "shm/tuning.h"
 
 namespace distops::shm {
@@ -30,11 +30,33 @@ void Move::stage(size_t turn) {
 
 Status Move::begin(uint64_t signature, uint64_t layout) {
   if (extent_ * lanes_ > kLongWorkBytes) caller_.before_long_work();
-  stage(0);
+  if (channel_.size() == 2) {
+    load_tray(channel_, outgoing_to(1 - channel_.rank()), extent_);
+  } else {
+    stage(0);
+  }
   return channel_.agree({signature, extent_, layout}, caller_);
 }
 
+Status Move::finish_pair(std::span<const Piece> incoming) {
+  const int me = channel_.rank(), peer = 1 - me;
+  const size_t peer_extent = channel_.posted(peer).claim.extent;
+  if (2 * std::max(extent_, peer_extent) > kLongWorkBytes) caller_.before_long_work();
+  const Piece sent = outgoing_to(peer), kept = outgoing_to(me);
+  const bool streams = streams_result(incoming[me].bytes + incoming[peer].bytes);
+  // In place, the lines of the result are in the cache already.
+  const Barter barter{sent, incoming[peer], extent_, peer_extent,
+                      streams && sent.data != incoming[peer].data};
+  const Copy keep = streams ? loops().stream : loops().copy;
+  return trade_chunks(channel_, caller_, barter, [&](const Trade& trade, Range range) {
+    trade_loops().move(trade);
+    const Piece to = incoming[me].part(range);
+    if (to.bytes && incoming[me].data != kept.data) keep(to.data, kept.data + range.at, to.bytes);
+  });
+}
+
 Status Move::finish(std::span<const Piece> incoming) {
+  if (channel_.size() == 2) return finish_pair(incoming);
   const int me = channel_.rank(), size = channel_.size();
   const size_t my_lane = lanes_ > 1 ? me : 0;
   size_t strides[kMaxRanks], longest = 0;

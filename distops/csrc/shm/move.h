@@ -1,16 +1,12 @@
-// The collectives that only move bytes. Each byte is copied twice: into its sender's slot, and out.
+// The collectives that only move bytes. Each byte is copied twice: into staging, and out.
 #pragma once
 
 #include <span>
 
 #include "shm/channel.h"
+#include "shm/pieces.h"
 
 namespace distops::shm {
-
-struct Piece {
-  char* data = nullptr;
-  size_t bytes = 0;
-};
 
 // In two halves, because a receiver may learn only from the agreement what it will receive.
 class Move {
@@ -25,6 +21,8 @@ class Move {
   Status finish(std::span<const Piece> incoming);
 
  private:
+  Status finish_pair(std::span<const Piece> incoming);
+  Piece outgoing_to(int rank) const { return outgoing_[lanes_ > 1 ? rank : 0]; }
   void stage(size_t turn);
   size_t stride(size_t extent) const;
 

@@ -1,16 +1,43 @@
 #include "float_mode.h"
 #include "shm/direct.h"
-#include "shm/pieces.h"
+#include "shm/pair.h"
 #include "shm/reductions.h"
 #include "shm/tuning.h"
 
 namespace distops::shm {
+namespace {
+
+Status reduce_scatter_pair(Channel& channel, Caller& caller, const Folding& call,
+                           std::span<const size_t> bounds) {
+  const int me = channel.rank();
+  const auto share = [&](int rank) {
+    return Piece{const_cast<char*>(call.src) + bounds[rank], bounds[rank + 1] - bounds[rank]};
+  };
+  const Piece own = share(me), sent = share(1 - me);
+  load_tray(channel, sent, sent.bytes);
+  if (Status status = channel.agree({call.signature, 0, 0}, caller); status != Status::Ok) {
+    return status;
+  }
+  const Barter barter{sent,
+                      {call.dst, own.bytes},
+                      sent.bytes,
+                      own.bytes,
+                      streams_result(own.bytes) && call.dst != own.data};
+  return trade_chunks(channel, caller, barter, [&](const Trade& trade, Range range) {
+    const char* const mine = own.part(range).data;
+    StandardFloatMode mode;
+    trade_loops().fold(trade, call.fold, me == 0 ? mine : trade.tray, me == 0 ? trade.tray : mine);
+  });
+}
+
+}  // namespace
 
 Status reduce_scatter(Channel& channel, Caller& caller, const Folding& call,
                       std::span<const size_t> bounds) {
   if (const auto outcome = direct::reduce_scatter(channel, caller, call, bounds)) return *outcome;
   if (call.bytes > kLongWorkBytes) caller.before_long_work();
   const int me = channel.rank(), size = channel.size();
+  if (size == 2) return reduce_scatter_pair(channel, caller, call, bounds);
   const auto length = [&](int rank) { return bounds[rank + 1] - bounds[rank]; };
   size_t longest = 0;
   int receivers = 0;  // only they get a lane, so a reduce to one root fills the whole chunk

@@ -20,6 +20,7 @@ constexpr size_t kLine = 64;
 constexpr size_t kLinePair = 128;  // processors prefetch a line's neighbour
 constexpr size_t kPage = 4096;
 constexpr size_t kSlotBytes = size_t{1} << 20;
+constexpr size_t kTrayBytes = 256 << 10;
 
 enum class Fault : uint32_t { None, Lost, Timeout, Abandoned, Aborted };
 enum class Presence : uint32_t { Expected, Attached, Closed, Dead };
@@ -31,6 +32,8 @@ struct alignas(kPage) Header {
   alignas(kLinePair) std::atomic<uint32_t> witness;
   // Futexes, one for each parity of step: 1 while a rank may be asleep on that step.
   alignas(kLinePair) std::atomic<uint32_t> sleeping[2];
+  // Used only by a communicator of two: see pair.h.
+  alignas(kPage) char trays[2][kTrayBytes];
 };
 
 // Tells a rank that one of its rings has moved.

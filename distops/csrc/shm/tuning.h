@@ -31,9 +31,20 @@ constexpr size_t fold_everything_limit(int size) {
 // A result of this size would leave the cache before anybody read it, so it is written past it.
 constexpr size_t kStreamBytes = 32 << 20;
 
+// A pair's first chunk is short, and a piece has several more, so that where data goes only one way
+// the receiver copies while the sender does.
+constexpr size_t kFirstTradeBytes = 32 << 10;
+inline size_t trade_bytes(size_t longest) {
+  const size_t most = std::clamp(lane_bytes(1), kFirstTradeBytes, kTrayBytes);
+  return std::clamp(std::bit_floor(longest / 8), kFirstTradeBytes, most);
+}
+
+inline bool streams_result(size_t bytes) { return bytes >= kStreamBytes / 4; }
+
 inline std::vector<size_t> thresholds(int size) {
   std::vector<size_t> all{sizeof(Slot::tiny), kLongWorkBytes,   fold_everything_limit(size),
                           lane_bytes(1),      lane_bytes(size), lane_bytes(size) * size};
+  if (size == 2) all.push_back(kFirstTradeBytes);
   std::sort(all.begin(), all.end());
   all.erase(std::unique(all.begin(), all.end()), all.end());
   return all;
