@@ -76,7 +76,7 @@ def test_other_element_widths_and_averages(comm):
                 assert_result(call(comm, x), result, f"{call} {dtype} x{length}")
 
 
-@pytest.mark.ranks(3)
+@pytest.mark.ranks(2, 3)
 def test_uneven_ranks_on_different_sides_of_a_threshold(comm):
     all_lengths = lengths(comm.size, 1)
     pool = every_rank(comm.size, max(all_lengths), "uint8")
@@ -86,4 +86,5 @@ def test_uneven_ranks_on_different_sides_of_a_threshold(comm):
         joined = np.concatenate(inputs)
         assert_result(comm.allgather(inputs[comm.rank]), joined, counts)
         assert_result(comm.scatter(joined, counts=counts), inputs[comm.rank], counts)
-        assert_result(comm.reduce_scatter(joined, counts=counts), 3 * inputs[comm.rank], counts)
+        total = comm.size * inputs[comm.rank]
+        assert_result(comm.reduce_scatter(joined, counts=counts), total, counts)

@@ -1,0 +1,53 @@
+"""Two ranks move their data in trays that they swap."""
+
+import numpy as np
+import pytest
+
+import distops
+from distops import _core
+
+pytestmark = pytest.mark.ranks(2)
+
+
+def values(rank, length):
+    return np.arange(length, dtype="int32") * np.int32(2 * rank + 3) + np.int32(length)
+
+
+def off_the_lines(length, by):
+    return np.zeros(length + by, "int32")[by:]
+
+
+def test_results_that_are_written_past_the_caches_on_every_instruction_set(comm):
+    piece, me = _core.STREAM_BYTES // 4 + 37, comm.rank
+    inputs = [values(rank, 2 * piece) for rank in (0, 1)]
+    mine = [x[me * piece : (me + 1) * piece] for x in inputs]
+    total, joined, default = mine[0] + mine[1], np.concatenate(mine), _core.instruction_set()
+    try:
+        for by, name in enumerate(_core.instruction_sets()):
+            _core.use_instruction_set(name)
+            out = comm.reduce_scatter(inputs[me], out=off_the_lines(piece, by))
+            assert np.array_equal(out, total), name
+            out = comm.alltoall(inputs[me], out=off_the_lines(2 * piece, by))
+            assert np.array_equal(out, joined), name
+    finally:
+        _core.use_instruction_set(default)
+
+
+@pytest.mark.parametrize("short", [0, 5, 50_001])
+def test_a_streamed_piece_against_a_short_one(comm, short):
+    counts = [_core.STREAM_BYTES // 4 + 37, short]
+    inputs = [values(rank, count) for rank, count in enumerate(counts)]
+    joined = np.concatenate(inputs)
+    assert np.array_equal(comm.allgather(inputs[comm.rank]), joined)
+    total = comm.reduce_scatter(joined * np.int32(comm.rank + 1), counts=counts)
+    assert np.array_equal(total, 3 * inputs[comm.rank])
+
+
+def test_a_mismatch_leaves_out_alone_and_the_trays_in_step(comm):
+    for length in (3, 100, 100_000):
+        x, out = values(comm.rank, length), np.zeros(2 * length, "int32")
+        with pytest.raises(distops.MismatchError):
+            comm.allgather(x, out=out) if comm.rank else comm.broadcast(x)
+        assert not out.any()
+        joined = np.concatenate([values(rank, length) for rank in (0, 1)])
+        assert np.array_equal(comm.allgather(x, out=out), joined)
