@@ -1,11 +1,12 @@
 """Submitted calls. One lane runs the collectives in order, and another waits for transfers."""
 
+from __future__ import annotations
+
 from collections import OrderedDict
 from collections.abc import Callable
-from concurrent.futures import Future
 from functools import partial
 from types import MethodType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from distops._core import Gate
 from distops.comm.callsite import call_site, submitted_at
@@ -14,6 +15,9 @@ from distops.comm.lane import Lane
 from distops.comm.letters import Transfer
 from distops.comm.streams import Selection, adopted, move_to
 from distops.comm.transfers import Transfers
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future
 
 _STOP_SECONDS = 1.0  # for a lane to notice that its transport is broken
 
@@ -45,6 +49,8 @@ class Background:
     def submit(
         self, comm: object, transfers: Transfers, method: Any, args: Any, kwargs: Any
     ) -> Future[Any]:
+        from concurrent.futures import Future  # with logging, it would slow every start
+
         bound = unwrap(method)
         if not isinstance(bound, MethodType):
             raise TypeError(

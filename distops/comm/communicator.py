@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self
 from distops import cuda, job
 from distops._core import Gate, express_first
 from distops.arrays import as_int
-from distops.comm import departure, empty, extreme, groups, moves, reductions
+from distops.comm import departure, empty, groups, moves, reductions
 from distops.comm.background import Background
 from distops.comm.blame import attribute
 from distops.comm.call import Call, Deliver
@@ -142,6 +142,8 @@ class Communicator:
 
     def reduce_extreme(self, x: Any, dim: int, op: ReduceExtremeOperation | str) -> Any:
         """Return `distops.reduce_extreme` of the inputs joined along `dim`, with int64 indices."""
+        from distops.comm import extreme  # with the kernels, it would slow every start
+
         return self._general(extreme.reduce_extreme, x, dim, op)
 
     @express_first
