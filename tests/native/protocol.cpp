@@ -2,6 +2,7 @@
 // With the argument "race" two ranks write one slot, to show that the sanitizer would notice.
 
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <atomic>
 #include <barrier>
@@ -11,8 +12,10 @@
 #include <random>
 #include <thread>
 
+#include "shm/direct.h"
 #include "shm/move.h"
 #include "shm/reductions.h"
+#include "shm/region.h"
 #include "shm/tuning.h"
 
 using namespace distops;
@@ -21,6 +24,7 @@ using namespace distops::shm;
 namespace {
 
 void* shared_mapping;
+alignas(1 << 16) char region_mapping[4 << 20];
 
 struct Patient final : Caller {
   void before_long_work() override {}
@@ -115,6 +119,42 @@ void many_collectives(Channel& channel) {
   }
 }
 
+// Each rank rewrites its array the moment a call returns. In some rounds rank 0's is private.
+void collectives_on_a_region(Channel& channel) {
+  Patient caller;
+  const int me = channel.rank(), size = channel.size(), fd = memfd_create("region", 0);
+  const size_t piece = direct::kLeastBytes / 4 + 5, length = piece * size;
+  const Region region(fd, 1, me, size, length * 4);
+  close(fd);
+  std::vector<size_t> bounds;
+  for (int rank = 0; rank <= size; ++rank) bounds.push_back(rank * piece * 4);
+  Values unshared(length), result(length);
+
+  enum { InPlace, Apart, Scattered, Pulled, kWays };
+  for (int round = 0; round < 3 * kWays; ++round) {
+    const int way = round % kWays;
+    const bool mixed = round / kWays == 1 && way != Pulled;
+    char* const src = mixed && me == 0 ? bytes_of(unshared) : region.data();
+    auto* const x = reinterpret_cast<uint32_t*>(src);
+    for (size_t at = 0; at < length; ++at) x[at] = value(round, me, at);
+    const Folding call{Signature().add(round).on(Route::General),
+                       loops().find_fold(DType::UInt32, ReduceOp::Sum), src,
+                       way == InPlace ? src : bytes_of(result), length * 4};
+    const direct::Outcome outcome =
+        way == Pulled
+            ? direct::pull(channel, caller, {call.signature, {src, piece * 4}}, cut(result, size))
+        : way == Scattered ? reduce_scatter(channel, caller, call, bounds)
+                           : allreduce(channel, caller, call);
+    require(outcome == Status::Ok, "the status on a region");
+    for (size_t at = 0; at < (way == Scattered ? piece : length); ++at) {
+      const uint32_t expected = way == Pulled
+                                    ? value(round, static_cast<int>(at / piece), at % piece)
+                                    : sum(round, size, (way == Scattered) * me * piece + at);
+      require((way == InPlace ? x[at] : result[at]) == expected, "the result on a region");
+    }
+  }
+}
+
 // The last rank leaves or is late, and the others must all blame it.
 void end_in_failure(Channel& channel, Fault fault, std::barrier<>& done) {
   const int last = channel.size() - 1;
@@ -169,7 +209,9 @@ void on_ranks(int size, bool crowded, Work work) {
 
 }  // namespace
 
-extern "C" void* __wrap_mmap(void*, size_t, int, int, int, off_t) { return shared_mapping; }
+extern "C" void* __wrap_mmap(void*, size_t, int, int flags, int, off_t) {
+  return flags & MAP_ANONYMOUS ? region_mapping : shared_mapping;
+}
 extern "C" int __wrap_munmap(void*, size_t) { return 0; }
 
 int main(int argc, char**) {
@@ -181,6 +223,7 @@ int main(int argc, char**) {
     std::barrier<> done(size);
     on_ranks(size, size > 3, [&](Channel& channel) {
       many_collectives(channel);
+      collectives_on_a_region(channel);
       end_in_failure(channel, size == 3 ? Fault::Timeout : Fault::Lost, done);
     });
   }
