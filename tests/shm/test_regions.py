@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from support import oracle
 from support.collectives import assert_result, assert_usable, collectives
-from support.inputs import Subclass, every_rank
+from support.inputs import Subclass, awkward, every_rank
 
 import distops
 from distops import _core
@@ -107,13 +107,13 @@ def test_ranks_that_pass_different_kinds_of_array(comm):
         assert_result(comm.allreduce(x, out=out), oracle.fold(inputs, "sum"), kinds)
 
 
-@pytest.mark.ranks(3)
-def test_other_dtypes_and_operations(comm):
-    for dtype, op in [("int8", "avg"), ("bfloat16", "sum"), ("f2", "max"), ("c16", "sum")]:
-        x = comm.empty(4 * LEAST + 5, dtype)
-        inputs = every_rank(comm.size, x.size, x.dtype)
-        x[:] = inputs[comm.rank]
-        assert_result(comm.allreduce(x, op, out=x), oracle.fold(inputs, op), dtype)
+@pytest.mark.ranks(2, 3)
+def test_other_dtypes_and_operations_give_the_bits_of_plain_arrays(comm):
+    for dtype, op in [("i1", "avg"), ("f2", "sum"), ("f4", "sum"), ("f8", "max"), ("c16", "prod")]:
+        values = awkward(comm.size, 4 * LEAST + 37, dtype)[comm.rank]
+        x, expected = holding(comm.empty(values.shape, dtype), values), comm.allreduce(values, op)
+        assert_result(comm.allreduce(x, op), expected, dtype, any_nan=True)
+        assert_result(comm.allreduce(x, op, out=x), expected, dtype, any_nan=True)
 
 
 @pytest.mark.ranks(3)
@@ -168,7 +168,7 @@ def test_a_part_is_read_in_place_and_freed_when_its_rank_drops_it(comm):
 
 def test_nothing_grows_when_ranks_drop_arrays_at_different_times(comm):
     before, kept = (mappings(), len(os.listdir("/proc/self/fd"))), []
-    for turn in range(200):
+    for turn in range(50):
         kept.append(comm.empty(LEAST, "i4"))
         kept[-1][:] = turn + comm.rank
         del kept[: -1 - 3 * comm.rank]

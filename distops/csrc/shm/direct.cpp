@@ -112,7 +112,7 @@ Status push_shares(Channel& channel, Offers& offers, const Folding& call) {
     const size_t block_bytes = size == 2 ? kStretchBytes : kBlockBytes;
     for (size_t n = 0; n * block_bytes < stretch.bytes; ++n) {
       const Range block = nth_within(stretch, block_bytes, n);
-      offers.fold(call, block, dst(1) + block.at, call.dst + block.at);
+      offers.fold(call, block, call.dst + block.at, dst(1) + block.at);
       for (int hop = 2; hop < size; ++hop) {
         loops().copy(dst(hop) + block.at, call.dst + block.at, block.bytes);
       }
@@ -143,6 +143,18 @@ Status relay_shares(Channel& channel, Offers& offers, const Folding& call) {
   return status;
 }
 
+// Both ranks of a pair fold everything. While the inputs are still in their writers' caches, each
+// starts in a different half, so that they do not contend for the same lines.
+Status fold_halves(Channel& channel, Offers& offers, const Folding& call) {
+  const size_t width = round_up((call.bytes + 1) / 2, kPage);
+  return offers.in_turns(call.bytes, call.bytes, [&](size_t) {
+    for (int half : {channel.rank(), 1 - channel.rank()}) {
+      const Range range = nth_range(call.bytes, width, half);
+      offers.fold(call, range, call.dst + range.at, nullptr);
+    }
+  });
+}
+
 // This rank folds `own` by itself. No rank's range is longer than `longest`.
 Status fold_alone(Offers& offers, const Folding& call, Range own, size_t longest) {
   return offers.in_turns(longest, kStretchBytes, [&](size_t turn) {
@@ -166,7 +178,8 @@ Outcome try_allreduce(Channel& channel, Caller& caller, const Folding& call) {
   // A pair reads no more of each other by folding everything, unless one overwrites its input.
   const auto apart = [](const Offer& each) { return each.dst.region != each.src.region; };
   if (channel.size() == 2 && offers.all(apart)) {
-    return fold_alone(offers, call, {0, call.bytes}, call.bytes);
+    return call.bytes <= 2 * kStretchBytes ? fold_halves(channel, offers, call)
+                                           : fold_alone(offers, call, {0, call.bytes}, call.bytes);
   }
   return relay_shares(channel, offers, call);
 }
