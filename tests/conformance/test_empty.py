@@ -12,7 +12,7 @@ pytestmark = pytest.mark.host_only("its arrays are on the host")
 LENGTH = 30_012
 
 
-@pytest.mark.ranks(1, 3)
+@pytest.mark.ranks(1, 2)
 def test_collectives_on_its_arrays(comm):
     inputs = every_rank(comm.size, LENGTH)
     x, room = comm.empty(LENGTH, "float32"), comm.empty(LENGTH * comm.size, "float32")

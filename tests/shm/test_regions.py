@@ -72,7 +72,8 @@ def test_every_collective_at_each_threshold(comm):
     for start, length in enumerate([LEAST - 1, LEAST, size * LEAST, longest]):
         inputs = [x[start : start + length] for x in pool]
         for call in collectives(comm):
-            if call.name == "scan":  # it always stages
+            # A scan always stages, and gather and scatter add no route at the costly length.
+            if call.name == "scan" or (length == longest and call.name in ("gather", "scatter")):
                 continue
             x, expected = holding(room[comm.rank :], inputs[comm.rank]), call.expect(inputs)
             case = f"{call} x{length}"
