@@ -27,14 +27,16 @@ def holding(room, values):
     return room[: len(values)]
 
 
-def mappings():
-    return Path("/proc/self/maps").read_text().count("memfd:distops-array")
-
-
-def resident_bytes():
-    """Return how much of the arrays' files this process has touched, and still exists."""
+def resident():
+    """Return the resident bytes of each array's file that this process maps, by inode."""
     text = Path("/proc/self/smaps").read_text()
-    return 1024 * sum(map(int, re.findall(r"distops-array.*?\nRss: +(\d+)", text, re.DOTALL)))
+    found = re.findall(r"(\d+) +/memfd:distops-array.*?\nRss: +(\d+)", text, re.DOTALL)
+    return {inode: 1024 * int(kibibytes) for inode, kibibytes in found}
+
+
+def added_since(before):
+    """Earlier tests' arrays may be collected at any time, so only new ones count."""
+    return [nbytes for inode, nbytes in resident().items() if inode not in before]
 
 
 @pytest.mark.parametrize(
@@ -66,7 +68,8 @@ def test_bad_arguments(comm):
 
 @pytest.mark.ranks(2, 3)
 def test_every_collective_at_each_threshold(comm):
-    size, longest = comm.size, comm.size * (STRETCH + 17)
+    # A pair's shares pass a stretch. For more ranks, the whole array does.
+    size, longest = comm.size, 2 * STRETCH + 34 if comm.size == 2 else STRETCH + 19
     pool = every_rank(size, longest + 3)
     room, outs = comm.empty(longest + size, "f4"), comm.empty(longest * size, "f4")
     for start, length in enumerate([LEAST - 1, LEAST, size * LEAST, longest]):
@@ -155,41 +158,41 @@ def test_a_rank_may_overwrite_its_array_as_soon_as_it_returns(comm):
 
 
 def test_a_part_is_read_in_place_and_freed_when_its_rank_drops_it(comm):
-    before = resident_bytes()
+    before = resident()
     x = comm.empty(1 << 18, "f4")
     x[:] = comm.rank
     comm.allgather(x)
-    assert resident_bytes() - before == 2 * x.nbytes
+    assert added_since(before) == [2 * x.nbytes]
     comm.barrier()
     if comm.rank == 1:
         del x
     comm.barrier()
-    assert resident_bytes() - before == (0 if comm.rank == 1 else 1 << 20)
+    assert added_since(before) == ([] if comm.rank == 1 else [1 << 20])
 
 
 def test_nothing_grows_when_ranks_drop_arrays_at_different_times(comm):
-    before, kept = (mappings(), len(os.listdir("/proc/self/fd"))), []
+    before, files, kept = resident(), len(os.listdir("/proc/self/fd")), []
     for turn in range(50):
         kept.append(comm.empty(LEAST, "i4"))
         kept[-1][:] = turn + comm.rank
         del kept[: -1 - 3 * comm.rank]
         assert comm.allreduce(kept[0])[-1] == turn + max(turn - 3, 0) + 1
-    assert mappings() == before[0] + len(kept)
+    assert len(added_since(before)) == len(kept)
     kept.clear()
-    assert (mappings(), len(os.listdir("/proc/self/fd"))) == before
+    assert added_since(before) == []
+    assert len(os.listdir("/proc/self/fd")) <= files
 
 
-def test_one_rank_without_address_space_fails_the_call_for_all(comm):
-    limits, before = resource.getrlimit(resource.RLIMIT_AS), mappings()
+def test_a_rank_that_cannot_reserve_its_part_fails_the_call_for_all(comm):
+    limits, before = resource.getrlimit(resource.RLIMIT_FSIZE), resident()
     if comm.rank == 1:
-        used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
-        resource.setrlimit(resource.RLIMIT_AS, (used + (12 << 20), limits[1]))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, limits[1]))
     try:
-        with pytest.raises(MemoryError, match=r"on rank 1: .*Cannot allocate memory"):
-            comm.empty(8 << 20, "u1")
+        with pytest.raises(MemoryError, match=r"of uint8 on rank 1: .*File too large"):
+            comm.empty(1 << 20, "u1")
     finally:
-        resource.setrlimit(resource.RLIMIT_AS, limits)
-    assert mappings() == before
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert added_since(before) == []
     assert_usable(comm)
 
 
