@@ -1,7 +1,12 @@
-"""Time an allreduce of 16-bit floats, or one without `out`, against the float32 one with `out`."""
+"""Time an allreduce of 16-bit floats, or one without `out`, against the float32 one with `out`.
+
+`no-out` holds each result until the next has come, as `y = comm.allreduce(x)` in a loop does, so
+two results share the caches. `freed` drops it first.
+"""
 
 from argparse import ArgumentParser
 from functools import partial
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -16,12 +21,13 @@ from distops.bench.sizes import format_size
 from distops.bench.timing import time_batch, typical_seconds
 
 BASELINE = "float32"
-NO_OUT = "no-out"
+KEPT, FREED = "no-out", "freed"
 DTYPES = {
     BASELINE: np.dtype(np.float32),
     "float16": np.dtype(np.float16),
     "bfloat16": np.dtype(ml_dtypes.bfloat16),
-    NO_OUT: np.dtype(np.float32),
+    KEPT: np.dtype(np.float32),
+    FREED: np.dtype(np.float32),
 }
 
 
@@ -33,8 +39,9 @@ class Trial:
         self._length = max(1, nbytes // self._dtype.itemsize)
         self._flips = 0
         self._x = self._input_of(comm.rank)
-        self._result = np.zeros_like(self._x)
-        self._out = None if variant == NO_OUT else self._result
+        self._result: Any = np.zeros_like(self._x)
+        self._out = None if variant in (KEPT, FREED) else self._result
+        self._keeps = variant != FREED
 
     def time(self, calls: int) -> float:
         self._flips += calls
@@ -50,6 +57,8 @@ class Trial:
 
     def _call(self) -> None:
         # Freeing the result before is part of the time, as it is in a program's loop.
+        if not self._keeps:
+            self._result = None
         self._result = self._comm.allreduce(self._x, out=self._out)
 
     def _input_of(self, rank: int) -> Array:

@@ -11,6 +11,7 @@ from support.inputs import values
 import distops
 from distops import Communicator
 
+LATE = 2 << 10  # the most bytes of a result whose array is made during the call
 LARGE = 64 << 10  # the bytes from which results have an allocator of their own
 
 
@@ -160,3 +161,11 @@ def test_only_a_freed_results_memory_is_reused(comm):
     assert other.ctypes.data != address
     del view
     assert comm.allreduce(x).ctypes.data == address
+
+
+@pytest.mark.ranks(1, 2, 3)
+def test_small_results_are_whole_on_both_sides_of_their_threshold(express_only):
+    comm = express_only
+    for length in (0, 1, LATE - 1, LATE, LATE + 1):
+        inputs = [values(length, "uint8", rank) for rank in range(comm.size)]
+        assert_result(comm.allreduce(inputs[comm.rank]), np.sum(inputs, 0, "uint8"))

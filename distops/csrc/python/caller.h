@@ -21,7 +21,7 @@ void may_take_gil(Call call) {
 
 // Releases the GIL only when a call turns out to be long: taking it back from a busy thread costs
 // milliseconds, far more than a small collective.
-class PythonCaller final : public shm::Caller {
+class PythonCaller : public shm::Caller {
  public:
   PythonCaller() = default;
   PythonCaller(const PythonCaller&) = delete;

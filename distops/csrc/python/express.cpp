@@ -140,6 +140,7 @@ class Express {
     const std::optional<Reducible> x = reducible(object, op);
     if (!x && Nest::is_container(object)) return allreduce_nest(object, op, out);
     if (!x) return out.is_none() ? allreduce_number(object, op) : declined();
+    if (out.is_none() && x->bytes <= LateResult::kMostBytes) return allreduce_small(*x);
     const std::optional<Result> result = result_for(*x, x->shape, out, x->data);
     if (!result) return declined();
     return run(Call::Allreduce, result->object, [&](Caller& caller) {
@@ -255,14 +256,19 @@ class Express {
 
   // The scratch vectors may be used only inside `pump`, behind the gate.
   template <class Pump>
-  bool completes(Call call, Pump pump) {
+  bool completes(Call call, Pump pump, PythonCaller& caller) {
     if (!channel_.usable() || !gate_.enter()) return false;
     channel_.enter(kCallNames[static_cast<int>(call)]);
-    PythonCaller caller;
     const Status status = pump(caller);
     caller.hold_gil();
     gate_.leave();
     return caller.settle(status) == Status::Ok;
+  }
+
+  template <class Pump>
+  bool completes(Call call, Pump pump) {
+    PythonCaller caller;
+    return completes(call, pump, caller);
   }
 
   template <class Pump>
@@ -291,6 +297,14 @@ class Express {
         return nb::int_(value);
     }
     return declined();
+  }
+
+  nb::object allreduce_small(const Reducible& x) {
+    LateResult result(x);
+    const auto pump = [&](Caller& caller) {
+      return shm::allreduce(channel_, caller, x.into(result.data(), Call::Allreduce));
+    };
+    return completes(Call::Allreduce, pump, result) ? result.deliver() : declined();
   }
 
   nb::object allreduce_nest(nb::handle object, nb::handle op_object, nb::handle out) {

@@ -85,6 +85,7 @@ Status Channel::step(Caller& caller) {
   ++step_;
   awaited_ = 0;
   posted(rank_).step.store(step_, std::memory_order_release);
+  caller.meanwhile();
   if (!spin(crowded, caller, [this] { return all_arrived(); })) {
     if (Status status = sleep(caller); status != Status::Ok) return status;
   }

@@ -47,6 +47,8 @@ class Caller {
  public:
   virtual void before_long_work() = 0;
   virtual bool wants_to_stop() = 0;
+  // A step has been posted. A little work done now hides in the wait for the peers' posts.
+  virtual void meanwhile() {}
 
  protected:
   ~Caller() = default;
