@@ -65,6 +65,7 @@ sanitize: .venv/.build .venv/.test
 lint: build .venv/.test .venv/.lint
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
 
