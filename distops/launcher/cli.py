@@ -7,9 +7,14 @@ from collections.abc import Callable
 from typing import Any
 
 from distops.errors import DistopsError
-from distops.launcher.ranks import check_size, check_timeout
 from distops.launcher.run import Launch
-from distops.launcher.settings import Settings, check_restarts, parse_hosts
+from distops.launcher.settings import (
+    Settings,
+    check_restarts,
+    check_size,
+    check_timeout,
+    parse_hosts,
+)
 
 _USAGE = """%(prog)s -n N [OPTIONS] (script.py | -m module) [ARGS ...]
        %(prog)s job.toml [OPTIONS] [-- ARGS ...]"""

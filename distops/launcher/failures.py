@@ -6,17 +6,8 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 
-from distops.launcher.ranks import (
-    GRACE_SECONDS,
-    Aborted,
-    Event,
-    Exited,
-    Late,
-    Lost,
-    Raised,
-    Ranks,
-    Recovered,
-)
+from distops.launcher.events import Aborted, Event, Exited, Late, Lost, Raised, Recovered
+from distops.launcher.ranks import GRACE_SECONDS, Ranks
 
 # How long a rank that its peers saw leave may take to exit and so give the job its code.
 _SLOW_EXIT_SECONDS = 10.0

@@ -7,8 +7,7 @@ from collections.abc import Callable
 from difflib import get_close_matches
 from typing import Any
 
-from distops.launcher.ranks import check_size, check_timeout
-from distops.launcher.settings import check_restarts, parse_hosts
+from distops.launcher.settings import check_restarts, check_size, check_timeout, parse_hosts
 
 
 def _text(value: object, wanted: str = "text in quotes") -> str:

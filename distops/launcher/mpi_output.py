@@ -7,10 +7,10 @@ piece and each line, which is enough to take them apart again.
 import re
 from collections.abc import Callable
 
+from distops.launcher.events import Exited
 from distops.launcher.mpi_rank import END_NOTE
 from distops.launcher.mpiexec import OPEN_MPI, Mpiexec
 from distops.launcher.output import STDERR, STDOUT, Sink
-from distops.launcher.ranks import Exited
 
 _LABEL = rb"\[\d+,(\d+)\]<std\w{3}>:"  # Open MPI's, which Hydra is told to imitate
 _CUT_LABEL = re.compile(rb"\[(?:\d+(?:,\d*(?:\](?:<\w{0,6}(?:>:?)?)?)?)?)?\Z")

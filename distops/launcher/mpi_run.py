@@ -3,9 +3,10 @@
 import os
 
 from distops.launcher import mpi_rank, mpiexec
+from distops.launcher.events import Exited
 from distops.launcher.failures import Supervisor
 from distops.launcher.mpi_output import EndNotes, Sorter
-from distops.launcher.ranks import Exited, Ranks
+from distops.launcher.ranks import Ranks
 from distops.launcher.run import Launch, signal_exit_code
 from distops.launcher.settings import Settings
 

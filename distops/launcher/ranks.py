@@ -1,7 +1,6 @@
 """A job's processes, seen from the launcher: start them, hear from them, stop them."""
 
 import marshal
-import operator
 import os
 import resource
 import selectors
@@ -11,12 +10,13 @@ import subprocess
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack, suppress
-from typing import NamedTuple, Self
+from typing import Self
 
 from distops import job
 from distops.cores import cpu_quota
 from distops.errors import DistopsError
 from distops.launcher import channel, notes, placement
+from distops.launcher.events import Aborted, Event, Exited, Late, Lost, Message, Raised, Recovered
 from distops.launcher.output import STDERR, STDOUT, LinePipe, Pipe, Sink
 
 GRACE_SECONDS = 1.0
@@ -27,89 +27,6 @@ _DESCRIPTORS_PER_RANK = 8  # both ends of three pipes and a channel
 _LONGEST_WAIT_SECONDS = 3600.0  # epoll refuses very long ones
 
 _Schedule = list[tuple[float, int, list[int]]]  # seconds from now, signal and ranks
-
-
-class Exited(NamedTuple):
-    rank: int
-    status: int  # the exit code, or minus the signal
-
-    def describe(self) -> str:
-        if self.status >= 0:
-            return f"exited with code {self.status}"
-        names = {sig.value: sig.name for sig in signal.Signals}
-        return f"was killed by {names.get(-self.status, f'signal {-self.status}')}"
-
-
-class Lost(NamedTuple):
-    """`rank` saw `peers` go, so a failure of its own is only an echo."""
-
-    rank: int
-    peers: list[int]
-
-
-class Late(NamedTuple):
-    """`rank` gave up waiting for `peers`."""
-
-    rank: int
-    peers: list[int]
-
-
-class Recovered(NamedTuple):
-    """`rank` has shrunk a communicator."""
-
-    rank: int
-
-
-class Aborted(NamedTuple):
-    rank: int
-    code: int
-
-    def describe(self) -> str:
-        return f"called abort({self.code})"
-
-
-class Raised(NamedTuple):
-    """An uncaught exception is ending `rank`, which has not printed it."""
-
-    rank: int
-    traceback: str
-
-    @property
-    def kind(self) -> str:
-        """The class of the exception, without its module."""
-        lines = self.traceback.rpartition("Traceback (most recent call last):\n")[2].splitlines()
-        line = next((line for line in lines if not line.startswith(" ")), "")
-        return line.partition(":")[0].rpartition(".")[2]
-
-    @property
-    def is_echo(self) -> bool:
-        """Whether another rank may be the cause, and this one has no error of its own to show."""
-        is_alone = "During handling of the above exception" not in self.traceback
-        return is_alone and self.kind in ("PeerLostError", "MismatchError")
-
-
-class Message(NamedTuple):
-    rank: int
-    body: bytearray
-
-
-Event = Exited | Lost | Late | Recovered | Aborted | Raised | Message
-
-
-def check_size(size: int) -> int:
-    if isinstance(size, bool) or not hasattr(size, "__index__"):
-        raise TypeError(f"the number of ranks must be an integer, not {size!r}")
-    if not 1 <= size <= job.MAX_RANKS:
-        raise ValueError(f"the number of ranks must be from 1 to {job.MAX_RANKS}, not {size}")
-    return operator.index(size)
-
-
-def check_timeout(timeout: float) -> float:
-    if isinstance(timeout, bool) or not hasattr(timeout, "__float__"):
-        raise TypeError(f"timeout must be a number of seconds, not {timeout!r}")
-    if not timeout > 0:
-        raise ValueError(f"timeout must be more than 0 seconds, not {timeout}")
-    return float(timeout)
 
 
 def _allow_descriptors(count: int) -> None:

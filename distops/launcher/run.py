@@ -6,9 +6,10 @@ from contextlib import ExitStack
 
 from distops.errors import name_ranks
 from distops.launcher.console import Console
+from distops.launcher.events import Exited, Raised
 from distops.launcher.failures import LATE_EXIT_SECONDS, Supervisor
 from distops.launcher.output import STDERR
-from distops.launcher.ranks import Exited, Raised, Ranks
+from distops.launcher.ranks import Ranks
 from distops.launcher.settings import Settings
 
 _FORWARDED = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM)

@@ -1,12 +1,13 @@
 """What `distops run` is asked to do, by flags or by a job file."""
 
 import math
+import operator
 import re
 import sys
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from distops.launcher.ranks import check_size
+from distops import job
 
 
 class Settings(NamedTuple):
@@ -28,6 +29,22 @@ class Settings(NamedTuple):
         """The whole command of a rank."""
         end_of_options = [] if self.command[0] == "-m" else ["--"]
         return [sys.executable, *end_of_options, *self.command]
+
+
+def check_size(size: int) -> int:
+    if isinstance(size, bool) or not hasattr(size, "__index__"):
+        raise TypeError(f"the number of ranks must be an integer, not {size!r}")
+    if not 1 <= size <= job.MAX_RANKS:
+        raise ValueError(f"the number of ranks must be from 1 to {job.MAX_RANKS}, not {size}")
+    return operator.index(size)
+
+
+def check_timeout(timeout: float) -> float:
+    if isinstance(timeout, bool) or not hasattr(timeout, "__float__"):
+        raise TypeError(f"timeout must be a number of seconds, not {timeout!r}")
+    if not timeout > 0:
+        raise ValueError(f"timeout must be more than 0 seconds, not {timeout}")
+    return float(timeout)
 
 
 def check_restarts(count: int) -> int:

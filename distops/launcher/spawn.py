@@ -9,8 +9,10 @@ from typing import Any, TypeVar
 
 from distops.errors import RankError, in_call, name_ranks
 from distops.launcher import channel, output, report, shipping, spawned
+from distops.launcher.events import Exited, Message, Raised
 from distops.launcher.failures import Supervisor
-from distops.launcher.ranks import Exited, Message, Raised, Ranks, check_size, check_timeout
+from distops.launcher.ranks import Ranks
+from distops.launcher.settings import check_size, check_timeout
 
 Result = TypeVar("Result")
 

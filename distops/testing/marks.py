@@ -54,7 +54,7 @@ def _uses_our_comm(item: pytest.Function) -> bool:
 
 def _read(mark: pytest.Mark | None) -> list[Settings]:
     """Return the settings of each run that `mark` asks for."""
-    from distops.launcher.ranks import check_size, check_timeout
+    from distops.launcher.settings import check_size, check_timeout
 
     sizes, options = (mark.args, mark.kwargs) if mark else ((), {})
     for name in options.keys() - _DEFAULT_OPTIONS.keys():

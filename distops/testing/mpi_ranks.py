@@ -15,8 +15,9 @@ from distops import job
 from distops.cores import cpu_quota
 from distops.credentials import is_same_user
 from distops.launcher import channel, mpiexec, placement
+from distops.launcher.events import Event, Exited, Message
 from distops.launcher.output import STDERR, STDOUT, LinePipe, Sink
-from distops.launcher.ranks import GRACE_SECONDS, Event, Exited, Message, Ranks
+from distops.launcher.ranks import GRACE_SECONDS, Ranks
 from distops.testing import warden
 
 _CHECK_SECONDS = 0.05  # between looks at mpiexec and at signals that are due

@@ -12,7 +12,8 @@ from pathlib import Path
 import pytest
 
 from distops.launcher import channel, output
-from distops.launcher.ranks import GRACE_SECONDS, Exited, Message, Ranks
+from distops.launcher.events import Exited, Message
+from distops.launcher.ranks import GRACE_SECONDS, Ranks
 from distops.testing import messages
 from distops.testing.marks import Crew
 from distops.testing.mpi_ranks import MpiRanks

@@ -8,8 +8,8 @@ from typing import Literal, NamedTuple
 import pytest
 
 from distops.errors import name_ranks
+from distops.launcher.events import Exited
 from distops.launcher.output import STDOUT
-from distops.launcher.ranks import Exited
 from distops.testing import messages
 
 When = Literal["setup", "call", "teardown"]
