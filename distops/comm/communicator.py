@@ -359,6 +359,10 @@ class Communicator:
             self._attribute(error, name)
             raise
 
+    def _as_one_call(self, name: str, route: Callable[..., Any], /, *arguments: Any) -> Any:
+        """Run a collective that chooses its own route. A tracer takes this method's place."""
+        return route(*arguments)
+
     def _sums_in_rank_order(self, on_gpu: bool) -> bool:
         """Return whether float sums are sure to be the fold in rank order."""
         return self._gpus.exact_order or (not on_gpu and self._local_size == self._size)

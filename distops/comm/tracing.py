@@ -10,7 +10,7 @@ import os
 import struct
 import threading
 from collections.abc import Callable, Hashable
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from time import monotonic_ns
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -53,6 +53,17 @@ def attach(comm: "Communicator") -> None:
     intercept(comm, tracer.around)
     # A refusal meets a collective of the peers, so it has a place in the order of calls.
     vars(comm)["_refuse"] = Intercepted(comm, tracer.around, "refusal", comm._refuse)
+    general = comm._general
+
+    def as_one_call(name: str, route: Callable[..., Any], /, *arguments: Any) -> Any:
+        return Intercepted(comm, tracer.around, name, route)(*arguments)
+
+    def traced_general(collective: Callable[..., Any], *arguments: Any, name: str = "") -> Any:
+        route = partial(general, collective, name=name)
+        return as_one_call(name or collective.__name__, route, *arguments)
+
+    # The PyTorch backend enters by these. Inside a call that is being recorded, they add nothing.
+    vars(comm).update(_as_one_call=as_one_call, _general=traced_general)
 
 
 class _Writer:
@@ -90,6 +101,7 @@ class _Tracer:
 
     def around(self, name: str, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         # The communicator turns away a forked child and a second thread, unseen by the peers.
+        # A call inside another is part of it.
         if os.getpid() != self._writer.pid or not self._inside.acquire(blocking=False):
             return method(*args, **kwargs)
         try:

@@ -28,10 +28,13 @@ def barrier(comm: Communicator, opts: Any) -> list[Tensor]:
 
 
 def broadcast(comm: Communicator, tensors: list[Tensor], opts: Any) -> list[Tensor]:
-    array, root = view(only(tensors)), opts.rootRank
+    comm._as_one_call("broadcast", _broadcast, view(only(tensors)), comm, opts.rootRank)
+    return tensors
+
+
+def _broadcast(array: Any, comm: Communicator, root: int) -> None:
     if comm._express.broadcast(array, root, array) is NotImplemented:
         comm._general(in_place.broadcast, array, root)
-    return tensors
 
 
 def allgather(
@@ -107,11 +110,18 @@ def all_to_all_single(
     input_splits: list[int],
     opts: Any,
 ) -> list[Tensor]:
-    x, out = view(tensor), view(output)
+    comm._as_one_call(
+        "alltoall", _all_to_all, view(tensor), view(output), comm, input_splits, output_splits
+    )
+    return [output]
+
+
+def _all_to_all(
+    x: Any, out: Any, comm: Communicator, input_splits: list[int], output_splits: list[int]
+) -> None:
     if input_splits or output_splits or comm._express.alltoall(x, None, out) is NotImplemented:
         sent = _cut(comm, x, input_splits, "input")
         _swap(comm, "alltoall", sent, _cut(comm, out, output_splits, "output"))
-    return [output]
 
 
 def fill(output: Tensor, shape: Shape, collective: Callable[..., Any]) -> None:

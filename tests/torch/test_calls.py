@@ -1,6 +1,7 @@
 """Every call of torch.distributed, against results that each rank works out for itself."""
 
 import functools
+import sys
 import tracemalloc
 from datetime import timedelta
 
@@ -8,6 +9,8 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed import ReduceOp
+
+from distops.comm import tracing
 
 pytestmark = [
     pytest.mark.ranks(3),
@@ -304,3 +307,21 @@ def test_lists_and_options_may_be_reused_before_an_async_call_runs(comm, rank, w
 def test_the_communicator_leaves_tensors_resizable_too(comm):
     comm.allreduce(x := torch.ones(3), out=x)
     assert x.resize_(100)[:3].tolist() == [3, 3, 3]
+
+
+def test_each_call_is_traced_once_at_the_programs_line(rank, tmp_path, monkeypatch):
+    monkeypatch.setenv("DISTOPS_TRACE", str(tmp_path))
+    group, x = dist.new_group(), of(rank)
+    first = sys._getframe().f_lineno + 1
+    dist.broadcast(x, 1, group)
+    dist.broadcast(strided(x) if rank else x, 1, group)  # the ranks begin on different routes
+    dist.all_to_all_single(of(9), x, group=group)
+    dist.all_to_all_single(of(9), x, [1, 1, 1], [1, 1, 1], group, async_op=True).wait()
+    dist.all_to_all(list(of(9)), list(x), group)
+    dist.all_reduce(x, group=group)
+
+    (log,) = (log for log in tracing.logs(tmp_path) if log.rank == rank)
+    names = ["broadcast"] * 2 + ["alltoall"] * 3 + ["allreduce"]
+    assert [(entry.name, entry.site) for entry in log.entries()[-6:]] == [
+        (name, f"{__file__}:{line}") for line, name in enumerate(names, first)
+    ]
