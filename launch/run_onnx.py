@@ -10,7 +10,7 @@ import sys
 import zlib
 from pathlib import Path
 from typing import Any
-from zipfile import BadZipFile, is_zipfile
+from zipfile import BadZipFile, ZipFile, is_zipfile
 
 import devices
 import numpy as np
@@ -68,12 +68,13 @@ def restore_bfloat16(arrays: Arrays, engine: Engine) -> None:
 
 
 def write_arrays(path: Path, arrays: Arrays) -> None:
-    # The format has no bfloat16, and float32 holds every such number.
-    storable: dict[str, Any] = {
-        name: x.astype("float32") if x.dtype.name == "bfloat16" else x for name, x in arrays.items()
-    }
-    with path.open("wb") as file:  # given a name, savez would add ".npz" to it
-        np.savez(file, **storable)
+    """Write an .npz file. numpy.savez would take an array named `file` for its own argument."""
+    with ZipFile(path, "w") as archive:
+        for name, x in arrays.items():
+            # The format has no bfloat16, and float32 holds every such number.
+            storable = x.astype("float32") if x.dtype.name == "bfloat16" else x
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
+                np.save(file, storable)
 
 
 def run(comm: distops.Communicator, args: argparse.Namespace) -> None:

@@ -158,6 +158,13 @@ def test_the_job_names_a_damaged_file(tmp_path, save):
         run_onnx.read_arrays(path)
 
 
+def test_the_job_saves_outputs_of_any_name(tmp_path):
+    names = ["file", "allow_pickle", "/head/Add:0"]
+    outputs = {name: np.arange(3.0) + number for number, name in enumerate(names)}
+    run_onnx.write_arrays(tmp_path / "out", outputs)
+    np.testing.assert_equal(run_onnx.read_arrays(tmp_path / "out"), outputs)
+
+
 def test_the_job_takes_bfloat16_as_numpy_can_save_it(tmp_path, monkeypatch):
     model = parse("(bfloat16[2] a, bfloat16[2] b) => (bfloat16[2] y) { y = Sub(a, b) }")
     monkeypatch.chdir(tmp_path)
