@@ -10,6 +10,7 @@ import numpy as np
 import distops
 from benchmarks.contestant import BenchmarkError
 from benchmarks.kernels import print_row
+from benchmarks.shared_gpu import nccl_settings
 from distops import cuda
 from distops.bench import oracle
 from distops.bench.devices import Gpu, describe_gpus
@@ -55,14 +56,8 @@ def _added(seconds: Seconds, moment: str) -> float:
 def _run(
     comm: distops.Communicator, sizes: Sequence[int], batch: int, sharing: bool
 ) -> tuple[str, list[Seconds]]:
-    if sharing:  # NCCL refuses two ranks on a GPU, unless it takes them to be on different hosts
-        os.environ.update(
-            NCCL_MULTI_RANK_GPU_ENABLE="1",
-            NCCL_HOSTID=f"rank{comm.rank}",
-            NCCL_SOCKET_IFNAME="lo",
-            NCCL_NET="Socket",
-            NCCL_IB_DISABLE="1",
-        )
+    if sharing:
+        os.environ.update(nccl_settings(comm.rank))
     warnings.filterwarnings("error", "distops: ")  # a staged call is not what is to be compared
     gpu, nccl = Gpu.of_rank(comm), cuda.load_nccl()
     unique_id = comm.broadcast_object(nccl.get_unique_id() if comm.rank == 0 else None)

@@ -15,6 +15,7 @@ from support import gpu
 from support.on_gpu import OnGpu
 
 import distops
+from benchmarks.shared_gpu import nccl_settings
 
 MARKS = (
     "any_order: the test holds without exact_order, so on hosts it runs as jobs usually do",
@@ -138,6 +139,6 @@ def comm(comm, site, request, monkeypatch):
     cupy = request.getfixturevalue("cupy")
     devices = cupy.cuda.runtime.getDeviceCount() if site.kind == "nccl" else 1
     if site.kind == "nccl" and devices < comm.size:
-        for name, value in gpu.nccl_settings(comm.rank).items():
+        for name, value in nccl_settings(comm.rank).items():
             monkeypatch.setenv(name, value)
     return OnGpu(comm, cupy, comm.rank % devices)

@@ -3,7 +3,8 @@
 import importlib
 
 import pytest
-from support.gpu import nccl_settings
+
+from benchmarks.shared_gpu import nccl_settings
 
 
 @pytest.fixture

@@ -4,9 +4,9 @@ import warnings
 
 import numpy as np
 import pytest
-from support.gpu import nccl_settings
 from support.rank_values import values
 
+from benchmarks.shared_gpu import nccl_settings
 from distops import cuda
 
 pytestmark = pytest.mark.ranks(2)

@@ -15,14 +15,3 @@ def environment():
         return {}
     paths = [str(DOUBLES), *filter(None, [os.environ.get("PYTHONPATH")])]
     return {"PYTHONPATH": os.pathsep.join(paths)}
-
-
-def nccl_settings(rank):
-    """The variables that let NCCL serve ranks that share a GPU, by making each seem a host."""
-    return {
-        "NCCL_MULTI_RANK_GPU_ENABLE": "1",
-        "NCCL_HOSTID": f"rank-{rank}",
-        "NCCL_SOCKET_IFNAME": "lo",
-        "NCCL_NET": "Socket",
-        "NCCL_IB_DISABLE": "1",
-    }
