@@ -19,8 +19,9 @@ struct Loops {
   Fold (*find_fold)(DType, ReduceOp);  // null where the operation is not defined on the dtype
   Copy copy;
   Copy stream;  // writes past the caches, without first reading the lines that it replaces
-  // In one pass, copies `staged` to `dst` and refills it from `src`.
-  void (*relay)(char* dst, char* staged, const char* src, size_t bytes);
+  // Calls a fold so that `copy` is written past the caches. It uses up `sources`.
+  void (*fold_and_stream)(Fold, const char** sources, int count, char* dst, char* copy,
+                          size_t bytes);
 };
 
 // The position of the chosen set among baseline, avx2 and avx512.

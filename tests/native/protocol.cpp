@@ -197,7 +197,8 @@ void on_ranks(int size, bool crowded, Work work) {
   std::vector<std::thread> threads;
   for (int rank = 0; rank < size; ++rank) {
     threads.emplace_back([=] {
-      Channel channel(-1, rank, size);
+      // As if the ranks' caches differed.
+      Channel channel(-1, rank, size, best_chunk_bytes() >> rank % 2);
       channel.crowded = crowded;
       channel.timeout = 60;
       work(channel);

@@ -35,15 +35,4 @@ void stream(char* dst, const char* src, size_t bytes) {
   finish_streaming();
 }
 
-void relay(char* dst, char* staged, const char* src, size_t bytes) {
-  size_t at = 0;
-  for (; at + kLine <= bytes; at += kLine) {
-    claim_ahead(staged, at, bytes);
-    std::memcpy(dst + at, staged + at, kLine);
-    std::memcpy(staged + at, src + at, kLine);
-  }
-  std::memcpy(dst + at, staged + at, bytes - at);
-  std::memcpy(staged + at, src + at, bytes - at);
-}
-
 }  // namespace distops::DISTOPS_ISA

@@ -2,6 +2,7 @@
 
 namespace distops::DISTOPS_ISA {
 
-extern const Loops kLoops{.find_fold = find_fold, .copy = copy, .stream = stream, .relay = relay};
+extern const Loops kLoops{
+    .find_fold = find_fold, .copy = copy, .stream = stream, .fold_and_stream = fold_and_stream};
 
 }  // namespace distops::DISTOPS_ISA

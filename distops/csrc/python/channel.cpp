@@ -114,7 +114,7 @@ void fold(const std::vector<nb::handle>& arrays, nb::handle dst, int dtype, int 
 void bind_channel(nb::module_& module) {
   const auto optional = nb::arg().none();
   module.def("thresholds", thresholds);
-  module.attr("STREAM_BYTES") = kStreamBytes;
+  module.attr("STREAM_BYTES") = stream_bytes();
   module.def("fold", fold);
   module.def("digest", hashed);
   module.def("segment_bytes", Segment::bytes);

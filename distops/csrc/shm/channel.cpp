@@ -25,10 +25,19 @@ double coarse_seconds() {
   return static_cast<double>(now.tv_sec) + static_cast<double>(now.tv_nsec) * 1e-9;
 }
 
+size_t first_proposal(std::atomic<size_t>& shared, size_t own) {
+  size_t earlier = 0;
+  return shared.compare_exchange_strong(earlier, own) ? own : earlier;
+}
+
 }  // namespace
 
-Channel::Channel(int fd, int rank, int size)
-    : rank_(rank), size_(size), segment_(fd, size), lifeline_(segment_.seat(rank)) {}
+Channel::Channel(int fd, int rank, int size, size_t chunk_bytes)
+    : rank_(rank),
+      size_(size),
+      segment_(fd, size),
+      chunk_bytes_(first_proposal(segment_.header().chunk_bytes, chunk_bytes)),
+      lifeline_(segment_.seat(rank)) {}
 
 using CallWords = std::array<uint64_t, sizeof(CallName) / 8>;
 

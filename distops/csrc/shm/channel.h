@@ -9,6 +9,7 @@
 
 #include "shm/lifeline.h"
 #include "shm/segment.h"
+#include "shm/tuning.h"
 
 namespace distops::shm {
 
@@ -68,10 +69,11 @@ struct Activity {
 
 class Channel {
  public:
-  Channel(int fd, int rank, int size);
+  Channel(int fd, int rank, int size, size_t chunk_bytes = best_chunk_bytes());
 
   int rank() const { return rank_; }
   int size() const { return size_; }
+  size_t chunk_bytes() const { return chunk_bytes_; }
   const Segment& segment() const { return segment_; }
   Slot& next() const { return segment_.slot(rank_, step_ + 1); }
   Slot& posted(int rank) const { return segment_.slot(rank, step_); }
@@ -125,6 +127,7 @@ class Channel {
 
   const int rank_, size_;
   Segment segment_;
+  const size_t chunk_bytes_;
   Lifeline lifeline_;
   std::mutex failing_;  // a collective and a transfer may fail at once
   uint64_t step_ = 0;

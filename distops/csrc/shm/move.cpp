@@ -11,7 +11,7 @@ Move::Move(Channel& channel, Caller& caller, std::span<const Piece> outgoing)
       caller_(caller),
       outgoing_(outgoing),
       lanes_(outgoing.size()),
-      lane_bytes_(lane_bytes(static_cast<int>(lanes_))) {
+      lane_bytes_(lane_bytes(channel.chunk_bytes(), static_cast<int>(lanes_))) {
   for (const Piece& piece : outgoing) extent_ = std::max(extent_, piece.bytes);
 }
 

@@ -29,7 +29,7 @@ struct Barter {
 template <class Deliver>
 Status trade_chunks(Channel& channel, Caller& caller, const Barter& barter, Deliver deliver) {
   const size_t longest = std::max(barter.extent, barter.peer_extent);
-  const size_t width = trade_bytes(longest);
+  const size_t width = trade_bytes(channel.chunk_bytes(), longest);
   char tiny[sizeof(Slot::tiny)];
   for (Range now{0, kFirstTradeBytes};;) {
     const Range next{now.at + now.bytes, width};

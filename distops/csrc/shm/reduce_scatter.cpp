@@ -5,15 +5,10 @@
 #include "shm/tuning.h"
 
 namespace distops::shm {
-namespace {
 
-Status reduce_scatter_pair(Channel& channel, Caller& caller, const Folding& call,
-                           std::span<const size_t> bounds) {
+Status fold_with_peer(Channel& channel, Caller& caller, const Folding& call, Piece own,
+                      Piece sent) {
   const int me = channel.rank();
-  const auto share = [&](int rank) {
-    return Piece{const_cast<char*>(call.src) + bounds[rank], bounds[rank + 1] - bounds[rank]};
-  };
-  const Piece own = share(me), sent = share(1 - me);
   load_tray(channel, sent, sent.bytes);
   if (Status status = channel.agree({call.signature, 0, 0}, caller); status != Status::Ok) {
     return status;
@@ -30,22 +25,25 @@ Status reduce_scatter_pair(Channel& channel, Caller& caller, const Folding& call
   });
 }
 
-}  // namespace
-
 Status reduce_scatter(Channel& channel, Caller& caller, const Folding& call,
                       std::span<const size_t> bounds) {
   if (const auto outcome = direct::reduce_scatter(channel, caller, call, bounds)) return *outcome;
   if (call.bytes > kLongWorkBytes) caller.before_long_work();
   const int me = channel.rank(), size = channel.size();
-  if (size == 2) return reduce_scatter_pair(channel, caller, call, bounds);
   const auto length = [&](int rank) { return bounds[rank + 1] - bounds[rank]; };
+  if (size == 2) {
+    const auto share = [&](int rank) {
+      return Piece{const_cast<char*>(call.src) + bounds[rank], length(rank)};
+    };
+    return fold_with_peer(channel, caller, call, share(me), share(1 - me));
+  }
   size_t longest = 0;
   int receivers = 0;  // only they get a lane, so a reduce to one root fills the whole chunk
   for (int rank = 0; rank < size; ++rank) {
     longest = std::max(longest, length(rank));
     receivers += length(rank) > 0;
   }
-  const size_t lane = std::min(longest, lane_bytes(std::max(receivers, 1)));
+  const size_t lane = std::min(longest, lane_bytes(channel.chunk_bytes(), std::max(receivers, 1)));
   const size_t staged_bytes = lane * receivers;
 
   for (size_t turn = 0; turn == 0 || turn * lane < longest; ++turn) {

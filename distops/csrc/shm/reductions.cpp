@@ -1,6 +1,7 @@
 #include "shm/reductions.h"
 
 #include "float_mode.h"
+#include "loops/trade.h"
 #include "shm/direct.h"
 #include "shm/pieces.h"
 #include "shm/tuning.h"
@@ -12,25 +13,24 @@ Status advance(Channel& channel, Caller& caller, const Folding& call, bool first
   return first ? channel.agree({call.signature, 0, 0}, caller) : channel.step(caller);
 }
 
-// Folds what the first `ranks` ranks have staged at `offset`. This rank's own part is never read
-// back from staging.
-void fold_posted(Channel& channel, Fold fold, int ranks, size_t staged_bytes, size_t offset,
-                 const char* own, char* dst, char* copy, size_t bytes) {
-  const char* sources[kMaxRanks];
-  for (int rank = 0; rank < ranks; ++rank) {
-    sources[rank] =
-        rank == channel.rank() ? own : channel.posted(rank).room_for(staged_bytes) + offset;
+// What the first `ranks` ranks have staged at `offset`. This rank's own part is never read back
+// from staging.
+struct Operands {
+  Operands(Channel& channel, int ranks, size_t staged_bytes, size_t offset, const char* own) {
+    for (int rank = 0; rank < ranks; ++rank) {
+      of[rank] =
+          rank == channel.rank() ? own : channel.posted(rank).room_for(staged_bytes) + offset;
+    }
   }
-  StandardFloatMode mode;
-  fold(sources, ranks, dst, copy, bytes);
-}
+  const char* of[kMaxRanks];
+};
 
 // Each rank folds one share of every chunk, so each element is folded once. Three chunks are in
 // flight: in one step a rank collects the results of the oldest, folds the next and stages the
 // newest. For n bytes it stages n, and reads 2n(size - 1)/size from its peers.
 Status allreduce_by_shares(Channel& channel, Caller& caller, const Folding& call) {
   const int me = channel.rank(), size = channel.size();
-  const size_t lane = lane_bytes(size), chunk_bytes = lane * size;
+  const size_t lane = lane_bytes(channel.chunk_bytes(), size), chunk_bytes = lane * size;
   const size_t chunks = (call.bytes + chunk_bytes - 1) / chunk_bytes;
   const auto share = [&](size_t chunk, int rank) {
     const Range whole = nth_range(call.bytes, chunk_bytes, chunk);
@@ -42,29 +42,33 @@ Status allreduce_by_shares(Channel& channel, Caller& caller, const Folding& call
   // carry data both ways, which halves the traffic between the cores.
   const bool pair = size == 2;
   // In place, the lines of the result are in the cache already.
-  const bool streams = call.bytes >= kStreamBytes && call.dst != call.src;
+  const bool streams = streams_result(call.bytes) && call.dst != call.src;
   const Copy copy = loops().copy, deliver = streams ? loops().stream : copy;
 
   for (size_t turn = 0;; ++turn) {
     for (int peer = 0; peer < size; ++peer) {
       if (peer == me) continue;
       char* const outgoing = channel.next().data + peer * lane;
-      const char* const result = pair ? outgoing : channel.posted(peer).data + peer * lane;
       const Range done = turn >= 2 ? share(turn - 2, peer) : Range{}, fresh = share(turn, peer);
-      if (pair && !streams && done.bytes == fresh.bytes) {
-        loops().relay(call.dst + done.at, outgoing, call.src + fresh.at, fresh.bytes);
+      if (pair) {
+        trade_loops().move(
+            {outgoing, call.dst + done.at, done.bytes, call.src + fresh.at, fresh.bytes, streams});
       } else {
-        deliver(call.dst + done.at, result, done.bytes);
+        deliver(call.dst + done.at, channel.posted(peer).data + peer * lane, done.bytes);
         copy(outgoing, call.src + fresh.at, fresh.bytes);
       }
     }
     if (turn > chunks) return Status::Ok;
     if (turn >= 1) {
-      const Range mine = share(turn - 1, me);
+      const auto [at, bytes] = share(turn - 1, me);
       char* const result = (pair ? channel.posted(1 - me) : channel.next()).data + me * lane;
-      fold_posted(channel, call.fold, size, kSlotBytes, me * lane, call.src + mine.at, result,
-                  streams ? nullptr : call.dst + mine.at, mine.bytes);
-      if (streams) deliver(call.dst + mine.at, result, mine.bytes);
+      Operands operands(channel, size, kSlotBytes, me * lane, call.src + at);
+      StandardFloatMode mode;
+      if (streams) {
+        loops().fold_and_stream(call.fold, operands.of, size, result, call.dst + at, bytes);
+      } else {
+        call.fold(operands.of, size, result, call.dst + at, bytes);
+      }
     }
     if (Status status = advance(channel, caller, call, turn == 0); status != Status::Ok) {
       return status;
@@ -77,16 +81,20 @@ Status allreduce_by_shares(Channel& channel, Caller& caller, const Folding& call
 Status allreduce(Channel& channel, Caller& caller, const Folding& call) {
   if (const auto outcome = direct::allreduce(channel, caller, call)) return *outcome;
   const int size = channel.size();
-  if (size == 1 || call.bytes <= fold_everything_limit(size)) {
-    return scan(channel, caller, call, size);
+  if (call.bytes > kLongWorkBytes) caller.before_long_work();
+  if (size > 1 && call.bytes > fold_everything_limit(size)) {
+    return allreduce_by_shares(channel, caller, call);
   }
-  caller.before_long_work();
-  return allreduce_by_shares(channel, caller, call);
+  if (size == 2 && call.bytes > sizeof(Slot::tiny)) {
+    const Piece all{const_cast<char*>(call.src), call.bytes};
+    return fold_with_peer(channel, caller, call, all, all);
+  }
+  return scan(channel, caller, call, size);
 }
 
 Status scan(Channel& channel, Caller& caller, const Folding& call, int ranks) {
   if (call.bytes > kLongWorkBytes) caller.before_long_work();
-  const size_t lane = lane_bytes(1);
+  const size_t lane = channel.chunk_bytes();
   for (size_t turn = 0; turn == 0 || turn * lane < call.bytes; ++turn) {
     const auto [at, bytes] = nth_range(call.bytes, lane, turn);
     if (channel.size() > 1) loops().copy(channel.next().room_for(bytes), call.src + at, bytes);
@@ -94,8 +102,9 @@ Status scan(Channel& channel, Caller& caller, const Folding& call, int ranks) {
       return status;
     }
     if (ranks > 0) {
-      fold_posted(channel, call.fold, ranks, bytes, 0, call.src + at, call.dst + at, nullptr,
-                  bytes);
+      const Operands operands(channel, ranks, bytes, 0, call.src + at);
+      StandardFloatMode mode;
+      call.fold(operands.of, ranks, call.dst + at, nullptr, bytes);
     }
   }
   return Status::Ok;

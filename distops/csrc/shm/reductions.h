@@ -6,6 +6,7 @@
 
 #include "isa.h"
 #include "shm/channel.h"
+#include "shm/pieces.h"
 
 namespace distops::shm {
 
@@ -21,6 +22,9 @@ Status allreduce(Channel& channel, Caller& caller, const Folding& call);
 
 // Folds the first `ranks` ranks, which may be none.
 Status scan(Channel& channel, Caller& caller, const Folding& call, int ranks);
+
+// For two ranks: each sends a piece of `src`, and folds what it gets with its `own` piece.
+Status fold_with_peer(Channel& channel, Caller& caller, const Folding& call, Piece own, Piece sent);
 
 // Rank r gets the bytes from bounds[r] to bounds[r + 1].
 Status reduce_scatter(Channel& channel, Caller& caller, const Folding& call,

@@ -30,6 +30,7 @@ using CallName = std::array<char, 24>;
 struct alignas(kPage) Header {
   // The rank whose seat describes the first failure, plus one. It is never cleared.
   alignas(kLinePair) std::atomic<uint32_t> witness;
+  std::atomic<size_t> chunk_bytes;  // set by the first rank to join
   // Futexes, one for each parity of step: 1 while a rank may be asleep on that step.
   alignas(kLinePair) std::atomic<uint32_t> sleeping[2];
   // Used only by a communicator of two: see pair.h.
