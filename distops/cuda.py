@@ -10,7 +10,7 @@ from typing import Any
 
 from distops.errors import BackendUnavailable
 
-INSTALL = "In distops' folder, run pip install '.[cuda12]', or '.[cuda13]' for CUDA 13."
+INSTALL = "Run pip install 'distops[cuda12]', or 'distops[cuda13]' for CUDA 13."
 
 
 def load(what: str = "a GPU array") -> Any:

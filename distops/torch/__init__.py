@@ -8,8 +8,7 @@ try:
     import torch.distributed as dist
 except ModuleNotFoundError as error:
     raise BackendUnavailable(
-        "distops.torch needs PyTorch. Install distops with the extra `torch`: "
-        "pip install '.[torch]'."
+        "distops.torch needs PyTorch. Run: pip install 'distops[torch]'"
     ) from error
 
 from distops.torch import group, launchers
