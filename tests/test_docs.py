@@ -1,5 +1,6 @@
 """Every Python example in the README and the docs runs, on two ranks that have GPUs."""
 
+import importlib
 import os
 import re
 import subprocess
@@ -33,7 +34,34 @@ def test_example_runs(code, tmp_path):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
+def test_the_quick_starts_test_passes(tmp_path):
+    """Its block is marked `py`, because it cannot run without the other."""
+    blocks = re.findall(r"^```py\w*\n(.*?)^```", read("quickstart.md"), re.M | re.S)
+    for name, code in zip(["fit.py", "test_fit.py"], blocks, strict=True):
+        (tmp_path / name).write_text(code)
+    subprocess.run([sys.executable, "-m", "pytest", "-q"], cwd=tmp_path, check=True, timeout=120)
+
+
+@pytest.mark.parametrize("module", ["distops", "distops.network", "distops.testing"])
+def test_the_reference_lists_exactly_the_public_names(module):
+    section = read("reference.md").split(f"\n## `{module}`\n")[1].split("\n## ")[0]
+    first_cells = " ".join(re.findall(r"^\| (.*?) \|", section, re.M))
+    listed = re.findall(r"`(\w+)", first_cells)
+    assert sorted(listed) == sorted(importlib.import_module(module).__all__)
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists()
+        assert not anchor or anchor in anchors(target)
+
+
+def read(name):
+    return (ROOT / "docs" / name).read_text()
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
+    return [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
