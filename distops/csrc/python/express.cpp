@@ -23,21 +23,19 @@ struct Express : express::Reductions, express::Moves {
 
 std::map<std::string_view, Shortcut> shortcuts;
 
-template <class Part, class... Arguments>
-constexpr auto places_of(nb::object (Part::*)(Arguments...)) {
-  return std::index_sequence_for<Arguments...>();
-}
-
 // Any argument may be None.
 template <auto method>
 void bind(nb::class_<Express>& type, const char* name) {
-  [&]<size_t... place>(std::index_sequence<place...>) {
-    type.def(name, method, (static_cast<void>(place), nb::arg().none())...);
-    shortcuts[name] = {reinterpret_cast<PyTypeObject*>(type.ptr()), sizeof...(place),
-                       [](PyObject* self, [[maybe_unused]] PyObject* const* arguments) {
-                         return (nb::inst_ptr<Express>(self)->*method)(arguments[place]...);
-                       }};
-  }(places_of(method));
+  [&]<class Part, class... Arguments>(nb::object (Part::*)(Arguments...)) {
+    [&]<size_t... place>(std::index_sequence<place...>) {
+      type.def(name, method, (static_cast<void>(place), nb::arg().none())...);
+      shortcuts[name] = {reinterpret_cast<PyTypeObject*>(type.ptr()), sizeof...(place),
+                         [](PyObject* self, [[maybe_unused]] PyObject* const* arguments) {
+                           Part& part = *nb::inst_ptr<Express>(self);
+                           return (part.*method)(arguments[place]...);
+                         }};
+    }(std::index_sequence_for<Arguments...>());
+  }(method);
 }
 
 }  // namespace
