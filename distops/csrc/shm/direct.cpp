@@ -5,6 +5,7 @@
 #include "float_mode.h"
 #include "shm/pieces.h"
 #include "shm/region.h"
+#include "shm/tuning.h"
 
 namespace distops::shm::direct {
 namespace {
@@ -169,6 +170,8 @@ Outcome try_allreduce(Channel& channel, Caller& caller, const Folding& call) {
   const Place src = place_of(channel, call.src, call.bytes);
   if (!src.region) return std::nullopt;
   const Place dst = place_of(channel, call.dst, call.bytes);
+  // Staging streams a large private result past the caches, which saves more than the copy costs.
+  if (!dst.region && streams_result(call.bytes)) return std::nullopt;
   Offers offers(channel, caller);
   if (!offers.match(call.signature, {src, dst}, call.bytes)) return offers.withdraw();
 
@@ -204,13 +207,16 @@ Outcome try_pull(Channel& channel, Caller& caller, const Pull& call,
   const int me = channel.rank(), size = channel.size();
   Offers offers(channel, caller);
   if (!offers.match(call.signature, {src, {}}, longest.bytes)) return offers.withdraw();
+  size_t total = 0;
+  for (const Piece& piece : incoming) total += piece.bytes;
+  const Copy deliver = streams_result(total) ? loops().stream : loops().copy;
   return offers.in_turns(offers.longest(), kStretchBytes, [&](size_t turn) {
     for (int hop = 0; hop < size; ++hop) {
       const int rank = (me + hop) % size;
       const auto [at, bytes] = nth_range(incoming[rank].bytes, kStretchBytes, turn);
       if (bytes == 0) continue;
       const char* const from = offers.theirs(rank, &Offer::src, anchor.data) + call.skip + at;
-      if (from != incoming[rank].data + at) loops().copy(incoming[rank].data + at, from, bytes);
+      if (from != incoming[rank].data + at) deliver(incoming[rank].data + at, from, bytes);
     }
   });
 }
