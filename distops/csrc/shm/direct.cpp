@@ -144,18 +144,6 @@ Status relay_shares(Channel& channel, Offers& offers, const Folding& call) {
   return status;
 }
 
-// Both ranks of a pair fold everything. While the inputs are still in their writers' caches, each
-// starts in a different half, so that they do not contend for the same lines.
-Status fold_halves(Channel& channel, Offers& offers, const Folding& call) {
-  const size_t width = round_up((call.bytes + 1) / 2, kPage);
-  return offers.in_turns(call.bytes, call.bytes, [&](size_t) {
-    for (int half : {channel.rank(), 1 - channel.rank()}) {
-      const Range range = nth_range(call.bytes, width, half);
-      offers.fold(call, range, call.dst + range.at, nullptr);
-    }
-  });
-}
-
 // This rank folds `own` by itself. No rank's range is longer than `longest`.
 Status fold_alone(Offers& offers, const Folding& call, Range own, size_t longest) {
   return offers.in_turns(longest, kStretchBytes, [&](size_t turn) {
@@ -170,19 +158,14 @@ Outcome try_allreduce(Channel& channel, Caller& caller, const Folding& call) {
   const Place src = place_of(channel, call.src, call.bytes);
   if (!src.region) return std::nullopt;
   const Place dst = place_of(channel, call.dst, call.bytes);
-  // Staging streams a large private result past the caches, which saves more than the copy costs.
-  if (!dst.region && streams_result(call.bytes)) return std::nullopt;
+  // A private result is better staged by a pair, whose lines then carry data both ways, and when it
+  // is large enough to be streamed.
+  if (!dst.region && (channel.size() == 2 || streams_result(call.bytes))) return std::nullopt;
   Offers offers(channel, caller);
   if (!offers.match(call.signature, {src, dst}, call.bytes)) return offers.withdraw();
 
   if (dst.region && offers.all([&](const Offer& each) { return each.dst.region == dst.region; })) {
     return push_shares(channel, offers, call);
-  }
-  // A pair reads no more of each other by folding everything, unless one overwrites its input.
-  const auto apart = [](const Offer& each) { return each.dst.region != each.src.region; };
-  if (channel.size() == 2 && offers.all(apart)) {
-    return call.bytes <= 2 * kStretchBytes ? fold_halves(channel, offers, call)
-                                           : fold_alone(offers, call, {0, call.bytes}, call.bytes);
   }
   return relay_shares(channel, offers, call);
 }
