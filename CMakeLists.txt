@@ -1,5 +1,7 @@
 cmake_minimum_required(VERSION 3.18...4.1)
-project(distops LANGUAGES CXX)
+project(distops LANGUAGES NONE)
+
+include(distops/csrc/compiler.cmake)
 
 if(CMAKE_BUILD_TYPE STREQUAL "Sanitize")  # for `make sanitize`
   set(sanitizers -fsanitize=address,undefined,float-cast-overflow)
@@ -9,7 +11,14 @@ endif()
 
 include(distops/csrc/core.cmake)
 
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module NumPy)
+find_package(Python 3.11 COMPONENTS Interpreter Development.Module NumPy)
+if(NOT Python_Development.Module_FOUND)
+  set(python python${Python_VERSION_MAJOR}.${Python_VERSION_MINOR})
+  message(FATAL_ERROR
+    " distops needs the C headers of ${python}, but Python.h was not found.\n"
+    "   Debian, Ubuntu:  apt install ${python}-dev\n"
+    "   Fedora, RHEL:    dnf install ${python}-devel")
+endif()
 find_package(nanobind CONFIG REQUIRED)
 
 file(GLOB binding_sources CONFIGURE_DEPENDS distops/csrc/python/*.cpp)

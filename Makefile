@@ -21,6 +21,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .venv/.examples .venv/.test .venv/.lint: private PIP += --no-compile
 
 .PHONY: run test test-gpu test-openmpi sanitize lint lint-docker format build clean
+.PHONY: test-install test-cpus
 .PHONY: bench bench-gpu faults gpt2 test-gpt2 bench-gpt2 test-torch bench-torch
 
 run: build .venv/.examples
@@ -36,6 +37,16 @@ test-gpu: $(GPU_SETUP)
 
 test-torch: build .venv/.test
 	$(BIN)/python tests/torch/pytorch_suite.py
+
+test-install: build .venv/.install
+	$(BIN)/pytest tests/install/packages.py tests/install/prerequisites.py
+
+test-cpus: build .venv/.install build/aarch64
+	$(BIN)/pytest tests/install/processors.py
+
+build/aarch64:
+	micromamba create --yes --quiet --platform linux-aarch64 --prefix $(abspath $@) \
+	  --override-channels --channel conda-forge python=3.11
 
 test-openmpi: build $(OPENMPI)/.ready
 	$(OPENMPI)/bin/python -m pytest -m mpi tests/conformance tests/harness
@@ -107,12 +118,15 @@ clean:
 	rm -rf .venv build
 
 .venv/.pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || { \
+	  echo "distops needs Python 3.11 or later, which $(PYTHON) is not. Install one, and name it:"; \
+	  echo "  make $(MAKECMDGOALS) PYTHON=python3.12"; exit 1; } >&2
 	$(PYTHON) -m venv .venv
 	$(PIP) 'pip>=25.1'
 	@touch $@
 
-.venv/.build .venv/.examples .venv/.test .venv/.lint .venv/.gpt2 .venv/.gpt2-rival: \
-  .venv/.%: pyproject.toml .venv/.pip
+.venv/.build .venv/.examples .venv/.test .venv/.lint .venv/.gpt2 .venv/.gpt2-rival \
+  .venv/.install: .venv/.%: pyproject.toml .venv/.pip
 	$(PIP) --group $*
 	@touch $@
 

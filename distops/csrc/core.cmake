@@ -32,7 +32,9 @@ function(add_instruction_set name)
 endfunction()
 
 add_instruction_set(baseline)  # SSE2 or NEON
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+include(CheckCXXSymbolExists)
+check_cxx_symbol_exists(__x86_64__ "" TARGETS_X86_64)  # as isa.h asks it, also of a cross-compiler
+if(TARGETS_X86_64)
   add_instruction_set(avx2 -mavx2 -mf16c -mprfchw)
   add_instruction_set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mf16c -mprfchw
     -mprefer-vector-width=512)
