@@ -9,7 +9,7 @@ import socket
 from collections.abc import Sequence
 from contextlib import ExitStack
 
-from distops._core import map_region
+from distops._core import map_region, new_memfd
 from distops.arrays import Array
 from distops.credentials import is_same_user
 
@@ -24,7 +24,7 @@ class RegionSetup(ExitStack):
     def prepare(self) -> bytes:
         """Return this rank's note: the region's id from the first, and an address from the rest."""
         if self._part == 0:
-            self._fd = self._own(os.memfd_create("distops-array"))
+            self._fd = self._own(new_memfd("distops-array"))
             return os.urandom(8)
         self._listener = self.enter_context(_socket())
         self._listener.bind("")  # the kernel picks a free abstract name

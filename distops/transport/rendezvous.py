@@ -12,7 +12,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import NamedTuple
 
-from distops._core import Channel, Fault, Presence, digest, segment_bytes
+from distops._core import Channel, Fault, Presence, digest, new_memfd, segment_bytes
 from distops.credentials import is_same_user
 from distops.transport import failures
 
@@ -45,7 +45,7 @@ class Meeting(NamedTuple):
 
     def _host(self, deadline: float) -> Channel:
         with ExitStack() as stack:
-            fd = os.memfd_create("distops")
+            fd = new_memfd("distops")
             stack.callback(os.close, fd)
             os.ftruncate(fd, segment_bytes(self.size))
             channel = self._attach(fd)

@@ -24,5 +24,10 @@ for dtype in (np.int8, np.int64, np.float16, ml_dtypes.bfloat16, np.float32, np.
         assert_array_equal(distops.reduce(inputs, "sum", axis=0), total, strict=True)
         squares = (whole * whole).astype(dtype)
         assert_array_equal(distops.elementwise(inputs, inputs, "prod"), squares, strict=True)
+        product = (whole[:, :3].T @ whole[:, :3]).astype(dtype)
+        assert_array_equal(distops.matrix_multiply(inputs[:, :3].T, inputs[:, :3]), product)
+        shared = comm.empty(length, dtype)
+        shared[:] = mine
+        assert_array_equal(comm.allreduce(shared, out=shared), total, strict=True)
 
 print(platform.machine(), _core.instruction_set(), distops.__file__)

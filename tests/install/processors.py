@@ -14,11 +14,10 @@ CROSS_TOOLS = {
     "CXX": "aarch64-linux-gnu-g++",
     "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
 }
-# The tests of the vector loops' results, less those that need PyTorch or gigabytes.
+# Tests of the vector loops' results that need neither PyTorch nor gigabytes.
 KERNEL_TESTS = [
-    *(f"tests/kernels/test_{name}.py" for name in ("elementwise_values", "extreme", "matmul")),
-    *(f"tests/kernels/test_{name}.py" for name in ("reduce", "reduce_properties")),
-    *("-k", "not two_to_the_31 and not beyond_32_bits and not tensors and not containers"),
+    *(f"tests/kernels/test_{name}.py" for name in ("elementwise_values", "extreme", "reduce")),
+    *("-k", "not two_to_the_31 and not beyond_32_bits and not containers"),
 ]
 
 

@@ -1,5 +1,9 @@
 #include "shm/region.h"
 
+#include <linux/memfd.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
 #include <memory>
 #include <system_error>
 
@@ -32,9 +36,18 @@ nb::object map_region(int fd, uint64_t id, int part, int parts, size_t bytes) {
   return array;
 }
 
+// Pythons that were built for an old glibc, as conda's are, have no os.memfd_create.
+long new_memfd(const char* name) {
+  const long fd = syscall(SYS_memfd_create, name, MFD_CLOEXEC);
+  if (fd >= 0) return fd;
+  PyErr_SetFromErrno(PyExc_OSError);
+  throw nb::python_error();
+}
+
 }  // namespace
 
 void bind_region(nb::module_& module) {
+  module.def("new_memfd", new_memfd);
   module.def("map_region", map_region);
   module.attr("DIRECT_LEAST_BYTES") = shm::direct::kLeastBytes;
   module.attr("DIRECT_STRETCH_BYTES") = shm::direct::kStretchBytes;
