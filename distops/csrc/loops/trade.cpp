@@ -13,8 +13,20 @@ namespace {
 // slower to write again than one that has changed hands.
 inline void take_over(char* line) { *line = 0; }
 
+void take_over_all(char* staged, size_t bytes) {
+  for (size_t at = 0; at + kLine <= bytes; at += kLine) take_over(staged + at);
+}
+
 void refill_from(const Trade& trade, size_t at) {
   if (at < trade.outgoing) copy(trade.tray + at, trade.refill + at, trade.outgoing - at);
+}
+
+// Trades the bytes before the first whole line of `dst`, and returns how many those were.
+size_t align(const Trade& trade) {
+  const size_t bytes = std::min(-reinterpret_cast<uintptr_t>(trade.dst) % kLine, trade.incoming);
+  if (bytes) std::memcpy(trade.dst, trade.tray, bytes);
+  if (trade.outgoing) std::memcpy(trade.tray, trade.refill, std::min(bytes, trade.outgoing));
+  return bytes;
 }
 
 void move_from(const Trade& trade, size_t at) {
@@ -38,16 +50,12 @@ template <class Prepare>
 void stream_blocks(const Trade& trade, Prepare prepare) {
   constexpr size_t kBlock = 512;
   const auto [tray, dst, incoming, refill, outgoing, streams] = trade;
-  const size_t ragged = -reinterpret_cast<uintptr_t>(dst) % kLine;
   size_t done = 0;
   for (size_t at = 0; at < incoming; at += kBlock) {
-    const size_t bytes = std::min(kBlock, incoming - at), end = std::min(at + bytes, outgoing);
+    const size_t bytes = std::min(kBlock, incoming - at);
     prepare(at, bytes);
-    if (at == 0 && ragged <= end) {
-      move_from({tray, dst, ragged, refill, ragged, false}, 0);
-      done = ragged;
-    }
-    for (; done + kLine <= end; done += kLine) {
+    if (at == 0) done = align(trade);
+    for (; done + kLine <= std::min(at + bytes, outgoing); done += kLine) {
       stream_line(dst + done, tray + done);
       std::memcpy(tray + done, refill + done, kLine);
     }
@@ -58,7 +66,7 @@ void stream_blocks(const Trade& trade, Prepare prepare) {
 
 void move(const Trade& trade) {
   if (trade.streams) return stream_blocks(trade, [](size_t, size_t) {});
-  move_from(trade, 0);
+  move_from(trade, trade.incoming >= 4 * kLine ? align(trade) : 0);
 }
 
 void fold(const Trade& trade, Fold fold, const char* first, const char* second) {
@@ -70,12 +78,14 @@ void fold(const Trade& trade, Fold fold, const char* first, const char* second) 
     return stream_blocks(trade, [&](size_t at, size_t bytes) { fold_into(trade.tray, at, bytes); });
   }
   fold_into(trade.dst, 0, trade.incoming);
-  for (size_t at = trade.outgoing; at < trade.incoming; at += kLine) take_over(trade.tray + at);
+  if (trade.outgoing < trade.incoming) {
+    take_over_all(trade.tray + trade.outgoing, trade.incoming - trade.outgoing);
+  }
   refill_from(trade, 0);
 }
 
 }  // namespace
 
-extern const TradeLoops kTradeLoops{.move = move, .fold = fold};
+extern const TradeLoops kTradeLoops{.move = move, .fold = fold, .take_over = take_over_all};
 
 }  // namespace distops::DISTOPS_ISA

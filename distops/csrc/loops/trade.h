@@ -1,4 +1,4 @@
-// The loops that empty a tray of what the peer sent, and refill it with what goes back.
+// The loops that empty staging of which this rank is the only reader, and refill it for the reply.
 #pragma once
 
 #include "isa.h"
@@ -18,6 +18,8 @@ struct TradeLoops {
   void (*move)(const Trade&);
   // Delivers the fold of `first` and `second`, one of which is the tray.
   void (*fold)(const Trade&, Fold, const char* first, const char* second);
+  // Spoils staged bytes that this rank alone has read, to make their next writing faster.
+  void (*take_over)(char* staged, size_t bytes);
 };
 
 DISTOPS_DECLARE_LOOPS(TradeLoops, kTradeLoops, trade_loops)

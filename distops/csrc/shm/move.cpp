@@ -72,11 +72,16 @@ Status Move::finish(std::span<const Piece> incoming) {
     for (int hop = 0, rank = me; hop < size; ++hop, rank = rank + 1 < size ? rank + 1 : 0) {
       const auto [at, bytes] = nth_range(incoming[rank].bytes, lane_bytes_, turn);
       if (bytes == 0) continue;
-      const char* const from = rank == me ? outgoing_[my_lane].data + at
+      char* const from = rank == me ? outgoing_[my_lane].data + at
                                           : channel_.posted(rank).room_for(strides[rank] * lanes_) +
                                                 my_lane * strides[rank];
       char* const to = incoming[rank].data + at;
-      if (to != from) loops().copy(to, from, bytes);
+      if (lanes_ > 1 && rank != me) {
+        // Nobody else reads this lane.
+        trade_loops().move({from, to, bytes, nullptr, 0, false});
+      } else if (to != from) {
+        loops().copy(to, from, bytes);
+      }
     }
     if (++turn * lane_bytes_ >= longest) return Status::Ok;
     stage(turn);

@@ -63,13 +63,17 @@ Status reduce_scatter(Channel& channel, Caller& caller, const Folding& call,
         turn == 0 ? channel.agree({call.signature, 0, 0}, caller) : channel.step(caller);
     if (status != Status::Ok) return status;
     const auto [at, bytes] = nth_range(length(me), lane, turn);
+    const auto staged = [&](int rank) {
+      return channel.posted(rank).room_for(staged_bytes) + my_offset;
+    };
     const char* sources[kMaxRanks];
-    for (int rank = 0; rank < size; ++rank) {
-      sources[rank] = channel.posted(rank).room_for(staged_bytes) + my_offset;
-    }
+    for (int rank = 0; rank < size; ++rank) sources[rank] = staged(rank);
     sources[me] = call.src + bounds[me] + at;
     StandardFloatMode mode;
     call.fold(sources, size, call.dst + at, nullptr, bytes);
+    for (int rank = 0; rank < size; ++rank) {
+      if (rank != me) trade_loops().take_over(staged(rank), bytes);
+    }
   }
   return Status::Ok;
 }
