@@ -58,7 +58,7 @@ std::vector<Piece> cut(Values& values, int pieces) {
   return all;
 }
 
-enum Kind { Allreduce, Scan, ReduceScatter, Allgather, Alltoall, Mismatch, kKinds };
+enum Kind { Allreduce, Scan, ReduceScatter, Allgather, Alltoall, Broadcast, Mismatch, kKinds };
 
 void one_collective(Channel& channel, int round, Kind kind, size_t piece) {
   Patient caller;
@@ -80,6 +80,13 @@ void one_collective(Channel& channel, int round, Kind kind, size_t piece) {
     std::vector<size_t> bounds;
     for (int rank = 0; rank <= size; ++rank) bounds.push_back(rank * piece * 4);
     status = reduce_scatter(channel, caller, folding, bounds);
+  } else if (kind == Broadcast) {
+    const Piece outgoing = me == round % size ? cut(src, 1)[0] : Piece{};
+    std::vector<Piece> incoming(size);
+    incoming[round % size] = cut(dst, 1)[0];
+    Move move(channel, caller, {&outgoing, 1});
+    status = move.begin(signature);
+    if (status == Status::Ok) status = move.finish(incoming);
   } else {
     const std::vector<Piece> outgoing = cut(src, kind == Alltoall ? size : 1);
     Move move(channel, caller, outgoing);
@@ -101,6 +108,8 @@ void one_collective(Channel& channel, int round, Kind kind, size_t piece) {
         return value(round, sender, at % piece);
       case Alltoall:
         return value(round, sender, me * piece + at % piece);
+      case Broadcast:
+        return value(round, round % size, at);
       default:
         return 0;
     }

@@ -73,8 +73,8 @@ Status Move::finish(std::span<const Piece> incoming) {
       const auto [at, bytes] = nth_range(incoming[rank].bytes, lane_bytes_, turn);
       if (bytes == 0) continue;
       char* const from = rank == me ? outgoing_[my_lane].data + at
-                                          : channel_.posted(rank).room_for(strides[rank] * lanes_) +
-                                                my_lane * strides[rank];
+                                    : channel_.posted(rank).room_for(strides[rank] * lanes_) +
+                                          my_lane * strides[rank];
       char* const to = incoming[rank].data + at;
       if (lanes_ > 1 && rank != me) {
         // Nobody else reads this lane.
