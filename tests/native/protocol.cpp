@@ -167,10 +167,12 @@ void collectives_on_a_region(Channel& channel) {
 // The last rank leaves or is late, and the others must all blame it.
 void end_in_failure(Channel& channel, Fault fault, std::barrier<>& done) {
   const int last = channel.size() - 1;
+  channel.enter({"barrier"});
+  // Or a fast rank could break the channel before rank 0 has named its call.
+  done.arrive_and_wait();
   if (channel.rank() < last) {
     Patient caller;
     if (fault == Fault::Timeout) channel.timeout = 0.5;
-    channel.enter({"barrier"});
     require(channel.agree({}, caller) == Status::Broken, "a broken channel");
     require(channel.failure()->fault == fault, "the fault");
     require(channel.failure()->culprits == std::vector{last}, "the culprit");
