@@ -21,7 +21,8 @@ _REQUIRED = ("numpy", "ml_dtypes", "cloudpickle")
 _OPTIONAL = {
     "mpi4py": "mpiexec and several hosts",
     "pytest": "the test harness",
-    "torch": "tensors",
+    "torch": "tensors and the PyTorch backend",
+    "onnx": "Network.from_onnx",
     "matplotlib": "bench --plot",
 }
 _TRIAL_SECONDS = 30
