@@ -1,7 +1,6 @@
 """The one door for arrays: inputs become NumPy or CuPy views, and results go back in kind."""
 
 import ctypes
-import operator
 import sys
 from functools import cache
 from typing import Any, Literal
@@ -133,35 +132,6 @@ def as_out(out: Any, shape: Shape, dtype: DType, argument: str = "out", gpu: boo
 
 def place_name(gpu: bool) -> str:
     return "on a GPU" if gpu else "in host memory"
-
-
-def as_int(value: Any, argument: str) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{argument} is {value!r}, but it must be an integer.")
-    return operator.index(value)
-
-
-def as_float(value: Any, argument: str) -> float:
-    if isinstance(value, bool | np.bool_) or not hasattr(value, "__float__") or np.ndim(value):
-        raise TypeError(f"{argument} is {value!r}, but it must be a real number.")
-    if value != value:
-        raise ValueError(f"{argument} is NaN. Pass a number.")
-    return float(value)
-
-
-def as_flag(value: Any, argument: str) -> bool:
-    if not isinstance(value, int | np.bool_):
-        raise TypeError(f"{argument} is {value!r}, but it must be True or False.")
-    return bool(value)
-
-
-def as_axis(value: Any, ndim: int, argument: str = "axis") -> int:
-    """Return an axis of an array of `ndim` dimensions, counted from the front."""
-    axis = as_int(value, argument)
-    if not -ndim <= axis < ndim:
-        valid = f"Use {-ndim} to {ndim - 1}." if ndim else "Pass an array with a dimension."
-        raise ValueError(f"{argument} is {axis}, but the array has {ndim} dimensions. {valid}")
-    return axis % ndim
 
 
 def _convert(value: Any, argument: str) -> tuple[Array, Kind]:

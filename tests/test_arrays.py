@@ -5,7 +5,7 @@ import pytest
 from support.inputs import LAYOUTS, read_only, values
 from support.oracle import assert_same_bits
 
-from distops import arrays
+from distops import arguments, arrays
 
 
 def test_arrays_and_buffers_come_in_as_views():
@@ -69,7 +69,7 @@ def test_refused_outs(out, error, words):
 
 
 def test_axes_count_from_either_end():
-    assert [arrays.as_axis(axis, 2) for axis in (-2, -1, 0, np.int8(1))] == [0, 1, 0, 1]
+    assert [arguments.as_axis(axis, 2) for axis in (-2, -1, 0, np.int8(1))] == [0, 1, 0, 1]
     for axis, error in ((2, ValueError), (-3, ValueError), (True, TypeError), (1.0, TypeError)):
         with pytest.raises(error, match=f"axis is {axis}"):
-            arrays.as_axis(axis, 2)
+            arguments.as_axis(axis, 2)

@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
 from typing import Any, NoReturn, TypeVar
 
-from distops.arrays import GPU_KINDS, Array, Kind, as_int, on_gpu
+from distops.arguments import as_int
+from distops.arrays import GPU_KINDS, Array, Kind, on_gpu
 from distops.comm import streams
 from distops.comm.callsite import call_site
 from distops.comm.gpus import Gpus

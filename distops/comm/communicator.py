@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 from distops import cuda, job
 from distops._core import Gate, express_first
-from distops.arrays import as_int
+from distops.arguments import as_int
 from distops.comm import departure, empty, groups, moves, reductions
 from distops.comm.background import Background
 from distops.comm.blame import attribute

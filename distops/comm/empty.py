@@ -9,7 +9,8 @@ import numpy as np
 
 from distops import dtypes
 from distops._core import DIRECT_LEAST_BYTES
-from distops.arrays import Array, as_int
+from distops.arguments import as_int
+from distops.arrays import Array
 from distops.comm.call import Call, Deliver
 from distops.errors import name_ranks
 from distops.memory import available_bytes

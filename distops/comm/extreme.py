@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from distops import dtypes
-from distops.arrays import Array, as_axis, as_kind, module_for
+from distops.arguments import as_axis
+from distops.arrays import Array, as_kind, module_for
 from distops.comm.call import Call, Deliver
 from distops.comm.operands import Layout, Operand
 from distops.comm.results import copy

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from distops.arrays import as_int
+from distops.arguments import as_int
 from distops.comm.call import Call, Deliver, as_rank
 
 

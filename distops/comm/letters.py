@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from distops import cuda
+from distops.arguments import as_int
 from distops.arrays import (
     GPU_KINDS,
     Array,
     Kind,
     Shape,
     as_array,
-    as_int,
     as_kind,
     as_out,
     is_plain,

@@ -7,7 +7,8 @@ rank whose `out` turned out not to fit.
 import pickle
 from typing import Any
 
-from distops.arrays import Array, as_axis, as_flag, module_of, plain
+from distops.arguments import as_axis, as_flag
+from distops.arrays import Array, module_of, plain
 from distops.comm import trees
 from distops.comm.call import Call, Deliver
 from distops.comm.operands import Layout, Operand, mix_numbers, piece_lengths

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from distops import cuda, dtypes
-from distops.arrays import GPU_KINDS, Array, Kind, Shape, as_array, as_int
+from distops.arguments import as_int
+from distops.arrays import GPU_KINDS, Array, Kind, Shape, as_array
 from distops.comm.call import Call
 from distops.dtypes import DType
 

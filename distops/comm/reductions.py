@@ -3,7 +3,8 @@
 from typing import Any
 
 from distops import dtypes
-from distops.arrays import as_axis, as_flag, module_of, plain
+from distops.arguments import as_axis, as_flag
+from distops.arrays import module_of, plain
 from distops.comm import trees
 from distops.comm.call import Call, Deliver, Facts
 from distops.comm.operands import Operand, mix_numbers, piece_lengths

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from distops import job
-from distops.arrays import as_flag
+from distops.arguments import as_flag
 from distops.comm import departure
 from distops.comm.blame import attribute
 from distops.comm.communicator import Communicator

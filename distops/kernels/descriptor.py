@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from distops.arrays import as_flag, as_int
+from distops.arguments import as_flag, as_int
 from distops.enums import ReduceOperation, as_member
 from distops.errors import in_call
 

@@ -5,7 +5,8 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from distops import dtypes
-from distops.arrays import GPU_KINDS, Array, Kind, as_array, as_axis, as_flag, as_kind
+from distops.arguments import as_axis, as_flag
+from distops.arrays import GPU_KINDS, Array, Kind, as_array, as_kind
 from distops.enums import ReduceExtremeOperation as Extreme
 from distops.enums import ReduceOperation, as_member
 from distops.errors import DistopsError, in_call

@@ -6,17 +6,8 @@ from typing import Any
 import numpy as np
 
 from distops import _core, dtypes
-from distops.arrays import (
-    GPU_KINDS,
-    Array,
-    Kind,
-    Shape,
-    as_array,
-    as_axis,
-    as_flag,
-    as_kind,
-    as_out,
-)
+from distops.arguments import as_axis, as_flag
+from distops.arrays import GPU_KINDS, Array, Kind, Shape, as_array, as_kind, as_out
 from distops.enums import ReduceExtremeOperation, ReduceOperation, as_reduction, spellings
 from distops.errors import DistopsError, in_call
 from distops.kernels.descriptor import ReduceDescriptor

@@ -5,7 +5,8 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from distops.arrays import Shape, as_int
+from distops.arguments import as_int
+from distops.arrays import Shape
 from distops.dtypes import DType
 from distops.errors import in_call
 from distops.network.graph import Graph, Node, as_name

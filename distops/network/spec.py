@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from distops.arrays import Array, Shape, as_int
+from distops.arguments import as_int
+from distops.arrays import Array, Shape
 from distops.dtypes import DType
 from distops.kernels.shapes import DYNAMIC
 

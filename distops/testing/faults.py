@@ -10,7 +10,7 @@ from numbers import Real
 from typing import Any
 
 from distops import job
-from distops.arrays import as_int
+from distops.arguments import as_int
 from distops.comm.call import as_rank
 from distops.comm.communicator import Communicator
 from distops.comm.intercept import COLLECTIVES, intercept

@@ -5,7 +5,7 @@ from functools import partial, reduce
 
 import numpy as np
 
-from distops.arrays import as_axis
+from distops.arguments import as_axis
 from distops.enums import CollectiveOperation, ReduceExtremeOperation, ReduceOperation, as_member
 from distops.network.handles import Tensor
 from distops.network.onnx.context import Context, Converter, only

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from distops.arrays import Array, as_axis
+from distops.arguments import as_axis
+from distops.arrays import Array
 from distops.kernels.shapes import DYNAMIC
 from distops.network.handles import Tensor
 from distops.network.onnx.context import Context, Converter, only

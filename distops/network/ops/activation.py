@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar
 
-from distops.arrays import as_float
+from distops.arguments import as_float
 from distops.enums import ActivationType, as_member
 from distops.kernels.activation import USUAL_PARAMETERS, activation
 from distops.kernels.floats import check_float

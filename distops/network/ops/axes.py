@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from distops.arrays import as_int
+from distops.arguments import as_int
 from distops.kernels.reduce import as_axes
 from distops.network.spec import as_ints
 

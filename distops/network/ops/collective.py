@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
-from distops.arrays import Array, Shape, as_int
+from distops.arguments import as_int
+from distops.arrays import Array, Shape
 from distops.dtypes import check_reducible
 from distops.enums import CollectiveOperation as Collective
 from distops.enums import ReduceOperation, as_member, as_reduction

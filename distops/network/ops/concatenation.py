@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
-from distops.arrays import as_axis, as_int
+from distops.arguments import as_axis, as_int
 from distops.kernels.shapes import DYNAMIC
 from distops.network.ops.base import Converter, Kernel, Op, Setting
 from distops.network.spec import Spec, can_be_equal

@@ -8,7 +8,8 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from distops.arrays import Array, Shape, as_axis, as_int
+from distops.arguments import as_axis, as_int
+from distops.arrays import Array, Shape
 from distops.dtypes import DType
 from distops.enums import GatherMode, as_member
 from distops.kernels.shapes import DYNAMIC, broadcast

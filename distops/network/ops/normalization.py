@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from distops.arrays import Array, Shape, as_float, as_int
+from distops.arguments import as_float, as_int
+from distops.arrays import Array, Shape
 from distops.kernels.floats import check_float
 from distops.kernels.rows import normalization
 from distops.kernels.shapes import DYNAMIC

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
-from distops.arrays import as_flag
+from distops.arguments import as_flag
 from distops.dtypes import check_reducible
 from distops.enums import ReduceOperation, as_reduction
 from distops.kernels.reduce import reduce, reduced_shape

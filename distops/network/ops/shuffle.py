@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from math import prod
 from typing import ClassVar
 
-from distops.arrays import Shape, as_flag
+from distops.arguments import as_flag
+from distops.arrays import Shape
 from distops.kernels.shapes import DYNAMIC
 from distops.network.ops.base import Converter, Kernel, Op, Setting
 from distops.network.ops.integers import Integers, as_ints_or_none, integers

@@ -7,7 +7,8 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from distops.arrays import Array, as_int
+from distops.arguments import as_int
+from distops.arrays import Array
 from distops.dtypes import DType, as_dtype, check_reducible
 from distops.enums import ReduceOperation, TopKOperation, as_member
 from distops.kernels.extreme import reduce_extreme

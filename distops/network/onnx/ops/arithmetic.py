@@ -5,7 +5,8 @@ from math import prod
 
 import numpy as np
 
-from distops.arrays import Array, as_axis
+from distops.arguments import as_axis
+from distops.arrays import Array
 from distops.dtypes import check_reducible
 from distops.enums import ElementWiseOperation, ReduceExtremeOperation, ReduceOperation
 from distops.kernels.extreme import reduce_extreme
