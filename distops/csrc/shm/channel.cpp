@@ -66,6 +66,7 @@ Status Channel::offer(const Claim& claim, Caller& caller) {
 Status Channel::agree(const Claim& claim, Caller& caller) {
   if (Status status = offer(claim, caller); status != Status::Ok) return status;
   for (int rank = 0; rank < size_; ++rank) {
+    if (rank == rank_) continue;
     if (posted(rank).claim.signature != claim.signature) return disagreement(claim, caller);
   }
   return Status::Ok;
@@ -119,8 +120,9 @@ bool Channel::stops(Caller& caller) {
   return true;
 }
 
+// A rank does not look at its own post: a peer's read may have taken that line from its cache.
 bool Channel::all_arrived() {
-  while (awaited_ < size_ && arrived(awaited_)) ++awaited_;
+  while (awaited_ < size_ && (awaited_ == rank_ || arrived(awaited_))) ++awaited_;
   return awaited_ == size_;
 }
 

@@ -1,29 +1,11 @@
 #include "float_mode.h"
+#include "loops/trade.h"
 #include "shm/direct.h"
-#include "shm/pair.h"
+#include "shm/pieces.h"
 #include "shm/reductions.h"
 #include "shm/tuning.h"
 
 namespace distops::shm {
-
-Status fold_with_peer(Channel& channel, Caller& caller, const Folding& call, Piece own,
-                      Piece sent) {
-  const int me = channel.rank();
-  load_tray(channel, sent, sent.bytes);
-  if (Status status = channel.agree({call.signature, 0, 0}, caller); status != Status::Ok) {
-    return status;
-  }
-  const Barter barter{sent,
-                      {call.dst, own.bytes},
-                      sent.bytes,
-                      own.bytes,
-                      streams_result(own.bytes) && call.dst != own.data};
-  return trade_chunks(channel, caller, barter, [&](const Trade& trade, Range range) {
-    const char* const mine = own.part(range).data;
-    StandardFloatMode mode;
-    trade_loops().fold(trade, call.fold, me == 0 ? mine : trade.tray, me == 0 ? trade.tray : mine);
-  });
-}
 
 Status reduce_scatter(Channel& channel, Caller& caller, const Folding& call,
                       std::span<const size_t> bounds) {

@@ -3,7 +3,7 @@
 #include "float_mode.h"
 #include "loops/trade.h"
 #include "shm/direct.h"
-#include "shm/pieces.h"
+#include "shm/pair.h"
 #include "shm/tuning.h"
 
 namespace distops::shm {
@@ -27,7 +27,8 @@ struct Operands {
 
 // Each rank folds one share of every chunk, so each element is folded once. Three chunks are in
 // flight: in one step a rank collects the results of the oldest, folds the next and stages the
-// newest. For n bytes it stages n, and reads 2n(size - 1)/size from its peers.
+// newest. A result overwrites the operands that the peers staged for it. The same cache lines then
+// carry data both ways, which halves the traffic between the cores.
 Status allreduce_by_shares(Channel& channel, Caller& caller, const Folding& call) {
   const int me = channel.rank(), size = channel.size();
   const size_t lane = lane_bytes(channel.chunk_bytes(), size), chunk_bytes = lane * size;
@@ -38,36 +39,31 @@ Status allreduce_by_shares(Channel& channel, Caller& caller, const Folding& call
         nth_range(whole.bytes, round_up((whole.bytes + size - 1) / size, kLine), rank);
     return Range{whole.at + part.at, part.bytes};
   };
-  // With one peer, a result overwrites the operand that the peer staged. The same cache lines then
-  // carry data both ways, which halves the traffic between the cores.
-  const bool pair = size == 2;
   // In place, the lines of the result are in the cache already.
   const bool streams = streams_result(call.bytes) && call.dst != call.src;
-  const Copy copy = loops().copy, deliver = streams ? loops().stream : copy;
 
   for (size_t turn = 0;; ++turn) {
     for (int peer = 0; peer < size; ++peer) {
       if (peer == me) continue;
       char* const outgoing = channel.next().data + peer * lane;
       const Range done = turn >= 2 ? share(turn - 2, peer) : Range{}, fresh = share(turn, peer);
-      if (pair) {
-        trade_loops().move(
-            {outgoing, call.dst + done.at, done.bytes, call.src + fresh.at, fresh.bytes, streams});
-      } else {
-        deliver(call.dst + done.at, channel.posted(peer).data + peer * lane, done.bytes);
-        copy(outgoing, call.src + fresh.at, fresh.bytes);
-      }
+      trade_loops().move(
+          {outgoing, call.dst + done.at, done.bytes, call.src + fresh.at, fresh.bytes, streams});
     }
     if (turn > chunks) return Status::Ok;
     if (turn >= 1) {
       const auto [at, bytes] = share(turn - 1, me);
-      char* const result = (pair ? channel.posted(1 - me) : channel.next()).data + me * lane;
+      const int first_peer = me == 0 ? 1 : 0;
+      char* const result = channel.posted(first_peer).data + me * lane;
       Operands operands(channel, size, kSlotBytes, me * lane, call.src + at);
       StandardFloatMode mode;
       if (streams) {
         loops().fold_and_stream(call.fold, operands.of, size, result, call.dst + at, bytes);
       } else {
         call.fold(operands.of, size, result, call.dst + at, bytes);
+      }
+      for (int peer = first_peer + 1; peer < size; ++peer) {
+        if (peer != me) loops().copy(channel.posted(peer).data + me * lane, result, bytes);
       }
     }
     if (Status status = advance(channel, caller, call, turn == 0); status != Status::Ok) {
@@ -90,6 +86,25 @@ Status allreduce(Channel& channel, Caller& caller, const Folding& call) {
     return fold_with_peer(channel, caller, call, all, all);
   }
   return scan(channel, caller, call, size);
+}
+
+Status fold_with_peer(Channel& channel, Caller& caller, const Folding& call, Piece own,
+                      Piece sent) {
+  const int me = channel.rank();
+  load_tray(channel, sent, sent.bytes);
+  if (Status status = channel.agree({call.signature, 0, 0}, caller); status != Status::Ok) {
+    return status;
+  }
+  const Barter barter{sent,
+                      {call.dst, own.bytes},
+                      sent.bytes,
+                      own.bytes,
+                      streams_result(own.bytes) && call.dst != own.data};
+  return trade_chunks(channel, caller, barter, [&](const Trade& trade, Range range) {
+    const char* const mine = own.part(range).data;
+    StandardFloatMode mode;
+    trade_loops().fold(trade, call.fold, me == 0 ? mine : trade.tray, me == 0 ? trade.tray : mine);
+  });
 }
 
 Status scan(Channel& channel, Caller& caller, const Folding& call, int ranks) {

@@ -26,8 +26,7 @@ constexpr size_t lane_bytes(size_t chunk, int lanes) {
   return std::min(lane, kSlotBytes / lanes) / kLine * kLine;
 }
 
-// Up to here every rank folds everything, in one step; past it each folds a share, in two. A pair
-// changes over early, because its shares travel both ways in the same cache lines.
+// Up to here every rank folds everything, in one step; past it each folds a share, in two.
 constexpr size_t fold_everything_limit(int size) {
   return size == 2 ? 16 << 10 : (64 << 10) / size / kLine * kLine;
 }
