@@ -196,6 +196,13 @@ def test_a_rank_that_cannot_reserve_its_part_fails_the_call_for_all(comm):
     assert_usable(comm)
 
 
+def run_job(tmp_path, text, size):
+    script = tmp_path / "job.py"
+    script.write_text(text)
+    command = [sys.executable, "-m", "distops", "run", "-n", str(size), "--keep-going", script]
+    return subprocess.run(command, capture_output=True, text=True, timeout=60)
+
+
 OUTLIVE = """
 import os, signal
 import numpy as np
@@ -226,8 +233,33 @@ except distops.PeerLostError as error:
 
 @pytest.mark.alone
 def test_it_outlives_a_forked_child_a_peer_and_the_communicator(tmp_path):
-    script = tmp_path / "job.py"
-    script.write_text(OUTLIVE)
-    command = [sys.executable, "-m", "distops", "run", "-n", "2", script]
-    job = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    job = run_job(tmp_path, OUTLIVE, 2)
     assert sorted(job.stdout.splitlines()) == ["child 0", "child 0", "lost [1] True"], job.stderr
+
+
+DIE_HALF_WAY = """
+import ctypes, mmap, resource
+import numpy as np
+import distops
+
+comm = distops.init(timeout=20)
+ramp = np.arange(distops._core.DIRECT_STRETCH_BYTES // 2)  # more than a stretch for each rank
+x, out = comm.empty(ramp.shape, "i8"), comm.empty(ramp.shape, "i8")
+x[:], out[:] = ramp * (comm.rank + 1), -1
+if comm.rank == 2:  # it crashes on reaching the last page of its share
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    page = ctypes.c_void_p(x.ctypes.data + x.nbytes - mmap.PAGESIZE)
+    assert ctypes.CDLL(None).mprotect(page, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
+try:
+    comm.allreduce(x, out=out)
+except distops.PeerLostError as error:
+    began = out[len(out) * 3 // 4] != -1  # only rank 2 writes there
+    comm.shrink().allreduce(x, out=out)
+    print("lost", error.ranks, began, (out == 3 * ramp).all(), flush=True)
+"""
+
+
+@pytest.mark.alone
+def test_survivors_keep_their_inputs_when_a_peer_dies_at_work_on_them(tmp_path):
+    job = run_job(tmp_path, DIE_HALF_WAY, 3)
+    assert job.stdout.splitlines() == ["lost [2] True True"] * 2, job.stderr
