@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from support.thresholds import stream_bytes
 
 import distops
 from distops import _core
@@ -18,7 +19,7 @@ def off_the_lines(length, by):
 
 
 def test_results_that_are_written_past_the_caches_on_every_instruction_set(comm):
-    piece, me = _core.STREAM_BYTES // 4 + 37, comm.rank
+    piece, me = stream_bytes(comm) // 4 + 37, comm.rank
     inputs = [values(rank, 2 * piece) for rank in (0, 1)]
     mine = [x[me * piece : (me + 1) * piece] for x in inputs]
     total, joined, default = mine[0] + mine[1], np.concatenate(mine), _core.instruction_set()
@@ -35,7 +36,7 @@ def test_results_that_are_written_past_the_caches_on_every_instruction_set(comm)
 
 @pytest.mark.parametrize("short", [0, 5, 50_001])
 def test_a_streamed_piece_against_a_short_one(comm, short):
-    counts = [_core.STREAM_BYTES // 4 + 37, short]
+    counts = [stream_bytes(comm) // 4 + 37, short]
     inputs = [values(rank, count) for rank, count in enumerate(counts)]
     joined = np.concatenate(inputs)
     assert np.array_equal(comm.allgather(inputs[comm.rank]), joined)

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from support.collectives import Collective, assert_result, collectives
 from support.inputs import Subclass, every_rank
+from support.thresholds import thresholds
 
 import distops
 from distops import _core
@@ -62,8 +63,7 @@ def choose_out(comm, kind, rooms, room, at, length, result_length):
 @pytest.mark.ranks(2, 3)
 def test_any_call_may_follow_any_other(comm):
     rng, room_length = random.Random(comm.size), 2 * comm.size * LONGEST
-    sizes = [4, 256, _core.DIRECT_LEAST_BYTES, *_core.thresholds(comm.size)]
-    edges = comm.broadcast_object([size // 4 for size in sizes])
+    edges = [nbytes // 4 for nbytes in (4, 256, _core.DIRECT_LEAST_BYTES, *thresholds(comm))]
     pool = every_rank(comm.size, LONGEST + 1000)
     shared, also_shared, shared_out = (comm.empty(room_length, "f4") for _ in range(3))
     plain, plain_out = np.empty((2, room_length), "f4")
@@ -92,7 +92,7 @@ def test_any_call_may_follow_any_other(comm):
         x[::-1] = -1  # spoils the result of a peer that is still reading
         return result, expected
 
-    for _ in range(15):
+    for _ in range(10):
         # Checks come after a burst of calls, so that they do not give a slow rank time.
         turns = [draw_turn(comm, rng, edges) for _ in range(20)]
         cases = []

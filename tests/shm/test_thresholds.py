@@ -5,13 +5,14 @@ import pytest
 from support import oracle
 from support.collectives import assert_result, collectives, reductions
 from support.inputs import every_rank, routes
+from support.thresholds import stream_bytes, thresholds
 
 from distops import _core
 
 
-def lengths(size, itemsize):
+def lengths(comm, itemsize):
     """Return the lengths around each threshold, and one of several chunks and a remainder."""
-    edges = [nbytes // itemsize for nbytes in _core.thresholds(size)]
+    edges = [nbytes // itemsize for nbytes in thresholds(comm)]
     around = {max(edge + step, 0) for edge in edges for step in (-1, 0, 1)}
     return sorted(around | {3 * max(edges) + 37})
 
@@ -35,13 +36,13 @@ def check(comm, calls, dtype, all_lengths):
 
 @pytest.mark.ranks(1, 2, 3, 4, 7, timeout=180)
 def test_every_collective_with_a_buffer_at_each_threshold(comm):
-    check(comm, collectives(comm), "float32", lengths(comm.size, 4))
+    check(comm, collectives(comm), "float32", lengths(comm, 4))
 
 
 @pytest.mark.ranks(2, 3)
 def test_allreduce_at_each_threshold_on_every_instruction_set(comm):
-    streamed = _core.STREAM_BYTES // 4
-    all_lengths = [*lengths(comm.size, 4), streamed - 1, streamed + 37]
+    streamed = stream_bytes(comm) // 4
+    all_lengths = [*lengths(comm, 4), streamed - 1, streamed + 37]
     pool = every_rank(comm.size, max(all_lengths), "float32")
     total, default = oracle.fold(pool, "sum"), _core.instruction_set()
     try:
@@ -59,13 +60,13 @@ def test_allreduce_at_each_threshold_on_every_instruction_set(comm):
 def test_collectives_that_cut_with_a_piece_at_each_threshold(comm):
     names = ("reduce_scatter", "scatter", "alltoall")
     calls = [call for call in collectives(comm) if call.name in names]
-    check(comm, calls, "float32", [comm.size * piece for piece in lengths(comm.size, 4)])
+    check(comm, calls, "float32", [comm.size * piece for piece in lengths(comm, 4)])
 
 
 @pytest.mark.ranks(2, 3, timeout=180)
 def test_other_element_widths_and_averages(comm):
     for dtype in ("int8", "float16", "complex128"):
-        all_lengths = lengths(comm.size, np.dtype(dtype).itemsize)
+        all_lengths = lengths(comm, np.dtype(dtype).itemsize)
         pool = every_rank(comm.size, max(all_lengths) + len(all_lengths), dtype)
         mean = oracle.fold(pool, "avg")
         for start, length in enumerate(all_lengths):
@@ -78,7 +79,7 @@ def test_other_element_widths_and_averages(comm):
 
 @pytest.mark.ranks(2, 3)
 def test_uneven_ranks_on_different_sides_of_a_threshold(comm):
-    all_lengths = lengths(comm.size, 1)
+    all_lengths = lengths(comm, 1)
     pool = every_rank(comm.size, max(all_lengths), "uint8")
     for turn in range(len(all_lengths)):
         counts = [all_lengths[(turn + 2 * rank) % len(all_lengths)] for rank in range(comm.size)]
