@@ -1,8 +1,12 @@
 """The native way into the collectives, and what it takes on itself."""
 
+import copy
 import inspect
+import pickle
 import weakref
+from unittest import mock
 
+import cloudpickle
 import numpy as np
 import pytest
 from support.collectives import assert_result
@@ -27,6 +31,26 @@ def test_methods_keep_their_names_docstrings_and_signatures():
     assert list(inspect.signature(Communicator.scan).parameters) == [
         "self", "x", "op", "exclusive", "out",
     ]  # fmt: skip
+
+
+def test_methods_are_pickled_copied_and_weakly_held_as_functions_are():
+    method = Communicator.barrier
+    assert pickle.loads(pickle.dumps(method)) is method
+    assert pickle.loads(cloudpickle.dumps(method)) is method
+    assert copy.deepcopy(method) is method
+    assert weakref.ref(method)() is method
+
+
+def test_mocks_of_the_methods_check_arguments_and_get_self():
+    comm = mock.create_autospec(Communicator, instance=True)
+    comm.allreduce(1, "max")
+    comm.allreduce.assert_called_once_with(x=1, op="max")
+    with pytest.raises(TypeError, match="root"):
+        comm.allreduce(1, root=0)
+    comm = object.__new__(Communicator)
+    with mock.patch.object(Communicator, "scan", autospec=True) as scan:
+        comm.scan(1)
+    assert scan.call_args.args == (comm, 1)
 
 
 @pytest.mark.ranks(2)

@@ -19,6 +19,7 @@ constexpr size_t kMaxParameters = 8;
 struct ExpressFirst {
   PyObject_HEAD vectorcallfunc vectorcall;
   PyObject* attributes;  // the method's name, docstring and signature
+  PyObject* weak_references;
   PyObject* method;
   PyObject* name;
   Shortcut shortcut;
@@ -82,6 +83,20 @@ PyObject* bind_to_instance(PyObject* self, PyObject* instance, PyObject*) {
   return instance && instance != Py_None ? PyMethod_New(self, instance) : Py_NewRef(self);
 }
 
+// To `inspect` and `mock` it is the function that it decorates.
+PyObject* function_class(PyObject*, void*) { return Py_NewRef(&PyFunction_Type); }
+
+PyObject* own_or_methods_attribute(PyObject* self, PyObject* name) {
+  PyObject* const own = PyObject_GenericGetAttr(self, name);
+  if (own || !PyErr_ExceptionMatches(PyExc_AttributeError)) return own;
+  PyErr_Clear();
+  return PyObject_GetAttr(reinterpret_cast<ExpressFirst*>(self)->method, name);
+}
+
+PyObject* pickle_by_name(PyObject* self, PyObject*) {
+  return PyObject_GetAttrString(self, "__qualname__");
+}
+
 void read_parameters(ExpressFirst& self, nb::handle method) {
   const nb::object code = method.attr("__code__"), names = code.attr("co_varnames");
   self.positional = nb::cast<size_t>(code.attr("co_argcount")) - 1;
@@ -105,11 +120,17 @@ void read_parameters(ExpressFirst& self, nb::handle method) {
 PyMemberDef members[] = {
     {"__vectorcalloffset__", T_PYSSIZET, offsetof(ExpressFirst, vectorcall), READONLY, nullptr},
     {"__dictoffset__", T_PYSSIZET, offsetof(ExpressFirst, attributes), READONLY, nullptr},
+    {"__weaklistoffset__", T_PYSSIZET, offsetof(ExpressFirst, weak_references), READONLY, nullptr},
     {}};
-PyGetSetDef properties[] = {{"__dict__", PyObject_GenericGetDict, nullptr, nullptr, nullptr}, {}};
+PyGetSetDef properties[] = {{"__dict__", PyObject_GenericGetDict, nullptr, nullptr, nullptr},
+                            {"__class__", function_class, nullptr, nullptr, nullptr},
+                            {}};
+PyMethodDef methods[] = {{"__reduce__", pickle_by_name, METH_NOARGS, nullptr}, {}};
 PyType_Slot slots[] = {{Py_tp_call, reinterpret_cast<void*>(PyVectorcall_Call)},
                        {Py_tp_descr_get, reinterpret_cast<void*>(bind_to_instance)},
+                       {Py_tp_getattro, reinterpret_cast<void*>(own_or_methods_attribute)},
                        {Py_tp_members, members},
+                       {Py_tp_methods, methods},
                        {Py_tp_getset, properties},
                        {}};
 // The interpreter calls an immutable method descriptor without making a bound method.
