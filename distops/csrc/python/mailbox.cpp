@@ -44,8 +44,10 @@ class ExpressLetters {
     if (!src || !int_below(tag, INT_MAX) || !may_move()) return declined();
     if (!out.is_none() && !Plain::writable(out)) return declined();
     const nb::bytes expected = out.is_none() ? nb::bytes("") : label_of(out, tag);
-    if (PythonCaller caller; !mailbox_.expect(*src, caller)) return declined();
-    if (!may_move()) return declined();
+    PythonCaller waiter;
+    const bool has_come = mailbox_.expect(*src, waiter);
+    waiter.hold_gil();  // even declining changes a reference count
+    if (!has_come || !may_move()) return declined();
 
     const uint64_t place = mailbox_.bytes_read(*src);
     const std::optional<std::string> label = mailbox_.peek(*src);
