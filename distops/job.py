@@ -35,6 +35,7 @@ class Job(NamedTuple):
             "DISTOPS_JOB": self.nonce,
             "DISTOPS_RANK": str(self.rank),
             "DISTOPS_SIZE": str(self.size),
+            "DISTOPS_UNDER_MPI": str(int(self.under_mpi)),
         }
 
     def beacon(self, rank: int) -> str:
@@ -58,7 +59,8 @@ class Job(NamedTuple):
 
     def has_exited(self, rank: int) -> bool:
         """Tell whether the launcher has seen `rank` end."""
-        return self.has_beacons and not _is_bound(self.beacon(rank))
+        is_near = self.has_beacons and not self.under_mpi  # a beacon is seen on its host alone
+        return is_near and not _is_bound(self.beacon(rank))
 
     def is_lost(self, rank: int) -> bool:
         """Tell whether `rank` has ended, other than in the wake of a rank that ended before it."""
@@ -105,7 +107,8 @@ def launched() -> Job | None:
     """Return this process's job if our launcher or MPI's started it, and not torchrun."""
     env = os.environ
     if "DISTOPS_JOB" in env:
-        return Job(env["DISTOPS_JOB"], int(env["DISTOPS_RANK"]), int(env["DISTOPS_SIZE"]))
+        place = env["DISTOPS_JOB"], int(env["DISTOPS_RANK"]), int(env["DISTOPS_SIZE"])
+        return Job(*place, under_mpi=env.get("DISTOPS_UNDER_MPI") == "1")
     if torchrun.has_started(env):
         return None
     for rank, size in _MPI_LAUNCHERS:

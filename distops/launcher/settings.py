@@ -14,6 +14,7 @@ class Settings(NamedTuple):
     command: Sequence[str]  # a script, or "-m" and a module; then its arguments
     ranks: int
     timeout: float = math.inf
+    grace: float = 30.0  # from a signal that asks the job to end until its ranks are killed
     restarts: int = 0
     keep_going: bool = False
     tag_output: bool = False
