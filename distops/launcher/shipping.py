@@ -3,7 +3,8 @@
 import io
 import sys
 import threading
-from types import FunctionType, ModuleType
+from collections.abc import Callable
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -23,6 +24,10 @@ def _can_be_imported(module: ModuleType) -> bool:
     )
 
 
+def _code_in_file(file: str, make: Callable[..., CodeType], arguments: tuple[Any, ...]) -> CodeType:
+    return make(*arguments).replace(co_filename=file)
+
+
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
@@ -30,6 +35,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.by_value: list[ModuleType] = []
 
     def reducer_override(self, value: object) -> Any:
+        if isinstance(value, CodeType):  # cloudpickle 3.1.3 drops the file that tracebacks name
+            return _code_in_file, (value.co_filename, *self.dispatch_table[CodeType](value))
         if isinstance(value, FunctionType | type) and value.__module__ not in self.seen:
             self.seen.add(value.__module__)
             module = sys.modules.get(value.__module__)
