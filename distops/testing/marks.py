@@ -1,6 +1,7 @@
 """Reading the `ranks` mark: which tests run on ranks, and on how many."""
 
 import os
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import pytest
@@ -67,12 +68,28 @@ def _read(mark: pytest.Mark | None) -> list[Settings]:
     ]
 
 
+def _ids(node: pytest.Item | pytest.Collector) -> list[str]:
+    """Return an id for each size that `node` is marked with, if there are several."""
+    mark = node.get_closest_marker("ranks")
+    return [f"{size}ranks" for size in mark.args] if mark and len(mark.args) > 1 else []
+
+
 def parametrize_by_size(metafunc: pytest.Metafunc) -> None:
-    mark = metafunc.definition.get_closest_marker("ranks")
-    if mark and len(mark.args) > 1:
+    if ids := _ids(metafunc.definition):
         metafunc.fixturenames.append(_SIZE_PARAMETER)
-        ids = [f"{size}ranks" for size in mark.args]
-        metafunc.parametrize(_SIZE_PARAMETER, range(len(mark.args)), ids=ids)
+        metafunc.parametrize(_SIZE_PARAMETER, range(len(ids)), ids=ids)
+
+
+def repeat_by_size(
+    node: pytest.Item | pytest.Collector,
+) -> Sequence[pytest.Item | pytest.Collector]:
+    """Return what takes the place of a collected node: unittest's methods are not parametrized."""
+    if ids := _ids(node):
+        from distops.testing import testcases  # other suites do not depend on pytest's insides
+
+        if testcases.is_method(node):
+            return testcases.repeat(node, _SIZE_PARAMETER, ids)
+    return [node]
 
 
 def settings(item: pytest.Item) -> Settings:
@@ -86,7 +103,7 @@ def settings(item: pytest.Item) -> Settings:
         if len(runs) > 1:
             raise ValueError(
                 "pytest cannot repeat this test for several sizes. Give one size, or put the "
-                "mark on a plain test function, its class or its module."
+                "mark on the test function itself, its class or its module."
             )
     except (TypeError, ValueError) as error:
         in_call(error, "pytest.mark.ranks")

@@ -48,6 +48,16 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     marks.parametrize_by_size(metafunc)
 
 
+@pytest.hookimpl(wrapper=True, trylast=True)  # inside the wrapper by which --lf chooses
+def pytest_make_collect_report(
+    collector: pytest.Collector,
+) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
+    report = yield
+    if isinstance(collector, pytest.Class):
+        report.result = [item for node in report.result for item in marks.repeat_by_size(node)]
+    return report
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_protocol(item: pytest.Item, nextitem: pytest.Item | None) -> bool | None:
     stash = item.config.stash
