@@ -28,7 +28,7 @@ class Kind(NamedTuple):
 def _json_that_starts(keys: bytes) -> Callable[[BinaryIO], bool]:
     def matches(file: BinaryIO) -> bool:
         # The first keys, without spaces or values.
-        head = re.sub(rb'\s|(?<=:)\s*(?:"\w*"?|\d+)', b"", file.read(_HEAD_BYTES))
+        head = re.sub(rb'(?<=:)\s*(?:"\w*"?|\d+)|\s', b"", file.read(_HEAD_BYTES))
         return head.startswith(keys) or (keys.startswith(head) and not file.read(1))
 
     return matches
@@ -38,7 +38,7 @@ def _is_npz(file: BinaryIO) -> bool:
     from zipfile import BadZipFile, ZipFile  # slow to import
 
     head = file.read(_HEAD_BYTES)
-    if head[:2] != b"PK":
+    if not b"PK".startswith(head[:2]):
         return False
     try:
         with ZipFile(file) as archive:
@@ -67,7 +67,7 @@ LOG = Kind("a log, but a link to another file", _is_log)
 def check_output(path: _Path, kind: Kind, option: str, *, inputs: Iterable[_Path] = ()) -> None:
     """Raise OutputError unless `option` may write `path`. This creates and changes nothing.
 
-    `inputs` are files that the command reads, which are kept whatever they hold.
+    `inputs` are the command's other files, which are kept whatever they hold.
     """
     path = os.fspath(path)
     try:
@@ -94,19 +94,28 @@ def _objection(path: str, kind: Kind, inputs: Iterable[_Path]) -> str | None:
     try:
         status = os.stat(path)
     except FileNotFoundError:
-        return _objection_to_new(path)
-    if stat.S_ISBLK(status.st_mode):
+        status = None
+    if status and stat.S_ISBLK(status.st_mode):
         return "it is a disk. Name a file."
-    if not stat.S_ISREG(status.st_mode):
+    if status and not stat.S_ISREG(status.st_mode):
         return None  # a device or a pipe, whose reader would take our opening it for the output
-    if any(os.path.exists(other) and os.path.samefile(path, other) for other in inputs):
-        return "the command also reads that file. Name another for the output."
+    if any(_is_same(path, other) for other in inputs):
+        return "the command has another use for that file. Choose another name."
+    if not status:
+        return _objection_to_new(path)
     if kind is not LOG and _standard_stream(path) is not None:
         return None  # `open_output` adds to it
     with open(path, "r+b") as file:
         if status.st_size and not kind.matches(file):
             return f"it exists and is not {kind.name}. Choose another name, or remove it first."
     return None
+
+
+def _is_same(path: _Path, other: _Path) -> bool:
+    try:
+        return os.path.samefile(path, other)
+    except OSError:  # one of them is yet to be written
+        return os.path.realpath(path) == os.path.realpath(other)
 
 
 def _objection_to_new(path: str) -> str | None:

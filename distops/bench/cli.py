@@ -8,13 +8,12 @@ import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Iterator
 from importlib.util import find_spec
-from pathlib import Path
 
 import distops
-from distops import cuda, dtypes, job
+from distops import cuda, dtypes, job, outputs
 from distops.bench import devices, hardware, report
 from distops.bench.collectives import COLLECTIVES
-from distops.bench.options import at_least, output_file
+from distops.bench.options import at_least
 from distops.bench.sizes import format_size, parse_size
 from distops.bench.sweep import Row, Sweep, measure
 from distops.enums import ReduceOperation, as_reduction
@@ -32,8 +31,12 @@ def main(argv: list[str]) -> int:
     parser = _parser()
     args = parser.parse_args(argv)
     try:
-        place = job.current()
-        if place.size > 1 or place.under_mpi:
+        place = job.joinable()
+    except (distops.BackendUnavailable, ValueError) as error:
+        print(f"distops bench: {error}", file=sys.stderr)
+        return 1
+    try:
+        if place.size > 1:
             if args.ranks not in (None, place.size):
                 parser.error(
                     f"--ranks is {args.ranks}, but this job has {place.size}. Leave --ranks out."
@@ -73,12 +76,27 @@ def _run(comm: distops.Communicator, sweep: Sweep) -> tuple[str, list[Row]]:
 
 
 def _save(args: Namespace, sweep: Sweep, machine: str, rows: list[Row]) -> None:
-    if args.json:
-        args.json.write_text(report.as_json(sweep, machine, rows))
-    if args.plot:
+    if args.json is not None:
+        with outputs.open_output(args.json, outputs.RESULTS, "-J") as file:
+            file.write(report.as_json(sweep, machine, rows).encode())
+    if args.plot is not None:
         from distops.bench import plot
 
-        plot.save(args.plot, sweep, machine, rows)
+        # First, so that a drawing that fails leaves the earlier one.
+        image = plot.draw(plot.format_of(args.plot), sweep, machine, rows)
+        with outputs.open_output(args.plot, plot.KIND, "--plot") as file:
+            file.write(image)
+
+
+def _check_outputs(args: Namespace) -> None:
+    """Refuse a path before the time to fill it has been spent."""
+    if args.json is not None:
+        outputs.check_output(args.json, outputs.RESULTS, "-J")
+    if args.plot is not None:
+        from distops.bench import plot
+
+        others = [] if args.json is None else [args.json]
+        outputs.check_output(args.plot, plot.KIND, "--plot", inputs=others)
 
 
 def _parser() -> ArgumentParser:
@@ -103,28 +121,28 @@ def _parser() -> ArgumentParser:
     add("-o", "--op", default="sum", help="sum, prod, max, min or avg (sum)")
     add("-d", "--datatype", choices=_DTYPES, default="float", metavar="TYPE", help="(float)")
     add("-r", "--root", type=at_least(0), default=0, metavar="RANK", help="the root (0)")
-    add("-J", dest="json", type=output_file, metavar="FILE", help="write the results as JSON")
+    add("-J", dest="json", metavar="FILE", help="write the results as JSON")
     add("--plot", type=_plot_file, metavar="FILE", help="draw them, as .png, .svg or .pdf")
     return parser
 
 
-def _plot_file(text: str) -> Path:
+def _plot_file(text: str) -> str:
     if find_spec("matplotlib") is None:
         raise ArgumentTypeError("it needs matplotlib. Run: pip install 'distops[plot]'")
     from distops.bench import plot
 
-    path = output_file(text)
-    if path.suffix[1:].lower() not in plot.formats():
+    if plot.format_of(text) not in plot.formats():
         raise ArgumentTypeError(
             f"{text!r} names no image format. End it with one of: {', '.join(plot.formats())}."
         )
-    return path
+    return text
 
 
 def _checked_plan(parser: ArgumentParser, args: Namespace, ranks: int, local_ranks: int) -> Sweep:
     try:
+        _check_outputs(args)
         return _plan(args, ranks, local_ranks)
-    except ValueError as error:
+    except (ValueError, outputs.OutputError) as error:
         parser.error(str(error))
 
 

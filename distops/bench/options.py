@@ -2,7 +2,6 @@
 
 from argparse import ArgumentTypeError
 from collections.abc import Callable
-from pathlib import Path
 
 
 def at_least(lowest: int) -> Callable[[str], int]:
@@ -12,13 +11,3 @@ def at_least(lowest: int) -> Callable[[str], int]:
         return int(text)
 
     return parse
-
-
-def output_file(text: str) -> Path:
-    """Refuse a path that has no chance, before the time to fill it has been spent."""
-    path = Path(text)
-    if path.is_dir():
-        raise ArgumentTypeError(f"{text!r} is a directory. Name a file in it.")
-    if not path.parent.is_dir():
-        raise ArgumentTypeError(f"there is no directory {str(path.parent)!r}. Create it first.")
-    return path

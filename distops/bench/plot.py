@@ -1,20 +1,75 @@
 """Time and bandwidth against size. Only `--plot` imports this, for it needs matplotlib."""
 
+import gzip
+import io
+import re
+import zlib
 from pathlib import Path
+from typing import BinaryIO
 
 from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
+from PIL import Image
 
+from distops import outputs
 from distops.bench.sizes import format_size
 from distops.bench.sweep import Row, Sweep
+
+_INCHES = (10, 4)
+_DPI = 120
+_HEAD_BYTES = 4096
+# How Matplotlib starts a file, up to where it signs it. A PDF is signed at its end, but the bytes
+# of its second line are each writer's own choice.
+_SIGNED = (
+    rb"\x89PNG.{,200}Software\0Matplotlib",
+    rb"<\?xml[^>]*>\s*<!DOCTYPE svg.{,1000}<dc:title>Matplotlib v",
+    rb"%PDF-[\d.]+\n%\xac\xdc \xab\xba",
+    rb"%!PS.{,1000}%%Creator: Matplotlib",
+    rb"%% Creator: Matplotlib",
+)
+_CUT_BEFORE_SIGNED = (
+    rb"\x89PNG(?!.*IEND).{,200}\Z",
+    rb"<\?xml[^>]*>\s*<!DOCTYPE svg(?!.*</svg>).{,1000}\Z",
+)
+
+
+def _is_plot(file: BinaryIO) -> bool:
+    """A paper or a photograph is no plot, though it has the same format."""
+    head = file.read(_HEAD_BYTES)
+    file.seek(0)
+    if head.startswith(b"\x1f\x8b"):  # .svgz
+        try:
+            head = gzip.GzipFile(fileobj=file, mode="rb").read1(_HEAD_BYTES)
+        except (OSError, EOFError, zlib.error):
+            return False
+    if any(re.match(pattern, head, re.DOTALL) for pattern in _SIGNED + _CUT_BEFORE_SIGNED):
+        return True
+    # Other formats are not signed, so go by the number of pixels.
+    width, height = (side * _DPI for side in _INCHES)
+    try:
+        image = Image.open(file)
+    except (OSError, ValueError, Image.DecompressionBombError):
+        # Bare RGBA has no header, and starts with the figure's white margin.
+        return head == b"\xff" * _HEAD_BYTES and file.seek(0, io.SEEK_END) <= 4 * width * height
+    return image.format != "PNG" and image.size == (width, height)
+
+
+KIND = outputs.Kind("a plot", _is_plot)
 
 
 def formats() -> list[str]:
     return sorted(FigureCanvasBase.get_supported_filetypes())
 
 
-def save(path: Path, sweep: Sweep, hardware: str, rows: list[Row]) -> None:
-    figure = Figure(figsize=(10, 4), layout="constrained")
+def format_of(name: str) -> str:
+    """Go by the suffix. A device or a pipe has none, and gets PNG."""
+    path = Path(name)
+    is_stream = path.is_relative_to("/dev") or path.is_fifo()
+    return path.suffix[1:].lower() or ("png" if is_stream else "")
+
+
+def draw(format_: str, sweep: Sweep, hardware: str, rows: list[Row]) -> bytes:
+    figure = Figure(figsize=_INCHES, layout="constrained")
     figure.suptitle(f"distops {sweep.collective.name}, {sweep.dtype.name}\n{hardware}")
     time, bandwidth = figure.subplots(1, 2)
     sizes = [row.size for row in rows]
@@ -33,4 +88,6 @@ def save(path: Path, sweep: Sweep, hardware: str, rows: list[Row]) -> None:
         axes.set_xlabel("size")
         axes.grid(alpha=0.3)
     time.legend()
-    figure.savefig(path, dpi=120)
+    image = io.BytesIO()
+    figure.savefig(image, format=format_, dpi=_DPI)
+    return image.getvalue()

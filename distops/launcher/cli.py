@@ -6,17 +6,22 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from distops import outputs
 from distops.errors import DistopsError
+from distops.launcher import executable
+from distops.launcher.hostfile import parse_hosts
 from distops.launcher.run import Launch
 from distops.launcher.settings import (
     Settings,
+    check_grace,
     check_restarts,
     check_size,
     check_timeout,
-    parse_hosts,
+    check_total,
 )
 
 _USAGE = """%(prog)s -n N [OPTIONS] (script.py | -m module) [ARGS ...]
+       %(prog)s -n N [OPTIONS] --no-python program [ARGS ...]
        %(prog)s job.toml [OPTIONS] [-- ARGS ...]"""
 
 _DESCRIPTION = """\
@@ -34,6 +39,7 @@ examples:
   distops run -n 4 --timeout 60 train.py    find where a job is stuck
   distops run -n 4 --trace t.json train.py  find the rank that is slow
   distops run --hosts a:4,b:4 train.py      two hosts, through mpiexec
+  distops run -n 4 --no-python ./rank.sh    a wrapper, or any executable
   distops run job.toml -n 8                 options override the file
 
 a job file, whose paths are relative to it:
@@ -76,17 +82,30 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add(
         "-n",
+        "-np",
         dest="ranks",
-        type=_checked(int, check_size, "a whole number of ranks"),
+        type=_checked(int, check_total, "a whole number of ranks"),
         metavar="N",
         help="the number of ranks, which may exceed the number of cores",
     )
     add("-m", dest="module", action="store_true", help="run a module, as python -m does")
     add(
+        "--python",
+        action=argparse.BooleanOptionalAction,
+        help="with --no-python, the command is an executable, on PATH or in the job's directory",
+    )
+    add(
         "--timeout",
         type=_checked(float, check_timeout, "a number of seconds"),
         metavar="S",
         help="stop the job after S seconds, and show each rank's Python stack",
+    )
+    add(
+        "--grace",
+        type=_checked(float, check_grace, "a number of seconds"),
+        metavar="S",
+        help="the seconds that ranks get to end after SIGINT, SIGTERM or SIGHUP "
+        f"(default: {Settings._field_defaults['grace']:g})",
     )
     add(
         "--restarts",
@@ -118,8 +137,9 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "--hosts",
         type=_checked(str, parse_hosts, "a list of hosts"),
-        metavar="A:N,B:N",
-        help="run N ranks on each of these hosts; implies --mpi, and needs no -n",
+        metavar="A:N,B:N|FILE",
+        help="run N ranks on each of these hosts, or as an MPI host file says; implies --mpi, "
+        "and needs no -n",
     )
     add("command", nargs=argparse.REMAINDER, default=[], help=argparse.SUPPRESS)
     return parser
@@ -137,12 +157,14 @@ def _settings(parser: argparse.ArgumentParser, argv: list[str]) -> Settings:
     fields, command = _parse(parser, argv)
     if command in ([], ["-m"]):
         raise ValueError("name a script, a module with -m, or a job file")
+    inputs = []
     if command[0].lower().endswith(".toml"):
         from distops.launcher import jobfile  # slow to import
 
         later, arguments = _parse(parser, command[1:])
         if arguments and "--" not in command:
             raise ValueError(f"put -- before {arguments[0]!r} to pass it to the job's program")
+        inputs.append(command[0])
         fields = _override(jobfile.load(command[0]), fields | later)
         command = fields["command"] + arguments
     if hosts := fields.get("hosts"):
@@ -150,17 +172,21 @@ def _settings(parser: argparse.ArgumentParser, argv: list[str]) -> Settings:
         if fields.setdefault("ranks", total) != total:
             raise ValueError(
                 f"the job has {fields['ranks']} ranks, but those of its hosts add up to {total}. "
-                "Give each host its number, as in a:4,b:4, and leave -n and `ranks` out."
+                "Give each host its number, as in a:4,b:4 or a host file's `a slots=4`, and leave "
+                "-n and `ranks` out."
             )
         if not fields.setdefault("mpi", True):
             raise ValueError("hosts need MPI. Leave out the hosts, or --no-mpi and `mpi = false`.")
-    if "ranks" not in fields:
+    elif "ranks" in fields:
+        check_size(fields["ranks"])
+    else:
         raise ValueError("the number of ranks is required: -n N, or `ranks = N` in a job file")
     fields["command"] = command
     settings = Settings(**fields)
     _check_mpi(settings)
-    _check_paths(settings)
-    return settings
+    inputs.append(program := _find_program(settings))
+    _check_outputs(settings, inputs)
+    return settings if settings.python else settings._replace(command=[program, *command[1:]])
 
 
 def _override(from_file: dict[str, Any], typed: dict[str, Any]) -> dict[str, Any]:
@@ -180,18 +206,44 @@ def _check_mpi(settings: Settings) -> None:
         raise ValueError(f"--trace cannot work under mpiexec: its logs stay on each host. {cure}")
 
 
-def _check_paths(settings: Settings) -> None:
-    script = os.path.join(settings.directory or "", settings.command[0])
-    if settings.command[0] != "-m" and not os.path.exists(script):
+def _find_program(settings: Settings) -> str:
+    """Return the path of the script or the executable, or "" for a module."""
+    name, directory = settings.command[0], settings.directory or ""
+    if name == "-m":
+        if not settings.python:
+            raise ValueError("-m runs a module of Python. Leave out either it or --no-python.")
+        return ""
+    if not settings.python:
+        return executable.find(name, directory, settings.environment)
+    if not os.path.exists(script := os.path.join(directory, name)):
         raise ValueError(
-            f"there is no file {script!r}. Name a Python script, without `python` before it, or "
-            "a module with -m."
+            f"there is no file {script!r}. Name a Python script, without `python` before it, a "
+            "module with -m, or an executable with --no-python."
         )
-    if (trace := settings.trace) is not None:  # now, and not after hours of work
-        if not trace or os.path.isdir(trace):
-            raise ValueError(f"the trace needs the name of a file, not {trace!r}")
-        os.makedirs(os.path.dirname(trace) or ".", exist_ok=True)
-        open(trace, "a").close()
+    return script
+
+
+def _check_outputs(settings: Settings, inputs: list[str]) -> None:
+    """Refuse now, and not after hours of work. This comes last, as it makes directories."""
+    logs = []
+    if settings.log_dir is not None:
+        _make_directory(settings.log_dir, "--log-dir")
+        names = (f"rank{rank}.{end}" for rank in range(settings.ranks) for end in ("out", "err"))
+        logs = [os.path.join(settings.log_dir, name) for name in names]
+        for log in (logs[0], *filter(os.path.lexists, logs[1:])):  # new ones are all alike
+            outputs.check_output(log, outputs.LOG, "--log-dir", inputs=inputs)
+    if settings.trace is not None:
+        _make_directory(os.path.dirname(settings.trace) or ".", "--trace")
+        outputs.check_output(settings.trace, outputs.TRACE, "--trace", inputs=inputs + logs)
+
+
+def _make_directory(path: str, option: str) -> None:
+    try:
+        os.makedirs(path, exist_ok=True)
+    except OSError as error:
+        raise ValueError(
+            f"{option} cannot make the directory {path!r}: {error.strerror}. Name another."
+        ) from None
 
 
 def _open_closed_streams() -> None:

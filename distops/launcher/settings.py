@@ -2,16 +2,17 @@
 
 import math
 import operator
-import re
 import sys
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from distops import job
 
+MAX_TOTAL_RANKS = 65_536  # over all hosts; the launcher keeps the state of each rank's output
+
 
 class Settings(NamedTuple):
-    command: Sequence[str]  # a script, or "-m" and a module; then its arguments
+    command: Sequence[str]  # a script, "-m" and a module, or an executable; then arguments
     ranks: int
     timeout: float = math.inf
     grace: float = 30.0  # from a signal that asks the job to end until its ranks are killed
@@ -24,10 +25,13 @@ class Settings(NamedTuple):
     directory: str | None = None  # where the ranks run
     mpi: bool = False
     hosts: Mapping[str, int] | None = None  # each one's number of ranks
+    python: bool = True  # if not, `command` starts with an absolute path
 
     @property
     def program(self) -> list[str]:
         """The whole command of a rank."""
+        if not self.python:
+            return list(self.command)
         end_of_options = [] if self.command[0] == "-m" else ["--"]
         return [sys.executable, *end_of_options, *self.command]
 
@@ -36,8 +40,14 @@ def check_size(size: int) -> int:
     if isinstance(size, bool) or not hasattr(size, "__index__"):
         raise TypeError(f"the number of ranks must be an integer, not {size!r}")
     if not 1 <= size <= job.MAX_RANKS:
-        raise ValueError(f"the number of ranks must be from 1 to {job.MAX_RANKS}, not {size}")
+        why = "" if size < 1 else ": one host takes no more"
+        raise ValueError(f"the number of ranks must be from 1 to {job.MAX_RANKS}, not {size}{why}")
     return operator.index(size)
+
+
+def check_total(size: int) -> int:
+    """Check the size of a job that may yet be given several hosts."""
+    return size if type(size) is int and 1 <= size <= MAX_TOTAL_RANKS else check_size(size)
 
 
 def check_timeout(timeout: float) -> float:
@@ -48,21 +58,17 @@ def check_timeout(timeout: float) -> float:
     return float(timeout)
 
 
+def check_grace(seconds: float) -> float:
+    if isinstance(seconds, bool) or not isinstance(seconds, int | float):
+        raise TypeError(f"grace must be a number of seconds, not {seconds!r}")
+    if not 0 <= seconds < math.inf:
+        raise ValueError(f"grace must be 0 or more seconds, and finite, not {seconds}")
+    return float(seconds)
+
+
 def check_restarts(count: int) -> int:
     if isinstance(count, bool) or not isinstance(count, int):
         raise TypeError(f"restarts must be an integer, not {count!r}")
     if count < 0:
         raise ValueError(f"restarts must be 0 or more, not {count}")
     return count
-
-
-def parse_hosts(text: str) -> dict[str, int]:
-    """Read "a:4,b:4". A name alone stands for one rank."""
-    hosts = {}
-    for entry in map(str.strip, text.split(",")):
-        if not (match := re.fullmatch(r"(\w[\w.@-]*)(?::(\d+))?", entry, re.ASCII)):
-            raise ValueError(f"{entry!r} is not a host and its number of ranks. Write a:4,b:4")
-        if match[1] in hosts:
-            raise ValueError(f"{match[1]} is named twice. Name it once, with all of its ranks")
-        hosts[match[1]] = check_size(int(match[2] or 1))
-    return hosts

@@ -12,6 +12,7 @@ from pathlib import Path
 from time import monotonic_ns
 from typing import Any
 
+from distops import outputs
 from distops.comm.tracing import KEPT_CALLS, Entry, Log, logs
 from distops.errors import name_ranks
 
@@ -23,11 +24,11 @@ Event = dict[str, Any]
 def merge(folder: Path, file: Path) -> str:
     """Write the trace of the job that recorded in `folder`, which has ended. Return a summary."""
     job = _Job(logs(folder))
-    with file.open("w") as trace:
-        trace.write('{"traceEvents": [')
+    with outputs.open_output(file, outputs.TRACE, "--trace") as trace:
+        trace.write(b'{"traceEvents": [')
         for count, event in enumerate(job.events()):
-            trace.write((",\n" if count else "\n") + json.dumps(event))
-        trace.write("\n]}\n")
+            trace.write((b",\n" if count else b"\n") + json.dumps(event).encode())
+        trace.write(b"\n]}\n")
     if not job.accounts:
         return f"The trace in {file} is empty: no rank called a collective."
     return "\n".join([f"Trace written to {file}. Open it at ui.perfetto.dev.", *job.summary()])

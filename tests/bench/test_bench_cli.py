@@ -1,12 +1,15 @@
+import io
 import json
 import subprocess
 import sys
 
 import pytest
 from matplotlib.image import imread
+from PIL import Image
 
 import distops
-from distops.bench import cli
+from distops import outputs
+from distops.bench import cli, plot, report
 from distops.bench.sizes import format_size, parse_size
 from distops.bench.sweep import Result, Row
 
@@ -86,6 +89,68 @@ def test_bad_arguments_are_refused(arguments, message, capsys):
     with pytest.raises(SystemExit, match="2"):
         cli.main(arguments.split())
     assert message in capsys.readouterr().err
+
+
+@pytest.fixture(scope="module")
+def measured():
+    sweep = cli._plan(cli._parser().parse_args(["allreduce", "-e", "8"]), 2, 2)
+    result = Result(1.0, 2.0, 3.0, 0)
+    return sweep, "a machine", [Row(8, 2, result, result)]
+
+
+def picture(format_):
+    file = io.BytesIO()
+    Image.new("RGB", (3, 2), "red").save(file, format_)
+    return file.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("option", "name", "content"),
+    [
+        ("-J", "train.py", b"print('a week of work')\n"),
+        ("-J", "config.json", b'{"collective": "allreduce", "ranks": 2}'),
+        ("-J", "trace.json", b'{"traceEvents": [\n]}\n'),
+        ("--plot", "notes.png", b"not a picture"),
+        ("--plot", "photo.png", picture("PNG")),
+        ("--plot", "photo.jpg", picture("JPEG")),
+        ("--plot", "thesis.pdf", picture("PDF")),
+        ("--plot", "logo.svg", b'<?xml version="1.0"?>\n<!DOCTYPE svg>\n<svg></svg>'),
+        ("--plot", "broken.svgz", b"\x1f\x8bno more"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_another_kind_of_file_is_kept(option, name, content, tmp_path, capsys):
+    (file := tmp_path / name).write_bytes(content)
+    with pytest.raises(SystemExit, match="2"):
+        cli.main(["allreduce", "-e", "8", option, str(file)])
+    out, err = capsys.readouterr()
+    assert f"{option} cannot use '{file}': it exists and is not" in err
+    assert (out, file.read_bytes()) == ("", content)
+
+
+@pytest.mark.parametrize("format_", ["png", "svg", "svgz", "pdf", "eps", "jpg", "rgba"])
+def test_an_earlier_plot_may_be_replaced(format_, measured):
+    image = plot.draw(format_, *measured)
+    for length in (len(image), len(image) // 2):
+        assert plot.KIND.matches(io.BytesIO(image[:length]))
+
+
+def test_earlier_results_may_be_replaced_wherever_they_were_cut(measured):
+    text = report.as_json(*measured).encode()
+    assert all(outputs.RESULTS.matches(io.BytesIO(text[:n])) for n in range(1, len(text) + 1))
+
+
+def test_the_json_and_the_plot_need_a_file_each(tmp_path, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        cli.main(["allreduce", "-J", f"{tmp_path}/a.png", "--plot", f"{tmp_path}/./a.png"])
+    assert "another use for that file" in capsys.readouterr().err
+
+
+def test_outputs_may_be_streams(capfdbinary):
+    assert cli.main(["allreduce", "-e", "8", "-J", "/dev/null", "--plot", "/dev/stdout"]) == 0
+    table, magic, rest = capfdbinary.readouterr().out.partition(b"\x89PNG")
+    assert b"Avg bus bandwidth" in table
+    assert imread(io.BytesIO(magic + rest)).std() > 0
 
 
 def test_ranks_must_match_a_running_job(monkeypatch, capsys):

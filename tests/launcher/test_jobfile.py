@@ -1,11 +1,14 @@
 import json
+import os
+import random
 import re
+import shlex
 from pathlib import Path
 
 import pytest
 from launcher.jobs import distops
 
-from distops.launcher import jobfile
+from distops.launcher import jobfile, textfile
 
 CONFIGS = sorted((Path(__file__).parents[2] / "configs").glob("*.toml"))
 
@@ -87,6 +90,15 @@ def test_command_as_one_string_is_split_but_not_expanded(file):
         ("command = ['a.py', 3.10]", "'command': it must be text in quotes or an integer"),
         ("[environment]\nDEBUG = true", "for DEBUG, it must be text in quotes"),
         ("[environment]\nranks = 2", "Move it above [environment]"),
+        ("[environment]\nkeep_going = true", "Move it above [environment]"),
+        ("grace = -1", "'grace': grace must be 0 or more seconds"),
+        ("grace = inf", "'grace': grace must be 0 or more seconds, and finite"),
+        ("grace = '30s'", "'grace': grace must be a number of seconds"),
+        ("no-python = true", "Did you mean 'no_python'?"),
+        ("python = '3.12'", "'python': it must be true or false"),
+        ("python = true\nno_python = true", "'python' and 'no_python' disagree"),
+        ('command = "a.py it\'s"', "a quote is never closed"),
+        ('command = "a.py \\d+"', "put the text in single quotes"),
         ("ranks = 2", "has no 'command'"),
         ("\nranks: 2", "line 2"),
     ],
@@ -95,6 +107,89 @@ def test_mistakes_are_named(file, text, message):
     file.write_text(text)
     with pytest.raises(ValueError, match=f"job.toml.*{re.escape(message)}"):
         jobfile.load(str(file))
+
+
+def load(file, text):
+    file.write_text(text)
+    return jobfile.load(str(file))
+
+
+def test_backslashes_in_one_string_are_kept(file):
+    fields = load(file, r"""command = '''a.py \d+\.txt "C:\my data\" 'a\\b' end\ x '''""")
+    assert fields["command"] == ["a.py", r"\d+\.txt", "C:\\my data\\", r"a\\b", "end\\", "x"]
+
+
+def test_one_string_is_otherwise_split_as_by_a_shell(file):
+    rng = random.Random(0)
+    for _ in range(500):
+        text = "a.py " + "".join(rng.choices("ab#$ \t\n\"'", k=rng.randrange(12)))
+        try:
+            expected = shlex.split(text)
+        except ValueError:
+            with pytest.raises(ValueError, match="never closed"):
+                load(file, f"command = {json.dumps(text)}")
+        else:
+            assert load(file, f"command = {json.dumps(text)}")["command"] == expected
+
+
+@pytest.mark.parametrize("name", ["grace", "python", "no_python", "mpi", "hosts", "timeout"])
+@pytest.mark.parametrize("value", ['"x"', "5"])
+def test_a_variable_may_have_the_name_of_a_key(file, name, value):
+    fields = load(file, f"command = 'a.py'\n[environment]\n{name} = {value}")
+    assert fields["environment"] == {name: value.strip('"')}
+    assert fields.keys() == {"command", "directory", "environment"}
+
+
+def test_a_key_that_has_strayed_among_the_variables_is_pointed_out(file, capsys):
+    load(file, "command = 'a.py'\ngrace = 1\n[environment]\ngrace = 5\npython = '3'\ntimeout = '5'")
+    assert capsys.readouterr().err == ""
+    load(file, "command = 'a.py'\n[environment]\nrestarts = 2")
+    assert "key 'restarts'? Move it above [environment]" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("command = " + "[" * 5000 + "]" * 5000, "nests deeper than 16"),
+        ("x = " + "{a = " * 17 + "1" + "}" * 17, "nests deeper than 16"),
+        ("x = " + "{a = " * 16 + "1" + "}" * 16, "unknown key 'x'"),
+        ("a." * 200_000 + "a = 1", "nests deeper than 16"),
+        ("[" + '"a" . ' * 100_000 + "a]", "nests deeper than 16"),
+        ("#" * (textfile.MAX_BYTES + 1), "over 1 MiB, the limit for a job file"),
+        ("#" * textfile.MAX_BYTES, "has no 'command'"),
+        (f"command = ['a.py', '{'x' * 200_000}']", "200000 bytes is over the limit"),
+        (f"ranks = '{'x' * 200_000}'", "must be an integer"),
+        ("ranks = " + "9" * 5000, "job.toml is not valid TOML"),
+        ("x" * 200_000 + " = 1", "unknown key 'xxx"),
+    ],
+    ids=lambda text: text[:20],
+)
+def test_limits_are_refused_in_few_words(file, text, message):
+    with pytest.raises(ValueError, match=message) as caught:
+        load(file, text)
+    assert len(str(caught.value)) < 600
+
+
+def test_brackets_and_dots_in_text_are_no_nesting(file):
+    deep = "[{." * 20
+    strings = [f'"\\"{deep}"', f"'{deep}\\'", f'"""\n"{deep}""""', f"'''\n'{deep}''''"]
+    fields = load(file, f"# {deep}\ncommand = [{', '.join(strings)}] # it's {deep}")
+    assert fields["command"] == [f'"{deep}', f"{deep}\\", f'"{deep}"', f"'{deep}'"]
+
+
+def test_a_file_without_end_is_refused(file):
+    file.unlink()
+    file.symlink_to("/dev/zero")
+    with pytest.raises(ValueError, match="over 1 MiB"):
+        jobfile.load(str(file))
+
+
+def test_text_that_the_locale_cannot_pass_on_is_refused(file):
+    ascii_locale = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    result = distops("run", file, env=os.environ | ascii_locale)
+    assert result.returncode == 2
+    assert "'environment': this locale's encoding, ascii, cannot pass on" in result.stderr
+    assert "PYTHONUTF8=1" in result.stderr
 
 
 def test_mistake_is_a_usage_error(file):
