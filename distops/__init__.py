@@ -24,8 +24,11 @@ from distops.errors import (
     PeerLostError,
     RankError,
 )
+from distops.origin import Origin as _Origin
 
 __version__ = "0.1.0"
+
+_Origin().claim()  # now, so that a child that is started before init() is not taken for the rank
 
 __all__ = [
     "ActivationType",

@@ -89,8 +89,8 @@ def _host() -> Iterator[Finding]:
         if name.startswith("DISTOPS_"):
             yield Finding("setting", f"{name}={os.environ[name]}")
     try:
-        job.current()
-    except distops.BackendUnavailable as error:
+        job.joinable()
+    except (distops.BackendUnavailable, ValueError) as error:
         yield Finding("launcher", f"{error} If no launcher set that, unset it.", ok=False)
 
 

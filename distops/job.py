@@ -6,18 +6,13 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import NamedTuple
 
-from distops import torchrun
-from distops.errors import BackendUnavailable, DistopsError
+from distops import origin, torchrun
+from distops.errors import BackendUnavailable
+from distops.origin import Origin
 
 MAX_RANKS = 1024  # on one host; csrc/shm/segment.h sizes its tables by this
 
 _REPORT_SECONDS = 1.0  # how long a report waits for room in the launcher's queue
-# Slurm's come last, since an mpiexec inside an allocation sets both.
-_MPI_LAUNCHERS = (
-    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
-    ("PMI_RANK", "PMI_SIZE"),
-    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
-)
 
 
 class Job(NamedTuple):
@@ -44,18 +39,6 @@ class Job(NamedTuple):
         It is how ranks that share no memory yet learn that a peer will never come.
         """
         return f"\0distops-{self.nonce}-rank-{rank}"
-
-    def claim(self) -> None:
-        """Take this place, which the process's children then inherit but cannot take."""
-        if self.size == 1:
-            return
-        nonce, _, pid = os.environ.get("DISTOPS_CLAIM", "").partition(":")
-        if nonce == self.nonce and pid != str(os.getpid()):
-            raise DistopsError(
-                f"this is a child of process {pid}, which has joined the job as rank {self.rank}. "
-                "Call init() in the rank alone, for instance under `if __name__ == '__main__':`."
-            )
-        os.environ["DISTOPS_CLAIM"] = f"{self.nonce}:{os.getpid()}"
 
     def has_exited(self, rank: int) -> bool:
         """Tell whether the launcher has seen `rank` end."""
@@ -105,30 +88,82 @@ def new_nonce() -> str:
 
 def launched() -> Job | None:
     """Return this process's job if our launcher or MPI's started it, and not torchrun."""
-    env = os.environ
-    if "DISTOPS_JOB" in env:
-        place = env["DISTOPS_JOB"], int(env["DISTOPS_RANK"]), int(env["DISTOPS_SIZE"])
-        return Job(*place, under_mpi=env.get("DISTOPS_UNDER_MPI") == "1")
-    if torchrun.has_started(env):
-        return None
-    for rank, size in _MPI_LAUNCHERS:
-        if size in env:
-            return Job(
-                "mpi", int(env.get(rank, 0)), int(env[size]), has_beacons=False, under_mpi=True
-            )
-    return None
+    launcher = Origin().launcher
+    return None if launcher is origin.TORCHRUN else _job_of(launcher)
 
 
 def current() -> Job:
-    """Return this process's job, which is of size 1 when no launcher started it."""
-    env = os.environ
-    if found := launched():
-        return found
-    if torchrun.has_started(env):
-        return Job(*torchrun.place(env), has_beacons=False)
-    if (size := env.get("WORLD_SIZE", "1")) != "1":
+    """Return this process's job, which is of size 1 when no launcher that we know started it."""
+    return _job_of(Origin().launcher) or Job(new_nonce(), 0, 1)
+
+
+def joinable() -> Job:
+    """Return `current()`, or raise if that is not the whole job or cannot be joined."""
+    found = Origin()
+    launcher, place = found.launcher, current()
+    if launcher and not launcher.size:
         raise BackendUnavailable(
-            f"init: WORLD_SIZE={size} says that another launcher started this job, and distops "
-            f"cannot join it. Start it with `distops run -n {size} ...`, mpiexec or torchrun."
+            f"{launcher.rank}={os.environ[launcher.rank]} says that a launcher started this job, "
+            "but no variable gives its size. Start it with `distops run`, mpiexec, srun or "
+            "torchrun, or call distops.from_mpi(MPI.COMM_WORLD) in place of init()."
         )
-    return Job(new_nonce(), 0, 1)
+    if launcher is origin.TORCHRUN:
+        torchrun.check_one_host(place.size, _number(launcher.local_size, least=1))
+    elif "WORLD_SIZE" in found.torch_variables():
+        size = _number("WORLD_SIZE", least=1)
+        if size > place.size and (place.size == 1 or found.has_launcher_between()):
+            raise BackendUnavailable(
+                f"WORLD_SIZE={size} says that another launcher started this job, and distops "
+                f"cannot join it. Start it with `distops run -n {size} ...`, mpiexec or torchrun."
+            )
+    check_ranks_on_host(on_host(place)[1])
+    return place
+
+
+def on_host(place: Job) -> tuple[int, int]:
+    """Return the local rank and size that the launcher gave, or those of a lone rank if none."""
+    if not place.under_mpi:
+        return place.rank, place.size
+    env, launcher = os.environ, Origin().mpiexec
+    if launcher is None or not env.get(launcher.local_rank):
+        return 0, 1
+    rank = _number(launcher.local_rank, least=0)
+    if launcher is origin.SLURM:  # which lists the host's ranks
+        return rank, env.get("SLURM_GTIDS", "").count(",") + 1
+    return rank, _number(launcher.local_size, least=1)
+
+
+def check_ranks_on_host(count: int) -> None:
+    if count > MAX_RANKS:
+        raise BackendUnavailable(
+            f"the job has {count} ranks on one host, and the limit is {MAX_RANKS}. Start fewer, "
+            "or spread them over more hosts with mpiexec."
+        )
+
+
+def _job_of(launcher: origin.Launcher | None) -> Job | None:
+    if launcher is None or not launcher.size:
+        return None
+    env = os.environ
+    size, rank = _number(launcher.size, least=1), _number(launcher.rank, least=0)
+    if rank >= size:
+        raise ValueError(
+            f"{launcher.rank} is {rank}, but {launcher.size} is {size}, and ranks count from 0. "
+            "Leave both to the launcher."
+        )
+    if launcher is origin.DISTOPS:
+        return Job(env[launcher.sign], rank, size, under_mpi=env.get("DISTOPS_UNDER_MPI") == "1")
+    if launcher is origin.TORCHRUN:
+        return Job(torchrun.nonce(env), rank, size, has_beacons=False)
+    return Job("mpi", rank, size, has_beacons=False, under_mpi=True)
+
+
+def _number(name: str, least: int) -> int:
+    text = os.environ.get(name)
+    with suppress(ValueError):
+        if (number := int(text or "")) >= least:
+            return number
+    value = "not set, unlike the launcher's other variables" if text is None else repr(text)
+    raise ValueError(
+        f"{name} is {value}. It must be a whole number, {least} or more: leave it to the launcher."
+    )

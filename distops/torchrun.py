@@ -8,19 +8,16 @@ from distops.errors import BackendUnavailable
 _IDENTITY = ("TORCHELASTIC_RUN_ID", "MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RESTART_COUNT")
 
 
-def has_started(env: Mapping[str, str]) -> bool:
-    return "TORCHELASTIC_RUN_ID" in env
-
-
-def place(env: Mapping[str, str]) -> tuple[str, int, int]:
-    """Return the job's nonce, this process's rank and the job's size."""
-    size, local_size = int(env["WORLD_SIZE"]), int(env["LOCAL_WORLD_SIZE"])
-    if size != local_size:
-        raise BackendUnavailable(
-            f"init: torchrun started {size} ranks, only {local_size} of them on this host, and "
-            "distops joins torchrun's jobs on one host only. Use `torchrun --nnodes 1`."
-        )
-    identity = "\n".join(env.get(name, "") for name in _IDENTITY)
+def nonce(env: Mapping[str, str]) -> str:
     from hashlib import blake2b  # slow to import, and the launcher never needs it
 
-    return blake2b(identity.encode(), digest_size=12).hexdigest(), int(env["RANK"]), size
+    identity = "\n".join(env.get(name, "") for name in _IDENTITY)
+    return blake2b(identity.encode(), digest_size=12).hexdigest()
+
+
+def check_one_host(size: int, local_size: int) -> None:
+    if size != local_size:
+        raise BackendUnavailable(
+            f"torchrun started {size} ranks, only {local_size} of them on this host, and "
+            "distops joins torchrun's jobs on one host only. Use `torchrun --nnodes 1`."
+        )

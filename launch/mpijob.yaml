@@ -22,8 +22,16 @@ spec:
           containers:
             - name: launcher
               image: registry.example.com/distops-digits:latest
+              # The operator gives these and the hostfile under Open MPI 4's names, which 5 ignores.
+              env:
+                - name: PRTE_MCA_prte_keep_fqdn_hostnames # the workers' short names do not resolve
+                  value: "true"
+                - name: PRTE_MCA_plm_ssh_args
+                  value: -o ConnectionAttempts=10
               command: [mpirun, --allow-run-as-root, --bind-to, none]
               args:
+                - --hostfile
+                - /etc/mpi/hostfile
                 - -n
                 - "8" # workers times slotsPerWorker
                 - -x

@@ -9,18 +9,22 @@ from typing import Any, NamedTuple
 
 from distops import job
 from distops.arguments import as_flag
-from distops.comm import departure
+from distops.comm import children, departure
 from distops.comm.blame import attribute
 from distops.comm.communicator import Communicator
 from distops.comm.timeouts import DEFAULT_TIMEOUT, as_timeout, default_timeout
 from distops.errors import BackendUnavailable, in_call
-from distops.transport.rendezvous import Meeting
+from distops.origin import SLURM, Origin
+from distops.transport.alone import Alone
+from distops.transport.rendezvous import Meeting, agree_on_settings
 from distops.transport.shm import SharedMemory
 
 _TRANSPORTS = ("auto", "shm", "mpi")
+_VARIABLE = "DISTOPS_TRANSPORT"
 
 _lock = threading.Lock()
 _world: Communicator | None = None
+_parents: Communicator | None = None  # in a forked child, what `_world` was in its parent
 _joins: Counter[str] = Counter()  # by job, since each join needs a meeting of its own
 
 
@@ -37,22 +41,30 @@ def init(
 
     Without a launcher it has size 1. `timeout` is the seconds that a call waits for a peer: by
     default DISTOPS_TIMEOUT, or 600. DISTOPS_TRANSPORT decides what "auto" means. With
-    `exact_order`, float sums across hosts and on GPUs are the fold in rank order too.
+    `exact_order`, float sums across hosts and on GPUs are the fold in rank order too. A later call
+    raises ValueError if it asks for a transport or an `exact_order` that is not in force.
     """
     global _world
-    place = job.current()
     with _lock:
+        if (comm := _latest()) and not comm.closed:
+            try:
+                _check_in_force(comm, transport, exact_order)
+                seconds = comm.timeout if timeout is None else as_timeout(timeout)
+            except Exception as error:
+                raise in_call(error, "init", comm.rank) from None
+            if seconds != comm.timeout:
+                comm.timeout = seconds
+            return comm
         try:
-            settings = _settings(transport, timeout, exact_order)
-            comm = _latest()
-            if comm is None or comm.closed:
-                _world = comm = _join(place, settings)
-            elif timeout is not None:
-                comm.timeout = settings.timeout
+            place = job.joinable()
+        except Exception as error:
+            raise in_call(error, "init") from None
+        try:
+            _world = _join(place, _settings(transport, timeout, exact_order))
         except Exception as error:
             attribute(error, "init", place.rank, range(place.size))
             raise
-        return comm
+        return _world
 
 
 def from_mpi(
@@ -85,7 +97,7 @@ def from_mpi(
 def join_apart(timeout: float) -> Communicator:
     """Return a new communicator of the job, which has nothing to do with the one of `init()`."""
     with _lock:
-        return _join(job.current(), _settings("auto", timeout, exact_order=False))
+        return _join(job.joinable(), _settings("auto", timeout, exact_order=False))
 
 
 def leave() -> None:
@@ -95,9 +107,8 @@ def leave() -> None:
 
 
 def solo() -> Communicator:
-    """Return a fresh communicator of this process alone."""
-    alone = Meeting(job.new_nonce(), 0, 1, DEFAULT_TIMEOUT, has_left=lambda rank: False)
-    return Communicator(SharedMemory(alone), [0])
+    """Return a communicator of this process alone, for blocking collectives only."""
+    return Communicator(Alone(DEFAULT_TIMEOUT), [0])
 
 
 def _latest() -> Communicator | None:
@@ -115,28 +126,75 @@ def _over_mpi(comm: Any, settings: _Settings, world_ranks: Iterable[int]) -> Com
 
 
 def _join(place: job.Job, settings: _Settings) -> Communicator:
-    place.claim()
-    if settings.transport == "mpi" or (place.under_mpi and place.size > 1):
-        if place.size > 1 and not place.under_mpi:
-            raise BackendUnavailable(
-                "the transport is 'mpi', but no mpiexec started this job. Use `distops run --mpi`."
-            )
-        from distops.transport import mpi_library
-
-        return _over_mpi(
-            mpi_library.world(place.size, settings.timeout), settings, range(place.size)
-        )
+    wants_mpi = settings.transport == "mpi"
+    if (place.size > 1 or wants_mpi) and (
+        stand_in := children.stand_in(place, _parents, settings.timeout)
+    ):
+        return stand_in
+    if place.under_mpi and place.size > 1:
+        return _over_world(place, settings)
+    if wants_mpi and place.size == 1:
+        if not place.under_mpi and (outer := Origin().mpiexec) and outer is not SLURM:
+            raise _no_mpiexec()  # MPI_Init would join the job around this one
+        return _over_world(place, settings)
+    children.occupy(place)
     _joins[place.nonce] += 1
     key = f"{place.nonce}#{_joins[place.nonce]}"
-    meeting = Meeting(key, place.rank, place.size, settings.timeout, place.is_lost)
-    return Communicator(SharedMemory(meeting), range(place.size), settings.exact_order)
+    shared = SharedMemory(Meeting(key, place.rank, place.size, settings.timeout, place.is_lost))
+    try:
+        agree_on_settings(shared.agree, settings.transport, settings.exact_order)
+        if wants_mpi:
+            raise _no_mpiexec()
+    except BaseException:
+        shared.close()
+        raise
+    return Communicator(shared, range(place.size), settings.exact_order)
+
+
+def _over_world(place: job.Job, settings: _Settings) -> Communicator:
+    from distops.transport import mpi_library
+
+    return _over_mpi(mpi_library.world(place.size, settings.timeout), settings, range(place.size))
+
+
+def _no_mpiexec() -> BackendUnavailable:
+    return BackendUnavailable(
+        "the transport is 'mpi', but no mpiexec started this job. Use `distops run --mpi`."
+    )
+
+
+def _check_in_force(comm: Communicator, transport: str, exact_order: bool) -> None:
+    """A default asks for nothing, so a library's bare init() suits any program."""
+    asked = []
+    if _as_transport(transport, "transport") not in ("auto", comm.transport):
+        asked.append(f"transport={transport!r}")
+    if as_flag(exact_order, "exact_order") and not comm._gpus.exact_order:
+        asked.append("exact_order=True")
+    if asked and comm.transport != children.TRANSPORT:
+        raise ValueError(
+            f"this call asks for {' and '.join(asked)}, but an earlier init() made the job's "
+            f"communicator, with transport {comm.transport!r} and exact_order="
+            f"{comm._gpus.exact_order}. Ask in the first call, or let every rank call "
+            "distops.init().close() before this one."
+        )
 
 
 def _settings(transport: str, timeout: float | None, exact_order: bool) -> _Settings:
-    source = "transport"
-    if transport == "auto":
-        source, transport = "DISTOPS_TRANSPORT", os.environ.get("DISTOPS_TRANSPORT") or "auto"
-    if transport not in _TRANSPORTS:
-        raise ValueError(f"{source} is {transport!r}. Use one of: {', '.join(_TRANSPORTS)}.")
+    if _as_transport(transport, "transport") == "auto":
+        transport = _as_transport(os.environ.get(_VARIABLE) or "auto", _VARIABLE)
     seconds = default_timeout() if timeout is None else as_timeout(timeout)
     return _Settings(transport, seconds, as_flag(exact_order, "exact_order"))
+
+
+def _as_transport(transport: str, source: str) -> str:
+    if transport not in _TRANSPORTS:
+        raise ValueError(f"{source} is {transport!r}. Use one of: {', '.join(_TRANSPORTS)}.")
+    return transport
+
+
+def _after_fork() -> None:
+    global _lock, _world, _parents
+    _lock, _world, _parents = threading.Lock(), None, _latest() or _parents
+
+
+os.register_at_fork(after_in_child=_after_fork)

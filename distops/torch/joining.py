@@ -37,6 +37,9 @@ def _from_store(store: Any, rank: int, world_ranks: Sequence[int], timeout: floa
     roll = _RollCall(store, rank, size, timeout)
     key, elsewhere = roll.lead() if rank == 0 else roll.answer()
     if not elsewhere:
+        if size > job.MAX_RANKS:
+            roll.dismiss(key)
+        job.check_ranks_on_host(size)
         meeting = Meeting(key, rank, size, timeout, has_left=lambda rank: False)
         return Communicator(SharedMemory(meeting), world_ranks)
     place = job.launched()

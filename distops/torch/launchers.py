@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from distops import job
 from distops.errors import BackendUnavailable
+from distops.origin import Origin
 
 
 class _NoStore(dist.Store):  # type: ignore[misc]
@@ -39,8 +40,9 @@ def extend_env_rendezvous() -> None:
     def from_job(url: str, **options: Any) -> Iterator[tuple[Any, int, int]]:
         if place := job.launched():
             env, query = os.environ, dict(parse_qsl(urlparse(url).query))
-            rank = int(query.get("rank") or env.get("RANK") or place.rank)
-            size = int(query.get("world_size") or env.get("WORLD_SIZE") or place.size)
+            stated = Origin().torch_variables()
+            rank = int(query.get("rank") or stated.get("RANK") or place.rank)
+            size = int(query.get("world_size") or stated.get("WORLD_SIZE") or place.size)
             if size == place.size:  # or else a rank has started processes of its own
                 if not (env.get("MASTER_ADDR") and env.get("MASTER_PORT")):
                     yield NO_STORE, rank, size

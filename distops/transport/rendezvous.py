@@ -4,6 +4,7 @@ The first member makes a memfd and hands it out over an abstract Unix socket. So
 no file, and nothing left after `kill -9`.
 """
 
+import marshal
 import os
 import select
 import socket
@@ -14,6 +15,7 @@ from typing import NamedTuple
 
 from distops._core import Channel, Fault, Presence, digest, new_memfd, segment_bytes
 from distops.credentials import is_same_user
+from distops.errors import MismatchError
 from distops.transport import failures
 
 _TICK = 0.02  # seconds between looks for lost members
@@ -110,3 +112,24 @@ class Meeting(NamedTuple):
             raise failures.lost(dict.fromkeys(lost, Presence.EXPECTED))
         if time.monotonic() > deadline:
             raise failures.timed_out([0], self.timeout)
+
+
+def agree_on_settings(
+    agree: Callable[[bytes, bytes], list[bytes] | None],
+    transport: str,
+    exact_order: bool,
+    note: bytes = b"",
+) -> list[bytes]:
+    """Return every rank's note, or raise on all ranks if their arguments to init() differ."""
+    own = f"transport={transport!r} and exact_order={exact_order}"
+    notes = agree(b"init", marshal.dumps((own, note), 2))
+    if notes is None:
+        raise MismatchError("another rank is in a different call. Join on all ranks alike.")
+    settings, carried = zip(*map(marshal.loads, notes), strict=True)
+    for peer, theirs in enumerate(settings):
+        if theirs != own:
+            raise MismatchError(
+                f"this rank has {own}, but rank {peer} has {theirs}. Pass the same on all ranks, "
+                "and give them the same DISTOPS_TRANSPORT."
+            )
+    return list(carried)

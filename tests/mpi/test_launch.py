@@ -96,6 +96,22 @@ def test_a_missing_library(tmp_path):
     assert re.search("no MPI library.*pip install", message)
 
 
-def test_the_mpi_transport_without_mpiexec():
-    message = refusal(DISTOPS_TRANSPORT="mpi", DISTOPS_JOB="x", DISTOPS_RANK="0", DISTOPS_SIZE="2")
+def test_the_mpi_transport_without_mpiexec(tmp_path):
+    (tmp_path / "job.py").write_text(PRELUDE + "distops.init('mpi')")
+    done = distops("run", "-n", "2", tmp_path / "job.py")
+    assert re.search("BackendUnavailable: .*distops run --mpi", done.stderr)
+
+
+def test_the_mpi_transport_does_not_join_the_job_around_this_one():
+    ours = {"DISTOPS_JOB": "x", "DISTOPS_RANK": "0", "DISTOPS_SIZE": "1"}
+    message = refusal(DISTOPS_TRANSPORT="mpi", PMI_RANK="1", PMI_SIZE="2", **ours)
     assert "distops run --mpi" in message
+
+
+def test_the_kubernetes_template_names_the_operators_hostfile_and_fills_it():
+    template = (LAUNCH / "mpijob.yaml").read_text()
+    words = re.findall(r'^ +- "?([^\s":]+)"?(?: #.*)?$', template, re.M)
+    assert words[words.index("--hostfile") + 1] == "/etc/mpi/hostfile"
+    slots = re.search(r"slotsPerWorker: (\d+)", template)[1]
+    workers = re.search(r"Worker:\n +replicas: (\d+)", template)[1]
+    assert int(words[words.index("-n") + 1]) == int(slots) * int(workers)

@@ -29,4 +29,4 @@ def test_members_that_disagree_on_the_order_are_told_so(comm):
 def test_a_child_process_cannot_take_its_parents_place(comm):
     command = [sys.executable, "-c", "import distops; distops.init()"]
     child = subprocess.run(command, capture_output=True, text=True, timeout=30)
-    assert f"has joined the job as rank {comm.rank}" in child.stderr
+    assert f"which is rank {comm.rank} of the job" in child.stderr

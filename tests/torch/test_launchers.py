@@ -10,6 +10,7 @@ import pytest
 
 from benchmarks.peers import peer_at_hand
 from benchmarks.two_hosts import HostsUnavailable, two_hosts
+from distops.job import Job
 from distops.launcher import mpiexec
 
 PRELUDE = """
@@ -105,8 +106,9 @@ def test_pytorchs_multiprocessing_with_a_used_store_and_a_rank_that_dies(run, po
     assert lines == ["0:111 0:111 lost [1]", "2:111 2:111 lost [1]"]
 
 
-def test_mpirun(run):
+def test_mpirun_even_from_a_rank_of_another_job(run):
     words, variables = mpiexec.command(2)
+    variables |= Job("outer", 0, 1).environment() | {"RANK": "0", "WORLD_SIZE": "1"}
     lines = run([*words, sys.executable], BESIDE_INIT + GLOO_WITHOUT_A_STORE, **variables)
     assert lines == ["0 True", "0:11 0:11 2 shm", "1 True", "1:11 1:11 2 shm"]
 

@@ -1,0 +1,163 @@
+"""What `init()` does in a process that holds a rank's variables and is not that rank."""
+
+import errno
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NoReturn, cast
+
+from distops import ancestors, job, origin
+from distops.comm.communicator import Communicator
+from distops.errors import DistopsError
+from distops.transport.contract import NoExpress, NoExpressLetters, Transport
+
+TRANSPORT = "none"  # of a child's communicator
+
+_GRACE_SECONDS = 30.0  # for a rank that saves its work on SIGTERM
+_PAUSE_SECONDS = 0.05
+
+_locks: dict[job.Job, socket.socket] = {}
+
+
+def stand_in(place: job.Job, parents: Communicator | None, timeout: float) -> Communicator | None:
+    """Return None in the rank, and in its workers a communicator that only tells the rank's place.
+
+    A worker may import a script that calls init() at its top, so it must not fail there, and must
+    compute what the rank would from `comm.rank` and `comm.size`. Another program gets an error.
+    `parents` is the communicator that a forked child has inherited.
+    """
+    found = origin.Origin()
+    rank_pid = found.claim()[found.launcher] if found.launcher else os.getpid()
+    if rank_pid == os.getpid():
+        if parents is None or parents.transport == "shm":
+            return None
+        rank_pid = os.getppid()  # it uses MPI without a launcher, and MPI does not survive a fork
+    elif not origin.is_copy_of_parent():
+        raise DistopsError(
+            f"this is a child of process {rank_pid}, which is rank {place.rank} of the job. Start "
+            "it with `distops run -n 1 ...` to make it a job of its own. If it is meant to be the "
+            "rank, its parent must not import distops."
+        )
+    if parents is not None and not parents.closed:  # it may have shrunk
+        ranks, rank, local = parents.world_ranks, parents.rank, _local_place(parents)
+    else:
+        ranks, rank, local = list(range(place.size)), place.rank, job.on_host(place)
+    transport = _NoTransport(rank_pid, rank, len(ranks), local, timeout)
+    return Communicator(cast(Transport, transport), ranks)
+
+
+def occupy(place: job.Job) -> None:
+    """Keep out a second process with this place, such as one that the same wrapper has started."""
+    if place.size == 1 or place in _locks:
+        return
+    lock = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+    try:
+        lock.bind(f"{place.beacon(place.rank)}-taken")
+    except OSError as error:
+        lock.close()
+        if error.errno != errno.EADDRINUSE:
+            raise
+        raise DistopsError(
+            "another process has joined the job as this rank, and is still running. Start the "
+            "second with `distops run -n 1 ...` to make it a job of its own."
+        ) from None
+    _locks[place] = lock
+
+
+def _release_locks() -> None:
+    while _locks:
+        _locks.popitem()[1].close()
+
+
+os.register_at_fork(after_in_child=_release_locks)
+
+
+def _local_place(comm: Communicator) -> tuple[int, int]:
+    return comm.local_rank, comm.local_size
+
+
+class _Refuser:
+    def __init__(self, rank_pid: int) -> None:
+        self._rank_pid = rank_pid
+
+    def __getattr__(self, name: str) -> Callable[..., NoReturn]:
+        return self._refuse
+
+    def _refuse(self, *arguments: object, **options: object) -> NoReturn:
+        error = DistopsError(
+            f"this is a child of the rank (process {self._rank_pid}), and cannot use its "
+            "communicator. Make the call in the parent. A worker that is spawned runs the top of "
+            "the script again, so put calls there under `if __name__ == '__main__':`."
+        )
+        if _is_starting_pool_worker():
+            _end_rank(self._rank_pid, error)
+        raise error
+
+
+class _NoMailbox(_Refuser):
+    def express(self, *arguments: object) -> NoExpressLetters:
+        return NoExpressLetters()
+
+
+class _NoTransport(_Refuser):
+    name = key = TRANSPORT
+    sharers = ()
+
+    def __init__(
+        self, rank_pid: int, rank: int, size: int, local: tuple[int, int], timeout: float
+    ) -> None:
+        super().__init__(rank_pid)
+        self.rank, self.size, self.timeout = rank, size, timeout
+        self.local_rank, self.local_size = local
+
+    def express(self, gate: object) -> NoExpress:
+        return NoExpress()
+
+    def mailbox(self) -> _NoMailbox:
+        return _NoMailbox(self._rank_pid)
+
+    def abandon(self, *, aborting: bool = False) -> None:
+        """There is nothing to break."""
+
+    def close(self) -> None:
+        """There is nothing to leave."""
+
+
+def _is_starting_pool_worker() -> bool:
+    """Tell whether this is a Pool's worker that is importing the script or in its initializer."""
+    multiprocessing = sys.modules.get("multiprocessing")
+    if multiprocessing is None or "PoolWorker" not in multiprocessing.current_process().name:
+        return False
+    # Pool offers no way to ask, but its loop has a `task` once it has begun.
+    top = sys._current_frames()[cast(int, threading.main_thread().ident)]
+    return not any(
+        frame.f_globals.get("__name__") == "multiprocessing.pool" and "task" in frame.f_locals
+        for frame, _ in traceback.walk_stack(top)
+    )
+
+
+def _end_rank(pid: int, error: DistopsError) -> None:
+    """A Pool replaces for ever the workers that fail as they start, and never tells its owner."""
+
+    def is_running() -> bool:
+        return any(process.pid == pid for process in ancestors.lineage()[1:])
+
+    print(
+        f"{''.join(traceback.format_stack())}distops: {error}\n"
+        "distops: ending the rank, whose Pool would start this worker again for ever.",
+        file=sys.stderr,
+        flush=True,
+    )
+    with suppress(ProcessLookupError):
+        for sig in (signal.SIGTERM, signal.SIGKILL):
+            if is_running():
+                os.kill(pid, sig)
+            deadline = time.monotonic() + _GRACE_SECONDS
+            while is_running() and time.monotonic() < deadline:
+                time.sleep(_PAUSE_SECONDS)

@@ -1,0 +1,7 @@
+import pytest
+from joining.launchers import Launchers
+
+
+@pytest.fixture
+def start(tmp_path):
+    return Launchers(tmp_path)
