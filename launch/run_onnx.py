@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 
 import distops
 from distops.network import Engine
+from distops.outputs import NPZ, check_output, open_output
 
 Arrays = dict[str, NDArray[Any]]
 
@@ -69,7 +70,7 @@ def restore_bfloat16(arrays: Arrays, engine: Engine) -> None:
 
 def write_arrays(path: Path, arrays: Arrays) -> None:
     """Write an .npz file. numpy.savez would take an array named `file` for its own argument."""
-    with ZipFile(path, "w") as archive:
+    with open_output(path, NPZ, "-o") as output, ZipFile(output, "w") as archive:
         for name, x in arrays.items():
             # The format has no bfloat16, and float32 holds every such number.
             storable = x.astype("float32") if x.dtype.name == "bfloat16" else x
@@ -77,15 +78,33 @@ def write_arrays(path: Path, arrays: Arrays) -> None:
                 np.save(file, storable)
 
 
+def say_if_unsharded(model: Path, size: int) -> None:
+    from distops.network.onnx.model import has_collectives  # from_onnx has found onnx by now
+
+    if not has_collectives(model):
+        print(
+            f"run_onnx: {model} has no collectives, so each of the {size} ranks does all the work. "
+            "Use one rank, or a sharded model. docs/onnx.md says which ones Polygraphy splits.",
+            file=sys.stderr,
+        )
+
+
 def run(comm: distops.Communicator, args: argparse.Namespace) -> None:
+    saves = args.output and (comm.rank == 0 or "{rank}" in args.output)
+    if saves:  # `build` holds the other ranks back until each has checked its file
+        every_input = {own_path(args.inputs, rank) for rank in range(comm.size)}
+        check_output(own_path(args.output, comm.rank), NPZ, "-o", inputs=every_input)
     device = devices.gpu(comm) if args.device == "cuda" else devices.HOST
     inputs = read_arrays(own_path(args.inputs, comm.rank))  # first, as the model is slow to load
-    network = distops.Network.from_onnx(own_model(args.model, comm.rank, comm.size))
+    model = own_model(args.model, comm.rank, comm.size)
+    network = distops.Network.from_onnx(model)
+    if comm.rank == 0 and comm.size > 1 and "{rank}" not in args.inputs:
+        say_if_unsharded(model, comm.size)
     engine = network.build(comm, device=args.device)
     restore_bfloat16(inputs, engine)
     results = engine.run(inputs)
     outputs = {name: device.get(result) for name, result in results.items()}
-    if args.output and (comm.rank == 0 or "{rank}" in args.output):
+    if saves:
         write_arrays(own_path(args.output, comm.rank), outputs)
     if comm.rank == 0:
         for name, output in outputs.items():

@@ -1,5 +1,7 @@
 """Reading files, and what is said of models that cannot be taken."""
 
+import os
+import re
 import sys
 
 import numpy as np
@@ -31,9 +33,7 @@ def refusal(source):
 
 @pytest.mark.parametrize("kind", [str, lambda path: path, onnx.load])
 def test_external_data_is_read_from_the_models_folder(external, kind):
-    x = random(2, 3)
-    y = Network.from_onnx(kind(external)).build().run({"x": x})["y"]
-    np.testing.assert_allclose(y, x @ WEIGHTS, atol=1e-5)
+    assert_loads(kind(external))
 
 
 def test_external_data_that_is_not_there(external):
@@ -45,10 +45,83 @@ def test_external_data_that_is_not_there(external):
     assert "w.data" in refusal(external)
 
 
-def test_external_data_that_is_a_link(external):
-    data = external.with_name("w.data")
-    data.symlink_to(data.rename(data.with_name("blob")))  # as in Hugging Face's cache
-    assert "or is a link. Copy the whole data file" in refusal(external)
+def assert_loads(path):
+    x = random(2, 3)
+    y = Network.from_onnx(path).build().run({"x": x})["y"]
+    np.testing.assert_allclose(y, x @ WEIGHTS, atol=1e-5)
+
+
+def move_and_link(file, target):
+    target.parent.mkdir(parents=True, exist_ok=True)
+    file.rename(target)
+    file.symlink_to(os.path.relpath(target, file.parent))
+
+
+@pytest.fixture
+def cached(tmp_path):
+    """A model as huggingface_hub stores it."""
+    repository = tmp_path / "hub" / "models--acme--linear"
+    path = repository / "snapshots" / "0a1b" / "onnx" / "model.onnx"
+    path.parent.mkdir(parents=True)
+    onnx.save(linear(), path, save_as_external_data=True, location="w.data", size_threshold=0)
+    move_and_link(path, repository / "blobs" / "2c3d")
+    move_and_link(path.with_name("w.data"), repository / "blobs" / "4e5f")
+    return path
+
+
+def test_a_model_in_hugging_faces_cache(cached, tmp_path, monkeypatch):
+    assert_loads(cached)
+    move_and_link(cached.with_name("w.data").resolve(), tmp_path / "hub" / "blobs" / "6a" / "6a7b")
+    assert_loads(cached)
+    (tmp_path / "shortcut").symlink_to(cached.parent)
+    monkeypatch.chdir(tmp_path)
+    assert_loads("shortcut/model.onnx")
+
+
+def test_a_link_within_the_models_folder(external):
+    move_and_link(external.with_name("w.data"), external.parent / "store" / "weights")
+    assert_loads(external)
+
+
+@pytest.mark.parametrize("target", ["other", "hub/token", "hub/models--acme--other/blobs/4e5f"])
+def test_a_link_out_of_the_cached_model_is_refused(cached, tmp_path, target):
+    move_and_link(cached.with_name("w.data").resolve(), tmp_path / target)
+    assert "A link leads out of that folder" in refusal(cached)
+
+
+def test_the_blobs_cannot_be_a_link_elsewhere(cached, tmp_path):
+    move_and_link(cached.resolve().parent, tmp_path / "other")
+    assert "A link leads out of that folder" in refusal(cached)
+
+
+@pytest.mark.parametrize("location", ["../w.data", "a/../../w.data", "{}/w.data", "up/w.data"])
+def test_external_data_outside_the_models_folder_is_refused(external, tmp_path, location):
+    model, folder = onnx.load(external, load_external_data=False), tmp_path / "inner"
+    (entry,) = (e for e in model.graph.initializer[0].external_data if e.key == "location")
+    entry.value = location.format(tmp_path)
+    (folder / "a").mkdir(parents=True)
+    (folder / "up").symlink_to(tmp_path)
+    (folder / "model.onnx").write_bytes(model.SerializeToString())
+    assert re.search("(leaves|leads out of) that folder", refusal(folder / "model.onnx"))
+
+
+def test_external_data_of_constants_in_branches_and_functions(tmp_path):
+    model = parse(
+        "(float[N,3] x) => (float[N,4] y) { y = local.Linear(x) }",
+        opset=11,
+        functions="""<domain: "local", opset_import: ["": 11]>
+        Linear (x) => (y) {
+            always = Constant <value = bool {1}> ()
+            y = If(always) <
+                then_branch = a () => (z) { w = Constant <value = float {0}> () z = MatMul(x, w) },
+                else_branch = b () => (same) { same = Identity(x) } > }""",
+    )
+    constant = model.functions[0].node[1].attribute[0].g.node[0]
+    constant.attribute[0].t.CopyFrom(onnx.numpy_helper.from_array(WEIGHTS))
+    path = tmp_path / "model.onnx"
+    onnx.save(model, path, save_as_external_data=True, size_threshold=0, convert_attribute=True)
+    assert WEIGHTS.tobytes() not in path.read_bytes()
+    assert_loads(path)
 
 
 def test_weights_that_are_short_or_sparse():
@@ -97,7 +170,7 @@ def test_one_error_names_every_node_at_fault_and_no_other():
     )
     for words in [
         "input 'text': element type STRING",
-        "Det node 'first', Det node 'second': the operator is not supported",
+        "2 Det nodes ('first', 'second'): the operator is not supported",
         "Fused node 'plugin': the operator acme.Fused is unknown",
         "Transpose node 'turned': first_transpose is (0, 2)",
         "Relu node 'odd': Unrecognized attribute: slope",
@@ -111,9 +184,10 @@ def test_one_error_names_every_node_at_fault_and_no_other():
 @pytest.mark.parametrize(
     ("body", "opset", "words"),
     [
-        ("y = Softmax(x)", 11, "Softmax node 'y': the opset is 11, .* opset 13 or later"),
+        ("y = Add(x, x)", 6, "Add node 'y': the opset is 6, .* opset 7 or later"),
+        ("y = Softmax <axis = 2> (x)", 11, "Softmax node 'y': .*axis"),
+        ("y = Squeeze <axes = [1]> (x)", 11, ":\n  Squeeze node 'y': axes is"),
         ("y = Relu(x)", 999, "the opset is 999, but onnx knows only"),
-        ("y = LeakyRelu(x)", 14, "read only from 16. Export with opset 16 or later"),
         (
             'y = DistCollective <collective_operation = "gather", nb_rank = 1, group_size = 2> (x)',
             18,
@@ -134,6 +208,40 @@ def test_one_error_names_every_node_at_fault_and_no_other():
 def test_a_node_is_refused(body, opset, words):
     with pytest.raises(ValueError, match=words):
         Network.from_onnx(parse(f"(float[N,2] x) => (float[N,2] y) {{ {body} }}", opset))
+
+
+LONG_NAME = "/model/layers/self_attention" * 20
+
+
+@pytest.mark.parametrize(
+    ("node", "words"),
+    [
+        ("acme.Fused(x)", "600 Fused nodes ("),
+        ("Bernoulli(x)", "600 RandomUniformLike nodes ("),
+        ("Neg(missing{0})", "597 Neg nodes."),
+        ("acme.Fused{0}(x)", "other parts."),
+        (f'Einsum <equation = "{LONG_NAME * 9}"> (x)', "600 Einsum nodes ("),
+    ],
+    ids=["one reason", "in a function", "many reasons", "many operators", "a long reason"],
+)
+def test_a_refusal_fits_a_screen(node, words):
+    body = " ".join(f'["{LONG_NAME}{at}"] y{at} = {node.format(at)}' for at in range(600))
+    message = refusal(parse(f"(float[2,2] x) => (y) {{ {body} y = Det(x) }}"))
+    assert sum(-(-len(line) // 80) for line in message.splitlines()) <= 24
+    assert words in message and "attention0'" in message
+    assert "Det node" in message or "other parts" in message
+
+
+def test_functions_nested_too_deep():
+    def nested(depth):
+        header = '<domain: "local", opset_import: ["": 18, "local": 1]>'
+        calls = [*(f"local.F{at}" for at in range(1, depth)), "Neg"]
+        functions = (f"{header} F{at} (x) => (y) {{ y = {f}(x) }}" for at, f in enumerate(calls))
+        return parse("(float[1] x) => (y) { y = local.F0(x) }", functions=" ".join(functions))
+
+    assert Network.from_onnx(nested(99)).build().run({"x": np.float32([2])})["y"] == -2
+    message = refusal(nested(1000))
+    assert "nest over 100 deep" in message and len(message) < 300
 
 
 def test_an_error_at_build_names_the_node():

@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 import onnx
 import pytest
+from onnx.reference import ReferenceEvaluator
 from support.onnx_models import assert_close, parse, random, reference
 
 from distops import Network
@@ -83,6 +84,27 @@ def test_inputs_and_weights_may_be_outputs_and_weights_listed_as_inputs_are_cons
     text = "(float[2] x, float[2] w) => (float[2] y, float[2] x, float[2] w) { y = Identity(x) }"
     engine = compare(parse(text, w=random(2, seed=1)), {"x": random(2)})
     assert list(engine.inputs) == ["x"]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "y = Slice(x, second, end, , back)",
+        "y = Squeeze(x, none)",
+        "y = Clip(x, low)",
+        "y = ReduceMax(nan)",
+        "y = ArgMin(nan)",
+        "empty = Slice(x, second, second) y = ReduceMean(empty)",
+    ],
+)
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_where_onnxruntime_differs_onnxs_own_evaluator_agrees(body):
+    constants = {"second": [1], "end": [2**63 - 1], "back": [-1], "none": np.int64([])}
+    constants |= {"low": np.float32(0), "nan": np.float32([1, np.nan, 2])}
+    model = parse(f"(float[3,1] x) => (y) {{ {body} }}", **constants)
+    inputs = {"x": np.float32([[1], [np.inf], [-2]])}
+    (wanted,) = ReferenceEvaluator(model).run(None, inputs)
+    assert_close(Network.from_onnx(model).build().run(inputs), {"y": wanted})
 
 
 def test_a_models_own_functions_take_attributes_and_optional_inputs():

@@ -21,14 +21,17 @@ CORE = """reducesum reduceprod reducemax reducemin reducemean argmax argmin add 
 OTHERS = """constantofshape rangeop trilu cumsum greater_or_equal less_or_equal isnan isinf mod
     flatten tile castlike gathernd gatherelements scatternd dropout logsoftmax log1p clip pad size
     einsum round sign softplus tan sinh cosh asin acos atan asinh acosh atanh"""
-DEFINED_BY_FUNCTIONS = "rmsnormalization rotaryembedding reducel2 leakyrelu hardswish swish"
+DEFINED_BY_FUNCTIONS = """rmsnormalization rotaryembedding reducel2 leakyrelu hardswish swish elu
+    selu celu softsign expm1 groupnormalization meanvariancenormalization reduce_log_sum
+    reduce_log_sum_exp reducesumsquare negativeloglikelihoodloss hannwindow hammingwindow
+    blackmanwindow pack unpack"""
 MODULES = f"{CORE} {OTHERS} {DEFINED_BY_FUNCTIONS}".split()
 
 # By module. No case of any other may be refused.
 REFUSALS = {
     "scatternd": "only 'none' is supported",
     "pad": "only 'constant' is supported",
-    "dropout": "training_mode is not a constant false|the opset is 11",
+    "dropout": "training_mode is not a constant false",
 }
 
 
@@ -88,7 +91,7 @@ def test_on_the_cpu(cases, module):
     "module",
     """reducesum argmax argmin slice split gather squeeze unsqueeze expand shape constantofshape
     rangeop trilu cumsum mod flatten tile gathernd gatherelements scatternd log1p pad
-    einsum""".split(),  # noqa: SIM905
+    einsum reducel2 celu""".split(),  # noqa: SIM905
 )
 def test_on_a_gpu(cases, module, cupy):
     check(cases[0][module][:8], REFUSALS.get(module), "cuda", cupy.asnumpy)

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from zipfile import ZipFile
 
 import numpy as np
 import onnx
@@ -139,6 +140,7 @@ def test_the_job_gives_each_rank_its_own_file(tmp_path, model, device):
     done = job(tmp_path, 2, model, "inputs.npz", "-o", "y{rank}.npz", "--device", device)
     assert done.returncode == 0, done.stdout + done.stderr
     assert done.stdout == "y: float32 (8, 2, 16)\n"
+    assert "no collectives" not in done.stderr
     for rank in range(2):
         with np.load(tmp_path / f"y{rank}.npz") as outputs:
             assert_close(dict(outputs), expected)
@@ -171,6 +173,7 @@ def test_the_job_takes_bfloat16_as_numpy_can_save_it(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["run_onnx.py", "model.onnx", "in.npz", "-o", "out.npz"])
     onnx.save(model, "model.onnx")
     np.savez("in.npz", a=np.array([1.5, -3], "bfloat16"), b=np.float32([0.25, 8]))
+    np.savez("out.npz", earlier=0)
     run_onnx.run(solo(), run_onnx.parse_arguments())
     with np.load("out.npz") as outputs:
         np.testing.assert_array_equal(outputs["y"], np.float32([1.25, -11]), strict=True)
@@ -184,3 +187,53 @@ def test_the_job_names_the_rank_with_a_bad_file(tmp_path):
     assert done.returncode == 1
     assert "rank 1: inputs1.npz is not a whole .npz file" in done.stderr
     assert "Traceback" not in done.stderr
+
+
+# As in BERT and GPT-2, a mask comes before the Softmax, and the MLP has no gate.
+UNSPLIT = """(float[8,16] x, float[8,8] mask) => (float[8,16] y) {
+    [q] q = MatMul(x, w)
+    [k] k = Transpose(x)
+    [scores] scores = MatMul(q, k)
+    [masked] masked = Add(scores, mask)
+    [shares] shares = Softmax(masked)
+    [mixed] mixed = MatMul(shares, x)
+    [up] up = MatMul(mixed, w)
+    [hidden] hidden = Erf(up)
+    [down] y = MatMul(hidden, w)
+}"""
+
+
+def test_the_job_says_when_polygraphy_found_nothing_to_split(tmp_path):
+    onnx.save(parse(UNSPLIT, w=random(16, 16)), tmp_path / "block.onnx")
+    np.savez(tmp_path / "inputs.npz", x=random(8, 16), mask=random(8, 8))
+    shard(tmp_path, 2, "--k-idx", 1, "--v-idx", 0)
+    shard(tmp_path, 2, "--parallelism", "TP")
+    assert collectives(tmp_path / "out.onnx") == collectives(tmp_path / "out_tp2_rank0.onnx") == []
+    done = job(tmp_path, 2, "out_tp2_rank0.onnx", "inputs.npz")
+    assert done.returncode == 0, done.stderr
+    assert done.stderr.count("no collectives, so each of the 2 ranks does all the work") == 1
+
+
+@pytest.mark.parametrize("output", ["model.onnx", "in.npz", "link.npz", "model.zip", "no/y.npz"])
+def test_the_job_refuses_an_output_before_it_reads_the_model(tmp_path, monkeypatch, output):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["run_onnx.py", "model.onnx", "in.npz", "-o", output])
+    Path("model.onnx").write_text("reading this would raise ValueError")
+    np.savez("in.npz", **INPUTS)
+    Path("link.npz").symlink_to("in.npz")
+    with ZipFile("model.zip", "w") as archive:
+        archive.write("model.onnx")
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    with pytest.raises(OSError, match=f"-o cannot use '{output}'"):
+        run_onnx.run(solo(), run_onnx.parse_arguments())
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_no_rank_writes_if_one_would_overwrite_the_inputs_of_another(tmp_path):
+    write_block(tmp_path)
+    (tmp_path / "inputs.npz").rename(tmp_path / "x01.npz")
+    inputs = (tmp_path / "x01.npz").read_bytes()
+    (tmp_path / "x11.npz").write_bytes(inputs)
+    done = job(tmp_path, 2, "block.onnx", "x{rank}1.npz", "-o", "x0{rank}.npz")
+    assert done.returncode == 1 and "rank 1: -o cannot use 'x01.npz'" in done.stderr
+    assert (tmp_path / "x01.npz").read_bytes() == inputs and not (tmp_path / "x00.npz").exists()

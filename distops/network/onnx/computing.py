@@ -7,12 +7,15 @@ import numpy as np
 
 from distops.arguments import as_axis
 from distops.enums import CollectiveOperation, ReduceExtremeOperation, ReduceOperation, as_member
+from distops.kernels.floats import working_dtype
 from distops.network.handles import Tensor
 from distops.network.onnx.context import Context, Converter, only
 from distops.network.onnx.model import dtype_of
-from distops.network.onnx.ops.arithmetic import ArgExtreme, CumSum, Log1p, Mod, ReduceAlong
+from distops.network.onnx.normalizing import layer_normalization
+from distops.network.onnx.ops.arithmetic import ArgExtreme, CumSum, Mod, NearZero, ReduceAlong
 from distops.network.onnx.ops.einsum import Einsum
 from distops.network.onnx.ops.views import Expand
+from distops.network.onnx.stable import log_sum_of_shifted, over
 
 # Each maps ONNX's names to ours.
 _UNARY = {"Reciprocal": "RECIP"} | {
@@ -134,10 +137,14 @@ def gemm(
             raise ValueError(f"the factor {factor} does not fit {x.dtype}. Cast to a float first.")
         return x if factor == 1 else on.binary(x, on.constant(factor, x.dtype), "PROD")
 
+    dtype = a.dtype
+    if alpha != 1 or beta not in (0, 1):  # then a term may be out of range where the result is not
+        a, b = (on.cast(x, working_dtype(x.dtype)) for x in (a, b))
+        c = c and on.cast(c, working_dtype(c.dtype))
     op_a = "VECTOR" if len(a.shape) == 1 else "TRANSPOSE" if transA else "NONE"
     op_b = "TRANSPOSE" if transB else "NONE"
-    product = scaled(only(on.net.add_matrix_multiply(a, op_a, b, op_b)), alpha)
-    return product if c is None or beta == 0 else on.binary(product, scaled(c, beta), "SUM")
+    y = scaled(only(on.net.add_matrix_multiply(a, op_a, b, op_b)), alpha)
+    return on.cast(y if c is None or beta == 0 else on.binary(y, scaled(c, beta), "SUM"), dtype)
 
 
 def reduction(
@@ -195,44 +202,9 @@ def softmax(on: Context, x: Tensor, *, axis: int = -1) -> Tensor:
 
 
 def log_softmax(on: Context, x: Tensor, *, axis: int = -1) -> Tensor:
-    """The largest term's 1 is kept out of the sum, where it would round the small ones away."""
-
-    def along(terms: Tensor, op: str) -> Tensor:
-        return only(on.net.add_reduce(terms, op, (axis,), True))
-
-    wide = on.cast(x, np.dtype(np.float32)) if x.dtype.itemsize == 2 else x
-    zero, one = (on.constant(number, wide.dtype) for number in (0, 1))
+    along, wide = over(on, (axis,)), on.cast(x, working_dtype(x.dtype))
     shifted = on.binary(wide, along(wide, "MAX"), "SUB")
-    is_largest = on.binary(shifted, zero, "EQUAL")
-    ties = on.binary(along(on.cast(is_largest, wide.dtype), "SUM"), one, "SUB")
-    smaller = along(only(on.net.add_select(is_largest, zero, on.unary(shifted, "EXP"))), "SUM")
-    logarithm = on.add(Log1p(), on.binary(smaller, ties, "SUM"))
-    return on.cast(on.binary(shifted, logarithm, "SUB"), x.dtype)
-
-
-def layer_normalization(
-    on: Context,
-    x: Tensor,
-    scale: Tensor,
-    bias: Tensor | None = None,
-    *,
-    axis: int = -1,
-    epsilon: float = 1e-5,
-    stash_type: int = 1,
-) -> Sequence[Tensor]:
-    ndim = len(x.shape)
-    axes = range(as_axis(axis, ndim), ndim)
-    bias = on.constant(0, x.dtype) if bias is None else bias
-    layer = on.net.add_normalization_v2(x, scale, bias, axes)
-    layer.epsilon = epsilon
-    if on.output_count == 1:
-        return [only(layer)]
-    x = on.cast(x, dtype_of(stash_type))
-    mean = only(on.net.add_reduce(x, "AVG", axes, True))
-    centred = on.binary(x, mean, "SUB")
-    variance = only(on.net.add_reduce(on.binary(centred, centred, "PROD"), "AVG", axes, True))
-    deviation = on.unary(on.binary(variance, on.constant(epsilon, x.dtype), "SUM"), "SQRT")
-    return only(layer), mean, on.unary(deviation, "RECIP")
+    return on.cast(on.binary(shifted, log_sum_of_shifted(on, shifted, along), "SUB"), x.dtype)
 
 
 def dropout(
@@ -287,13 +259,14 @@ CONVERTERS: dict[str, Converter] = {
     "Dropout": dropout,
     "Einsum": einsum,
     "Equal": equal,
+    "Expm1": lambda on, x: on.add(NearZero("expm1"), x),
     "Gelu": gelu,
     "Gemm": gemm,
     "GreaterOrEqual": partial(or_equal, "GREATER"),
     "IsInf": is_inf,
     "LayerNormalization": layer_normalization,
     "LessOrEqual": partial(or_equal, "LESS"),
-    "Log1p": lambda on, x: on.add(Log1p(), x),
+    "Log1p": lambda on, x: on.add(NearZero("log1p"), x),
     "LogSoftmax": log_softmax,
     "MatMul": matmul,
     "Mod": mod,

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 # Takes a Context, then the node's inputs by position (None for one that is left out) and its
 # attributes by keyword. A node with an attribute that its converter does not name is refused.
 Converter = Callable[..., Tensor | Sequence[Tensor]]
+Tensors = Sequence[Tensor | None]
 
 
 @dataclass(frozen=True)
@@ -42,8 +43,13 @@ class Context:
     def unary(self, x: Tensor, op: str) -> Tensor:
         return only(self.net.add_unary(x, op))
 
-    def binary(self, a: Tensor, b: Tensor, op: str) -> Tensor:
+    def binary(self, a: Tensor, b: Tensor | float, op: str) -> Tensor:
+        b = b if isinstance(b, Tensor) else self.constant(b, a.dtype)
         return only(self.net.add_elementwise(a, b, op))
+
+    def select(self, condition: Tensor, a: Tensor | float, b: Tensor) -> Tensor:
+        a = a if isinstance(a, Tensor) else self.constant(a, b.dtype)
+        return only(self.net.add_select(condition, a, b))
 
     def cast(self, x: Tensor, dtype: DType) -> Tensor:
         return x if x.dtype == dtype else only(self.net.add_cast(x, dtype))

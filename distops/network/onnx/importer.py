@@ -1,46 +1,61 @@
 """Adding a model's nodes to a network, and listing all that cannot be added."""
 
 import heapq
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections import ChainMap, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
-from onnx import FunctionProto, GraphProto, ModelProto, NodeProto
+from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto
+from onnx.defs import OpSchema
 
+from distops.dtypes import DType
 from distops.network.handles import Tensor
-from distops.network.onnx.context import Context
+from distops.network.onnx.context import Context, Converter, Tensors
+from distops.network.onnx.formulas import FORMULAS
 from distops.network.onnx.model import array_of, load, port_of, value_of
-from distops.network.onnx.operators import CONVERTERS, checked_schema, definition, opset_of
+from distops.network.onnx.operators import (
+    CONVERTERS,
+    checked_schema,
+    default_attributes,
+    definition,
+    opset_of,
+    opset_to_read,
+)
+from distops.network.onnx.precision import at_least, narrowed, widened, widest
+from distops.network.onnx.refusal import Place, Problems
+from distops.network.onnx.upgrade import upgraded
 
 if TYPE_CHECKING:
     from distops.network.builder import Network
+
+_DEEPEST = 100  # calls and branches within each other, which Python's stack must hold
 
 
 def add_model(net: "Network", source: Any) -> None:
     model, label = load(source)
     importer = _Importer(net, model)
     importer.add_graph()
-    if importer.problems:
-        lines = (f"  {', '.join(places)}: {why}" for why, places in importer.problems.items())
-        raise ValueError("\n".join([f"cannot take these parts of {label}:", *lines]))
+    if lines := importer.problems.lines():
+        raise ValueError("\n  ".join([f"cannot take these parts of {label}:", *lines]))
 
 
 @dataclass
 class _Scope:
-    """The main graph, or one call of a function."""
+    """The main graph, a branch, or one call of a function."""
 
     opset: int
     # By name. None stands for one whose maker was refused, so that its readers are not blamed.
-    tensors: dict[str, Tensor | None] = field(default_factory=dict)
-    callers: tuple[str, ...] = ()  # the nodes that it lies within, innermost first
-    functions: tuple[FunctionProto, ...] = ()  # and theirs
+    tensors: ChainMap[str, Tensor | None] = field(default_factory=ChainMap)
+    caller: Place | None = None  # the node that it lies within
+    functions: tuple[FunctionProto, ...] = ()  # those that it lies within
+    working: DType | None = None  # within an expanded operator, the narrowest float
 
 
 class _Importer:
     def __init__(self, net: "Network", model: ModelProto) -> None:
-        self.problems: dict[str, list[str]] = defaultdict(list)  # places, by what is wrong there
+        self.problems = Problems()
         self._net, self._model = net, model
         self._functions = {(f.domain, f.name, f.overload): f for f in model.functions}
         self._cited = 0  # how many of the network's layers have their ONNX names
@@ -51,76 +66,106 @@ class _Importer:
         for value in graph.input:
             if value.name not in scope.tensors:
                 scope.tensors[value.name] = None
-                with self._part(f"input {value.name!r}", value.name):
+                with self._part(Place("input", value.name)):
                     scope.tensors[value.name] = self._net.add_input(value.name, *port_of(value))
         self._add_nodes(graph.node, scope)
         for value in graph.output:
-            with self._part(f"output {value.name!r}", value.name):
+            with self._part(Place("output", value.name)):
                 if (result := _lookup(value.name, scope)) is not None:
                     self._net.mark_output(result, value.name)
 
     def _add_weights(self, graph: GraphProto, scope: _Scope) -> None:
         for weights in graph.initializer:
             scope.tensors[weights.name] = None
-            with self._part(f"initializer {weights.name!r}", weights.name):
+            with self._part(Place("initializer", weights.name)):
                 tensor = Context(self._net, 1).constant(array_of(weights), None)
                 tensor.name, scope.tensors[weights.name] = weights.name, tensor
         for name in (sparse.values.name for sparse in graph.sparse_initializer):
             scope.tensors[name] = None
-            self.problems["it is sparse. Store it as a dense tensor."].append(
-                f"initializer {name!r}"
-            )
+            why = "it is sparse. Store it as a dense tensor."
+            self.problems.add(Place("initializer", name), why)
 
     def _add_nodes(self, nodes: Sequence[NodeProto], scope: _Scope) -> None:
         for node in _in_order(nodes):
             name = node.name or next(filter(None, node.output), node.op_type)
-            places = (f"{node.op_type} node {name!r}", *scope.callers)
+            place = Place(f"{node.op_type} node", name, scope.caller)
             first_new = len(self._net._graph.names)
-            outputs: Sequence[Tensor | None] = [None] * len(node.output)
-            with self._part(" in ".join(places), name):
+            outputs: Tensors = [None] * len(node.output)
+            with self._part(place):
                 if repeated := [each for each in node.output if each and each in scope.tensors]:
                     raise ValueError(f"it makes {repeated[0]!r}, which the graph has already.")
-                outputs = self._add_node(node, scope, places) or outputs
+                outputs = self._add_node(node, replace(scope, caller=place)) or outputs
                 for output, tensor in zip(node.output, outputs, strict=False):
                     if output and tensor is not None and tensor._index >= first_new:
                         tensor.name = output
             scope.tensors.update(zip(node.output, outputs, strict=False))
 
-    def _add_node(
-        self, node: NodeProto, scope: _Scope, places: tuple[str, ...]
-    ) -> Sequence[Tensor | None]:
+    def _add_node(self, node: NodeProto, scope: _Scope) -> Tensors:
         """Return the node's outputs, or nothing if it comes after a node that was refused."""
-        function = self._functions.get((node.domain, node.op_type, node.overload))
+        if scope.caller is not None and len(scope.caller.nesting()) > _DEEPEST:
+            raise ValueError(f"functions and branches nest over {_DEEPEST} deep. Inline some.")
+        name = node.op_type
+        function = self._functions.get((node.domain, name, node.overload))
         schema = None if function else checked_schema(node, scope.opset)
-        inputs = [_lookup(name, scope) if name else None for name in node.input]
-        if any(name and x is None for name, x in zip(node.input, inputs, strict=True)):
+        inputs = [_lookup(each, scope) if each else None for each in node.input]
+        if any(each and x is None for each, x in zip(node.input, inputs, strict=True)):
             return []
-        if schema is not None and node.op_type == "If":
-            return self._branch(node, inputs[0], replace(scope, callers=places))
-        if schema is not None and node.op_type not in CONVERTERS:
-            function = definition(node, schema, scope.opset, inputs)
-        if function is None:
-            outputs = self._convert(node, inputs)
+        if function is not None:
+            outputs = self._call(function, node, inputs, scope)
+        elif name == "If":
+            outputs = self._branch(node, inputs[0], scope)
+        elif schema and (later := opset_to_read(name, scope.opset)) and later != scope.opset:
+            outputs = self._upgrade(node, inputs, scope, later)
+        elif name in CONVERTERS:
+            outputs = self._convert(CONVERTERS[name], node, node.attribute, inputs, scope.working)
         else:
-            outputs = self._call(function, node, inputs, replace(scope, callers=places))
+            outputs = self._expand(node, schema, inputs, scope)
         if any(node.output[len(outputs) :]):
             raise ValueError(f"it has {len(node.output)} outputs, but makes only {len(outputs)}.")
         return outputs
 
-    def _convert(self, node: NodeProto, inputs: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
-        attributes = {attribute.name: value_of(attribute) for attribute in node.attribute}
-        result = CONVERTERS[node.op_type](
-            Context(self._net, len(node.output)), *inputs, **attributes
-        )
+    def _convert(
+        self,
+        converter: Converter,
+        node: NodeProto,
+        attributes: Iterable[AttributeProto],
+        inputs: Tensors,
+        working: DType | None = None,
+    ) -> Tensors:
+        on = Context(self._net, len(node.output))
+        settings = {attribute.name: value_of(attribute) for attribute in attributes}
+        if working is not None and node.op_type == "Cast":
+            settings["to"] = at_least(settings["to"], working)
+        result = converter(on, *inputs, **settings)
         outputs = [result] if isinstance(result, Tensor) else result
         for tensor in outputs:  # attributes and inputs that were set after adding are checked here
             if isinstance(reason := self._net._graph.preview(tensor._index), str):
                 raise ValueError(reason.partition("): ")[2])
-        return outputs
+        return outputs if working is None else widened(on, outputs, working)
 
-    def _branch(
-        self, node: NodeProto, condition: Tensor | None, outer: _Scope
-    ) -> Sequence[Tensor | None]:
+    def _upgrade(self, node: NodeProto, inputs: Tensors, outer: _Scope, opset: int) -> Tensors:
+        """Add the nodes that say the same in a later opset, all under the name of `node`."""
+        function = upgraded(node, inputs, outer.opset, opset)
+        given = dict(zip(function.input, inputs, strict=True))
+        scope = replace(outer, opset=opset, tensors=ChainMap(given))
+        for inner in function.node:
+            outputs = self._add_node(inner, scope) or [None] * len(inner.output)
+            scope.tensors.update(zip(inner.output, outputs, strict=False))
+        return [scope.tensors.get(name) for name in function.output]
+
+    def _expand(self, node: NodeProto, schema: OpSchema, inputs: Tensors, scope: _Scope) -> Tensors:
+        """Add an operator that is made of others. It works in wide floats, and rounds once."""
+        on, working = Context(self._net, 0), widest(inputs)
+        wide = widened(on, inputs, working)
+        if formula := FORMULAS.get(node.op_type):
+            attributes = (*default_attributes(schema), *node.attribute)
+            outputs = self._convert(formula, node, attributes, wide)
+        else:
+            function = definition(node, schema, scope.opset, inputs)
+            outputs = self._call(function, node, wide, replace(scope, working=working))
+        return narrowed(on, outputs, schema, inputs)
+
+    def _branch(self, node: NodeProto, condition: Tensor | None, outer: _Scope) -> Tensors:
         """PyTorch writes an If for each squeeze of a length that it takes for dynamic."""
         if condition is None or not (known := Context(self._net, 0).known(condition)):
             raise ValueError("its condition may change from run to run. Give fixed input shapes.")
@@ -130,23 +175,23 @@ class _Importer:
             raise ValueError(
                 f"it has {len(node.output)} outputs, and its branch {len(graph.output)}."
             )
-        scope = replace(outer, tensors=dict(outer.tensors))
+        scope = replace(outer, tensors=outer.tensors.new_child())
         self._add_weights(graph, scope)
         self._add_nodes(graph.node, scope)
         return [_lookup(value.name, scope) for value in graph.output]
 
     def _call(
-        self,
-        function: FunctionProto,
-        node: NodeProto,
-        inputs: Sequence[Tensor | None],
-        outer: _Scope,
-    ) -> Sequence[Tensor | None]:
-        if function in outer.functions:
+        self, function: FunctionProto, node: NodeProto, inputs: Tensors, outer: _Scope
+    ) -> Tensors:
+        if any(function is each for each in outer.functions):
             raise ValueError("its function calls itself.")
         given = {name: x for name, x in zip(function.input, inputs, strict=False) if x is not None}
-        opset = opset_of(function.opset_import, outer.opset)
-        scope = _Scope(opset, {**given}, outer.callers, (*outer.functions, function))
+        scope = replace(
+            outer,
+            opset=opset_of(function.opset_import, outer.opset),
+            tensors=ChainMap({**given}),
+            functions=(*outer.functions, function),
+        )
         absent = set(function.input) - given.keys()
         self._add_nodes([_bound(each, node, function, absent) for each in function.node], scope)
         return [
@@ -155,15 +200,15 @@ class _Importer:
         ]
 
     @contextmanager
-    def _part(self, place: str, name: str) -> Iterator[None]:
+    def _part(self, place: Place) -> Iterator[None]:
         """Note a part's error, and have the layers that it adds cite it at build and in a run."""
         try:
             yield
         except (ValueError, TypeError) as error:
-            self.problems[str(error)].append(place)
+            self.problems.add(place, str(error))
         layers = self._net._graph.nodes
         for index in range(self._cited, len(layers)):
-            layers[index] = replace(layers[index], name=name, site=f"ONNX {place}")
+            layers[index] = replace(layers[index], name=place.name, site=f"ONNX {place}")
         self._cited = len(layers)
 
 

@@ -1,17 +1,19 @@
 """ONNX's files and messages as plain values."""
 
 import os
+from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
-from onnx import AttributeProto, ModelProto, TensorProto, ValueInfoProto
-from onnx.checker import ValidationError
+from onnx import AttributeProto, ModelProto, NodeProto, TensorProto, ValueInfoProto
 
 from distops.arrays import Array
 from distops.dtypes import ARITHMETIC, DType
 from distops.kernels.shapes import DYNAMIC
+from distops.network.onnx.external_data import load_external_data
 from distops.network.spec import Port
 
 
@@ -22,6 +24,7 @@ def load(source: Any) -> tuple[ModelProto, str]:
     elif isinstance(source, str | os.PathLike):
         label = os.fspath(source)
         model = _read(label)
+        load_external_data(_tensors(model), label)
     else:
         raise TypeError(
             f"path_or_model is of type {type(source).__name__}. Pass the path of an .onnx file, or "
@@ -36,22 +39,34 @@ def load(source: Any) -> tuple[ModelProto, str]:
     return model, label
 
 
+def has_collectives(path: str | os.PathLike[str]) -> bool:
+    return any(node.op_type == "DistCollective" for node in _nodes(_read(os.fspath(path))))
+
+
 def _read(path: str) -> ModelProto:
     try:
-        model = onnx.load(path, format="protobuf", load_external_data=False)
+        return onnx.load(path, format="protobuf", load_external_data=False)
     except DecodeError:
         raise ValueError(
             f"{path} is truncated or not an ONNX model: its {os.path.getsize(path)} bytes do not "
             "parse. Export or copy it again."
         ) from None
-    try:
-        onnx.load_external_data_for_model(model, os.path.dirname(os.path.abspath(path)))
-    except (ValidationError, ValueError, OSError) as error:
-        raise ValueError(
-            f"the external data of {path} is missing or truncated, or is a link. Copy the whole "
-            f"data file into the model's folder. {error}"
-        ) from None
-    return model
+
+
+def _nodes(model: ModelProto) -> Iterator[NodeProto]:
+    """Yield all nodes, those of functions and branches too."""
+    waiting = [model.graph, *model.functions]
+    while waiting:
+        for node in waiting.pop().node:
+            yield node
+            waiting += [attribute.g for attribute in node.attribute if attribute.HasField("g")]
+
+
+def _tensors(model: ModelProto) -> Iterator[TensorProto]:
+    yield from model.graph.initializer
+    defaults = [function.attribute_proto for function in model.functions]
+    for attribute in chain(*defaults, *(node.attribute for node in _nodes(model))):
+        yield from (attribute.t, *attribute.g.initializer)
 
 
 def dtype_of(element_type: int) -> DType:

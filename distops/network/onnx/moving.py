@@ -128,17 +128,13 @@ def pad(
     return on.add(Pad(), x, value, pads, axes or on.constant(range(len(x.shape))))
 
 
-def where(on: Context, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
-    return only(on.net.add_select(condition, a, b))
-
-
 def trilu(on: Context, x: Tensor, k: Tensor | None = None, *, upper: int = 1) -> Tensor:
     def positions(axis: int) -> Tensor:
         return on.add(Range(), on.constant(0), _length(on, x, axis), on.constant(1))
 
     diagonals = on.binary(positions(-1), on.add(Flatten(1), positions(-2)), "SUB")
     is_dropped = on.binary(diagonals, k or on.constant(0), "LESS" if upper else "GREATER")
-    return where(on, is_dropped, on.constant(0, x.dtype), x)
+    return on.select(is_dropped, 0, x)
 
 
 def gather(on: Context, x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
@@ -208,5 +204,5 @@ CONVERTERS: dict[str, Converter] = {
     "Transpose": transpose,
     "Trilu": trilu,
     "Unsqueeze": lambda on, x, axes: on.add(Unsqueeze(), x, axes),
-    "Where": where,
+    "Where": Context.select,
 }

@@ -1,9 +1,10 @@
 """What a node's operator means in a model's opset: a converter, or a function of other nodes."""
 
 from collections.abc import Iterable, Sequence
+from functools import cache
 
 import onnx
-from onnx import FunctionProto, NodeProto, OperatorSetIdProto
+from onnx import AttributeProto, FunctionProto, NodeProto, OperatorSetIdProto
 from onnx.checker import ValidationError
 from onnx.defs import OpSchema
 
@@ -11,7 +12,8 @@ from distops.network.handles import Tensor
 from distops.network.onnx import computing, moving
 
 CONVERTERS = computing.CONVERTERS | moving.CONVERTERS
-_OLDEST = 13
+_OLDEST = 7  # before it, operands broadcast by other rules
+_FIRST_READ = 13
 _STANDARD = ("", "ai.onnx")
 
 
@@ -38,21 +40,32 @@ def checked_schema(node: NodeProto, opset: int) -> OpSchema | None:
         if len(node.input) != 1 or {a.name for a in node.attribute} != schema.attributes.keys():
             raise ValueError("it needs a condition, a then_branch and an else_branch.")
         return schema
-    if name not in CONVERTERS and not _is_function(schema):
-        for later in range(opset + 1, newest + 1):
-            if _is_function(onnx.defs.get_schema(name, later)):
-                raise ValueError(
-                    f"the opset is {opset}, but the operator is read only from {later}. Export "
-                    f"with opset {later} or later, or use onnx.version_converter."
-                )
+    if opset_to_read(name, opset) is None:
         raise ValueError("the operator is not supported.")
-    if opset < _OLDEST and onnx.defs.get_schema(name, _OLDEST).since_version > opset:
+    if opset < _OLDEST and not _is_unchanged(schema, _OLDEST):
         raise ValueError(
             f"the opset is {opset}, and the operator has changed since. Export with opset "
-            f"{_OLDEST} or later, or use onnx.version_converter."
+            f"{_OLDEST} or later."
         )
     _check_form(node, opset)
     return schema
+
+
+@cache
+def opset_to_read(name: str, opset: int) -> int | None:
+    """Return the first opset from `opset` on whose form of an operator is read, if any.
+
+    The converters know the forms from opset 13 on, and other operators need a function body.
+    """
+    for later in range(opset, onnx.defs.onnx_opset_version() + 1):
+        schema = onnx.defs.get_schema(name, later)
+        # A Constant only gained attributes, and its weights should not go through the converter.
+        is_current = (
+            later >= _FIRST_READ or name == "Constant" or _is_unchanged(schema, _FIRST_READ)
+        )
+        if is_current and (name in CONVERTERS or _is_function(schema)):
+            return later
+    return None
 
 
 def definition(
@@ -74,11 +87,17 @@ def definition(
     function = FunctionProto.FromString(text)
     if not function.node:
         raise ValueError("ONNX defines the operator for other inputs or attributes than these.")
-    for each in function.opset_import:  # Celu's is 12, but holds in 13, which left Celu as it was
-        each.version = max(each.version, _OLDEST)
-    defaults = (attribute.default_value for attribute in schema.attributes.values())
-    function.attribute_proto.extend(default for default in defaults if default.name)
+    function.attribute_proto.extend(default_attributes(schema))
     return function
+
+
+def default_attributes(schema: OpSchema) -> list[AttributeProto]:
+    defaults = (attribute.default_value for attribute in schema.attributes.values())
+    return [default for default in defaults if default.name]
+
+
+def _is_unchanged(schema: OpSchema, opset: int) -> bool:
+    return bool(onnx.defs.get_schema(schema.name, opset).since_version == schema.since_version)
 
 
 def _is_function(schema: OpSchema) -> bool:

@@ -119,16 +119,39 @@ class Mod(Op):
         return lambda a, b, out: remainder(a, b, out=out)
 
 
-class Log1p(Op):
-    kind = "log1p"
+@dataclass(frozen=True)
+class NearZero(Op):
+    """A function that keeps the precision of small numbers: log1p or expm1."""
+
+    function: str
+
+    kind = "near_zero"
 
     def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
-        check_float(inputs[0].dtype, self.kind)
+        check_float(inputs[0].dtype, self.function)
         return (Spec(*inputs[0].port),)
 
     def prepare(self, setting: Setting, *inputs: Spec) -> Kernel:
-        log1p = setting.arrays.log1p
-        return lambda x, out: log1p(x, out=out)
+        function = getattr(setting.arrays, self.function)
+        return lambda x, out: function(x, out=out)
+
+    def __str__(self) -> str:
+        return self.function
+
+
+class PowerOfTwo(Op):
+    """The largest power of two up to each element, of normal float32 or float64 numbers."""
+
+    kind = "power_of_two"
+
+    def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
+        return (Spec(*inputs[0].port),)
+
+    def prepare(self, setting: Setting, *inputs: Spec) -> Kernel:
+        dtype, bitwise_and = inputs[0].dtype, setting.arrays.bitwise_and
+        bits = f"i{dtype.itemsize}"
+        exponent = int(np.array(np.inf, dtype).view(bits))  # just those bits are set in infinity
+        return lambda x, out: bitwise_and(x.view(bits), exponent, out=out.view(bits))
 
 
 def _along(axis: int, cut: slice) -> tuple[slice, ...]:

@@ -3,17 +3,14 @@
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
+from itertools import accumulate
 from math import prod
 
 from distops.arrays import Shape
 from distops.kernels.reduce import reduced_shape
 from distops.kernels.shapes import DYNAMIC, broadcast
-from distops.network.onnx.ops.base import (
-    Steered,
-    check_counts,
-    known_axes,
-    known_integers,
-)
+from distops.network.onnx.ops.base import Steered, check_counts, known_axes
 from distops.network.ops.base import Kernel, Setting
 from distops.network.ops.integers import integers
 from distops.network.spec import Spec
@@ -140,29 +137,31 @@ class SplitPart(View):
     kind = "split"
 
     def result_shape(self, shape: Shape, *settings: Spec) -> Shape:
-        length = self._lengths(shape[self.axis], *settings)[self.index]
-        return (*shape[: self.axis], length, *shape[self.axis + 1 :])
+        lengths, _ = _parts(self.axis, self.count, shape[self.axis], *settings)
+        return (*shape[: self.axis], lengths[self.index], *shape[self.axis + 1 :])
 
     def prepare(self, setting: Setting, *inputs: Spec) -> Kernel:
-        lengths = self._lengths(inputs[0].shape[self.axis], *inputs[1:])
-        start = sum(lengths[: self.index])
-        key = (*[slice(None)] * self.axis, slice(start, start + lengths[self.index]))
+        _, bounds = _parts(self.axis, self.count, inputs[0].shape[self.axis], *inputs[1:])
+        key = (*[slice(None)] * self.axis, slice(*bounds[self.index : self.index + 2]))
         return lambda x, *_: x[key]
 
-    def _lengths(self, total: int, split: Spec | None = None) -> list[int]:
-        if split is None:
-            if total == DYNAMIC:
-                return [DYNAMIC] * self.count
-            each = -(-total // self.count)
-            return [len(range(total)[at * each : (at + 1) * each]) for at in range(self.count)]
-        lengths = integers(split, "split")
-        check_counts(lengths, "split")
-        is_known = total != DYNAMIC and None not in lengths
-        if len(lengths) != self.count or (
-            is_known and sum(known_integers(split, "split")) != total
-        ):
+
+@lru_cache(maxsize=16)  # each part asks, which would take time in the square of their number
+def _parts(axis: int, count: int, total: int, split: Spec | None = None) -> tuple[Shape, Shape]:
+    """Return the lengths of a split's parts, and their bounds."""
+    if split is None and total == DYNAMIC:
+        lengths = [DYNAMIC] * count
+    elif split is None:
+        each = -(-total // count)
+        lengths = [len(range(total)[at * each : (at + 1) * each]) for at in range(count)]
+    else:
+        given = integers(split, "split")
+        check_counts(given, "split")
+        lengths = [DYNAMIC if length is None else length for length in given]
+        is_known = DYNAMIC not in (total, *lengths)
+        if len(lengths) != count or (is_known and sum(lengths) != total):
             raise ValueError(
-                f"split is {list(lengths)}, but it must hold {self.count} lengths that add up to "
-                f"that of axis {self.axis}, which is {total}."
+                f"split is {list(given)}, but it must hold {count} lengths that add up to that "
+                f"of axis {axis}, which is {total}."
             )
-        return [DYNAMIC if length is None else length for length in lengths]
+    return tuple(lengths), (0, *accumulate(lengths))
