@@ -192,3 +192,7 @@ def _pickled(obj: Any) -> bytes:
         raise TypeError(
             f"obj, a {type(obj).__name__}, cannot be pickled ({error}). Send plain data instead."
         ) from error
+    except RecursionError:
+        raise ValueError(
+            f"obj, a {type(obj).__name__}, is nested too deep to be pickled. Flatten it."
+        ) from None

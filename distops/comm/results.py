@@ -62,7 +62,7 @@ class Outs:
         self._views: dict[str, Array] = {}
         if out is None:
             return
-        leaves = trees.leaves(out)
+        leaves = trees.leaves(out, "out")
         if odd := sorted(leaves.keys() ^ layouts.keys()):
             owner, other = ("out", "the result") if odd[0] in leaves else ("the result", "out")
             raise ValueError(

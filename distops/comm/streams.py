@@ -21,7 +21,7 @@ def gpu_arrays(**arguments: Any) -> Found:
     """Return the GPU arrays among nested arguments. What is wrong with the rest is said later."""
     found: Found = {}
     for name, tree in arguments.items():
-        for path, leaf in trees.leaves(tree).items() if tree is not None else ():
+        for path, leaf in trees.leaves(tree, name).items() if tree is not None else ():
             with suppress(TypeError, ValueError):
                 array, kind = as_array(leaf)
                 if kind in GPU_KINDS:
@@ -84,7 +84,7 @@ def _stand_in(gpu: "GpuTransport", kind: Kind, hint: Any) -> tuple[Any, Kind]:
         selected = torch.cuda.current_device()
     else:
         selected = cupy.cuda.runtime.getDevice()
-    hinted = [array.device.id for array, _ in gpu_arrays(hint=hint).values()]
+    hinted = [array.device.id for array, _ in gpu_arrays(x=hint).values()]
     # A thread that has selected nothing is on device 0.
     with cupy.cuda.Device(hinted[0] if hinted else selected or gpu.last_device):
         return cupy.empty(0), kind

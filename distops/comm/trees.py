@@ -10,12 +10,30 @@ from typing import Any
 import numpy as np
 
 CONTAINERS = (dict, list, tuple)
+# Of containers inside one another. `walk` checks it, which keeps the recursion of the rest safe.
+MAX_DEPTH = 100
 
 
-def walk(node: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+def walk(tree: Any, argument: str = "x") -> Iterator[tuple[str, Any]]:
     """Yield every node with its path, such as "['w'][0]", in an order that ignores dicts' own."""
+    return _walk(tree, "", argument, {})
+
+
+def _walk(node: Any, path: str, argument: str, above: dict[int, str]) -> Iterator[tuple[str, Any]]:
+    """`above` has the paths of the containers that `node` lies in, by their ids."""
     yield path, node
     if isinstance(node, CONTAINERS):
+        if id(node) in above:
+            raise ValueError(
+                f"{argument}{path} is {argument}{above[id(node)]}, so that {container_name(node)} "
+                "holds itself. Take that item out, or use broadcast_object or allgather_object."
+            )
+        if len(above) == MAX_DEPTH:
+            raise ValueError(
+                f"{argument} is nested more than {MAX_DEPTH} deep, which is the limit, under "
+                f"{argument}{list(above.values())[3]}. Flatten it."
+            )
+        above[id(node)] = path
         children = _children(node)
         if isinstance(node, dict):
             children = sorted(children, key=lambda child: child[0])
@@ -26,11 +44,12 @@ def walk(node: Any, path: str = "") -> Iterator[tuple[str, Any]]:
                         "Use strings or numbers as keys."
                     )
         for step, child in children:
-            yield from walk(child, path + step)
+            yield from _walk(child, path + step, argument, above)
+        del above[id(node)]
 
 
-def leaves(tree: Any) -> dict[str, Any]:
-    return {path: node for path, node in walk(tree) if not isinstance(node, CONTAINERS)}
+def leaves(tree: Any, argument: str = "x") -> dict[str, Any]:
+    return {path: node for path, node in walk(tree, argument) if not isinstance(node, CONTAINERS)}
 
 
 def places(tree: Any) -> dict[str, tuple[Any, Any]]:

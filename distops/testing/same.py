@@ -62,7 +62,7 @@ def assert_same(comm: Communicator, value: Any) -> None:
 
 def _nodes(value: Any) -> Iterator[tuple[str, Array | str]]:
     """Yield each path with its array, or with words that tell all about what is there."""
-    for path, node in trees.walk(value):
+    for path, node in trees.walk(value, "value"):
         if isinstance(node, trees.CONTAINERS):
             yield path, f"a {trees.container_name(node)}"
         elif isinstance(node, str | bytes | None) or (type(node) is int and abs(node) >= 2**63):

@@ -1,12 +1,15 @@
 """Lists, tuples and dicts of arrays and numbers."""
 
 from collections import OrderedDict, namedtuple
+from functools import partial
 
 import numpy as np
 import pytest
 from support import oracle
-from support.collectives import assert_result
+from support.collectives import assert_result, assert_usable
 from support.inputs import column, swapped, values
+
+from distops import MismatchError
 
 Pair = namedtuple("Pair", "first second")
 
@@ -148,3 +151,47 @@ def test_one_array_twice_is_reduced_once_in_place(comm):
         tied = np.arange(length) + comm.rank
         comm.allreduce([tied, tied], out=[tied, tied])
         assert_result(tied, 2 * np.arange(length) + 1)
+
+
+def nested(depth, leaf):
+    for level in range(depth):
+        leaf = [[leaf], {"k": leaf}, (leaf,)][level % 3]
+    return leaf
+
+
+@pytest.mark.host_only("no array moves")
+def test_structures_work_up_to_the_limit_of_depth(comm):
+    total = comm.size * (comm.size + 1) // 2
+    assert comm.allreduce(nested(100, comm.rank + 1)) == nested(100, total)
+    assert comm.broadcast(None if comm.rank else nested(100, 7)) == nested(100, 7)
+    twice = [comm.rank + 1]
+    assert comm.allreduce([twice, [twice]]) == [[total], [[total]]]
+
+
+@pytest.mark.host_only("no array moves")
+def test_deeper_ones_and_those_that_hold_themselves_are_refused(comm):
+    loop, table = [np.ones(2)], {"w": 1.0}
+    loop += [loop, loop]
+    table["again"] = (table,)
+    for bad, words in [
+        (nested(101, 1.0), "is nested more than 100 deep"),
+        (nested(100_000, 1.0), "is nested more than 100 deep"),
+        (loop, "that list holds itself"),
+        (table, "that dict holds itself"),
+    ]:
+        x, out = (None, None) if comm.rank else (bad, bad)
+        for name, call in [
+            ("x", partial(comm.allreduce, x or [1.0])),
+            ("x", partial(comm.allreduce, x or [1.0], out=out)),
+            ("x", partial(comm.reduce, x or [1.0], root=1)),
+            ("x", partial(comm.broadcast, x)),
+            ("out", partial(comm.allreduce, [1.0], out=out)),
+            ("out", partial(comm.alltoall, [1.0] * comm.size, out=out)),
+        ]:
+            with pytest.raises(
+                MismatchError if comm.rank else ValueError, match=f": {name}.*{words}"
+            ):
+                call()
+    with pytest.raises(MismatchError if comm.rank else ValueError, match="too deep to be pickled"):
+        comm.broadcast_object(nested(100_000, 1.0))
+    assert_usable(comm)

@@ -71,3 +71,13 @@ def test_value_that_one_rank_cannot_compare_raises_on_all(comm):
     error = TypeError if comm.rank == 1 else distops.MismatchError
     with pytest.raises(error, match=r"value\[0\] is of type set"):
         assert_same(comm, [set() if comm.rank == 1 else 1])
+
+
+def test_a_value_that_holds_itself_raises_on_all(comm):
+    value = {"step": 3}
+    if comm.rank == 0:
+        value["self"] = value
+    error = distops.MismatchError if comm.rank else ValueError
+    with pytest.raises(error, match=r"value\['self'\] is value, so that dict holds itself"):
+        assert_same(comm, value)
+    assert_same(comm, "usable")
