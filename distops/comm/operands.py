@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from distops import cuda, dtypes
+from distops._core import StandardFloatMode
 from distops.arguments import as_int
 from distops.arrays import GPU_KINDS, Array, Kind, Shape, as_array
 from distops.comm.call import Call
@@ -89,7 +90,9 @@ def mix_numbers(call: Call, operands: list[Operand], *, as_float: bool = False) 
         if "float64" in types or (as_float and "int" in types):
             if "int64" in types:
                 call.disagree(dtypes=", ".join(own))
-            mixed[place] = Operand(operands[place].array.astype(np.float64), operands[place].kind)
+            array, kind = operands[place]
+            with StandardFloatMode():  # an int beyond 2**53 is rounded
+                mixed[place] = Operand(array.astype(np.float64), kind)
     return mixed
 
 

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from distops._core import StandardFloatMode
 from distops.arrays import Array
 from distops.dtypes import DType
 from distops.enums import ReduceOperation
@@ -19,13 +20,13 @@ from distops.errors import CollectiveTimeout, PeerLostError
 from distops.transport import failures
 from distops.transport.contract import Counts
 from distops.transport.mpi import Mpi, Setting
-from distops.transport.mpi_folds import MpiFolds
+from distops.transport.mpi_folds import MpiFolds, halving_sum
 from distops.transport.mpi_wire import Wire
 from distops.transport.pieces import as_bytes
 from distops.transport.rendezvous import Meeting
 from distops.transport.shm import SharedMemory
 
-# Up to here the hosts' leaders exchange shares directly. Beyond, MPI's sum takes fewer messages.
+# Up to here the hosts' leaders exchange shares directly. Beyond, halving takes fewer messages.
 FEW_HOSTS = 8
 
 _CHUNK_ELEMENTS = 1 << 20
@@ -50,11 +51,8 @@ class Hosts(Mpi):
         self.sharers = self._neighbours
         self._first_ranks = leaders
         self._leads = self.local_rank == 0
-        self._between = MpiFolds(wire, leaders) if self._leads else None
-        self._leaders = None
-        if len(leaders) > FEW_HOSTS:
-            self._leaders = wire.comm.Split(int(self._leads), self.rank)
-            self._comms.append(self._leaders)
+        is_direct = self._leads and len(leaders) <= FEW_HOSTS
+        self._between = MpiFolds(wire, leaders) if is_direct else None
         key = f"{self.key}/host{self._neighbours[0]}"
         meeting = Meeting(key, self.local_rank, self.local_size, self.timeout, lambda rank: False)
         self._local = SharedMemory(meeting, crowded=crowded)
@@ -99,11 +97,12 @@ class Hosts(Mpi):
         direct = stored == wide and len(results) == len(values)
         room = None if direct else np.empty(min(len(values), _CHUNK_ELEMENTS), wide)
         for at in range(0, len(values), _CHUNK_ELEMENTS):
-            part = values[at : at + _CHUNK_ELEMENTS].astype(wide, copy=False)
+            with StandardFloatMode():
+                part = values[at : at + _CHUNK_ELEMENTS].astype(wide, copy=False)
             total = results[at : at + len(part)] if room is None else room[: len(part)]
             with self._one_failure():
                 self._sum_chunk(part, total)
-            with np.errstate(all="ignore"):
+            with StandardFloatMode(), np.errstate(all="ignore"):
                 if op is not _SUM:
                     total /= self.size
                 start, end = max(at, first), min(at + len(part), first + len(results))
@@ -114,10 +113,10 @@ class Hosts(Mpi):
         self._local.timeout = self.timeout + _LEADER_SECONDS
         counts = [part.nbytes] + [0] * (self.local_size - 1)
         self._local.reduce_scatter(b"", part, total, _SUM, counts)
-        if self._between and self._leaders is None:
+        if self._between:
             self._between.allreduce(as_bytes(total), as_bytes(total), total.dtype, _SUM)
-        elif self._leads and self._leaders is not None:
-            self._wire.finish(self._leaders.Iallreduce(self._wire.mpi.IN_PLACE, total))
+        elif self._leads:
+            halving_sum(self._wire, self._first_ranks, total)
         self._local.broadcast(b"", total if self._leads else None, total, 0)
 
     @contextmanager

@@ -13,6 +13,7 @@ from distops.enums import ReduceOperation
 from distops.errors import DistopsError
 from distops.transport import failures, mpi_library, mpi_wire
 from distops.transport.contract import Counts, Transport
+from distops.transport.mpi_context import Context, Retirement
 from distops.transport.mpi_express import MpiExpress
 from distops.transport.mpi_folds import MpiFolds
 from distops.transport.mpi_mailbox import MpiMailbox
@@ -44,10 +45,11 @@ class Mpi:
         self._folds = MpiFolds(wire, range(self.size))
         self._groups_made: Counter[tuple[int, ...]] = Counter()
         self._watch.exchanges += 1
-        self._transfers, request = wire.comm.Idup()
+        duplicate, request = wire.comm.Idup()
         wire.finish(request)
-        self._comms = [wire.comm, self._transfers]
-        self._release = weakref.finalize(self, release, self._watch, self._comms)
+        self._transfers = Context(duplicate)
+        retirement = Retirement(wire.retire(self._transfers), wire.context, self._transfers)
+        self._release = weakref.finalize(self, _release, self._watch, retirement)
 
     @property
     def timeout(self) -> float:
@@ -127,7 +129,7 @@ class Mpi:
         hosts = [self._setting.hosts[rank] for rank in members]
         return self._setting.form_group(self._watch, members, key, hosts)
 
-    def shrink(self) -> NoReturn:
+    def shrink(self, is_busy: Callable[[], bool]) -> NoReturn:
         raise DistopsError(
             "only a job that is wholly on shared memory can shrink, since MPI does not outlive a "
             "rank. Restart it from a checkpoint, for instance with `distops run --restarts`."
@@ -165,10 +167,7 @@ class Mpi:
         self._wire.swap(sends, rooms)
 
 
-def release(watch: Watch, comms: Sequence[Any]) -> None:
-    """Leave without waiting for a peer. After a failure, requests may be pending on the comms."""
+def _release(watch: Watch, retirement: Retirement) -> None:
     if mpi_library.is_running():
-        was_sound = watch.failure is None
         watch.close()
-        for comm in comms if was_sound else ():
-            comm.Free()
+        retirement.begin()

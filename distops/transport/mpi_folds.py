@@ -1,4 +1,4 @@
-"""Rank-order folds of host arrays, which MPI moves."""
+"""Folds of host arrays, which MPI only moves."""
 
 from collections.abc import Sequence
 
@@ -10,6 +10,7 @@ from distops.dtypes import DType
 from distops.enums import ReduceOperation
 from distops.transport.folds import Folds
 from distops.transport.mpi_wire import PIECE_BYTES, Wire
+from distops.transport.pieces import as_bytes
 
 
 class MpiFolds(Folds):
@@ -30,3 +31,36 @@ class MpiFolds(Folds):
             sources[me] = pieces[self._place]
         if sources:
             _core.fold(list(sources.values()), dst, dtypes.code(dtype), op)
+
+
+def halving_sum(wire: Wire, ranks: Sequence[int], total: Array) -> None:
+    """Sum the flat `total` over `ranks` in place: recursive halving, then doubling.
+
+    Each element is summed on one rank, so all get the same bits. MPI's own sum would run in
+    whichever thread drives MPI, and so in any float mode.
+    """
+    place, paired = ranks.index(wire.rank), 1 << (len(ranks).bit_length() - 1)
+    if place >= paired:  # those beyond a power of two leave the work to a partner
+        data = {ranks[place - paired]: as_bytes(total)}
+        wire.swap(data, {})
+        wire.swap({}, data)
+        return
+    room = np.empty_like(total)
+
+    def add(peer: int, sent: Array, kept: Array) -> None:
+        theirs = room[: len(kept)]
+        wire.swap({peer: as_bytes(sent)}, {peer: as_bytes(theirs)})
+        _core.fold([kept, theirs], kept, dtypes.code(total.dtype), ReduceOperation.SUM)
+
+    partners = ranks[place + paired :: paired]  # one or none
+    for partner in partners:
+        add(partner, total[:0], total)
+    kept, steps = total, []
+    for bit in range(paired.bit_length() - 1):
+        halves, side = np.array_split(kept, 2), place >> bit & 1
+        peer, kept, sent = ranks[place ^ 1 << bit], halves[side], halves[1 - side]
+        add(peer, sent, kept)
+        steps.append((peer, as_bytes(kept), as_bytes(sent)))
+    for peer, finished, missing in reversed(steps):
+        wire.swap({peer: finished}, {peer: missing})
+    wire.swap(dict.fromkeys(partners, as_bytes(total)), {})

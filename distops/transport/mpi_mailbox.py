@@ -7,28 +7,26 @@ pieces, straight from and into the arrays.
 from collections.abc import Callable
 from typing import Any
 
-from distops._core import digest
 from distops.arrays import Array
 from distops.errors import DistopsError
 from distops.transport import mpi_library
 from distops.transport.contract import NoExpressLetters, Ranks
+from distops.transport.mpi_context import Context
 from distops.transport.mpi_watch import Watch
 from distops.transport.mpi_wire import PIECE_BYTES
 from distops.transport.pieces import as_bytes
 
 _ENCLOSED_BYTES = 2048  # with the label, below the size at which MPI waits for the receiver
 _LENGTH_BYTES = 4
+_TAG = 0
 
 
 class MpiMailbox:
-    def __init__(self, comm: Any, watch: Watch) -> None:
-        """`comm` carries nothing else."""
-        self._comm, self._watch, self._mpi = comm, watch, watch.post.mpi
-        # MPI may give the letters left in a freed communicator to the one that takes its place.
-        self._tag = digest(watch.key.encode()) % self._mpi.COMM_WORLD.Get_attr(self._mpi.TAG_UB)
+    def __init__(self, context: Context, watch: Watch) -> None:
+        """`context` carries no other messages."""
+        self._context, self._watch, self._mpi = context, watch, watch.post.mpi
         self._status = self._mpi.Status()
-        self._sends: dict[int, list[Any]] = {}  # the requests in flight, by peer
-        self._receives: dict[int, list[Any]] = {}
+        self._sends, self._receives = context.sends, context.receives  # by peer
         self._envelopes: dict[int, bytearray] = {}
 
     def send(self, dst: int, label: bytes, data: Array) -> bool:
@@ -36,18 +34,18 @@ class MpiMailbox:
             is_short = data.nbytes <= _ENCLOSED_BYTES
             length = len(label).to_bytes(_LENGTH_BYTES)
             envelope = length + label + (as_bytes(data).tobytes() if is_short else b"")
-            self._sends[dst] = [self._comm.Isend(envelope, dst, self._tag)]
+            self._sends[dst] = [self._context.send(envelope, dst, _TAG)]
             if not is_short:
-                self._sends[dst] += self._start(self._comm.Isend, dst, data)
+                self._sends[dst] += self._start(self._context.send, dst, data)
         return self._is_finished(self._sends, dst)
 
     def open(self, src: int) -> bytes | None:
         if src not in self._receives:
-            message = self._comm.Improbe(src, self._tag, self._status)
+            message = self._context.comm.Improbe(src, _TAG, self._status)
             if message is None:
                 return None
             self._envelopes[src] = bytearray(self._status.count)
-            self._receives[src] = [message.Irecv(self._envelopes[src])]
+            self._receives[src] = [self._context.take(message, self._envelopes[src])]
         if not self._is_finished(self._receives, src):
             return None
         envelope = self._envelopes[src]
@@ -60,7 +58,7 @@ class MpiMailbox:
             as_bytes(data).data[:] = self._envelopes.pop(src)
             return True
         if src not in self._receives:
-            self._receives[src] = self._start(self._comm.Irecv, src, data)
+            self._receives[src] = self._start(self._context.receive, src, data)
         return self._is_finished(self._receives, src)
 
     def express(self, label_for: Any, room_for: Any) -> NoExpressLetters:
@@ -90,16 +88,12 @@ class MpiMailbox:
 
         self._watch.wait(poll, awaited)
 
-    def __del__(self) -> None:
-        if self._sends or self._receives:
-            self._watch.keep(self._sends, self._receives)
-
     def _start(self, start: Callable[..., Any], peer: int, data: Array) -> list[Any]:
         flat = as_bytes(data)
         pieces = (flat[at : at + PIECE_BYTES] for at in range(0, len(flat), PIECE_BYTES))
-        return [start([piece, self._mpi.BYTE], peer, self._tag) for piece in pieces]
+        return [start([piece, self._mpi.BYTE], peer, _TAG) for piece in pieces]
 
-    def _is_finished(self, requests: dict[int, list[Any]], peer: int) -> bool:
+    def _is_finished(self, requests: dict[object, list[Any]], peer: int) -> bool:
         if not self._mpi.Request.Testall(requests[peer]):
             return False
         del requests[peer]

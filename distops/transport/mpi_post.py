@@ -10,22 +10,19 @@ from functools import cache, partial
 from typing import Any
 from weakref import WeakMethod
 
-import numpy as np
-
-from distops.transport import failures, mpi_library
+from distops.transport import failures, mpi_context, mpi_library
+from distops.transport.mpi_context import Context, Retirement, Steps
 
 Reader = Callable[[int, str, Any], None]  # takes the sender, the kind and the content
 
 
 _NEIGHBOURS = 16
 
-_posts: list["Post"] = []
-
 
 class Post:
     """One for each MPI communicator that distops is given, shared by all that is made from it.
 
-    It is never freed: MPI would hand unread notices to the next communicator that got its context.
+    It is given back once that communicator is freed, and all that was made from it is closed.
     """
 
     def __init__(self, comm: Any, timeout: float) -> None:
@@ -39,9 +36,11 @@ class Post:
                 raise failures.timed_out([], timeout)
             os.sched_yield()
         self._lock = threading.RLock()  # a reader may send
-        self._outgoing: list[Any] = []
-        self._sent, self._received = np.zeros(comm.size, np.int64), 0
-        _posts.append(self)
+        self._context = Context(self.comm)
+        self._outgoing = self._context.sends.setdefault("notices", [])
+        self._retirement = Retirement(self._retire(), self._context)
+        self._is_forsaken = self._is_over = False
+        self._farewells: dict[str, int] = {}
         self._readers: dict[str, WeakMethod[Reader]] = {}
         self._early: defaultdict[str, list[tuple[int, str, Any]]] = defaultdict(list)
 
@@ -60,13 +59,19 @@ class Post:
                 reader(*notice)
         self.collect()
 
-    def forget(self, key: str) -> None:
-        self._readers.pop(key, None)
+    def forget(self, key: str, farewell: int | None = None) -> None:
+        """`farewell` is what a "left" notice says to those who ask for one from now on."""
+        with self._lock:
+            self._readers.pop(key, None)
+            if farewell is not None:
+                self._farewells[key] = farewell
+        self._retire_if_unused()
 
     def send(self, rank: int, key: str, kind: str, content: Any = None) -> None:
         with self._lock:
-            self._sent[rank] += 1
-            self._outgoing.append(self.comm.Isend(marshal.dumps((key, kind, content), 2), rank))
+            if not self._is_over:
+                notice = marshal.dumps((key, kind, content), 2)
+                self._outgoing.append(self._context.send(notice, rank, 0))
 
     def collect(self) -> None:
         """Hand the notices that have come to their readers."""
@@ -75,48 +80,52 @@ class Post:
         probe = partial(self.comm.Improbe, tag=0, status=status)
         with self._lock:
             # A probe that finds nothing may itself have brought something in.
-            while message := probe() or probe():
+            while not self._is_over and (message := probe() or probe()):
                 letter = bytearray(status.Get_count())
-                message.Recv(letter)
-                self._received += 1
+                self._context.take(message, letter).Wait()
                 key, kind, content = marshal.loads(letter)
                 if kind == "exiting":
                     self.exiting.add(status.source)
                 elif key in self._readers and (reader := self._readers[key]()):
                     reader(status.source, kind, content)
-                elif kind in ("ready", "failed"):  # a group's other members may be here first
+                elif kind == "watching" and key in self._farewells:
+                    self.send(status.source, key, "left", self._farewells[key])
+                elif kind in ("ready", "failed", "watching"):  # its sender has joined first
                     self._early[key].append((status.source, kind, content))
-            self._outgoing = [request for request in self._outgoing if not request.Test()]
+            self._outgoing[:] = [request for request in self._outgoing if not request.Test()]
+
+    def _retire_if_unused(self) -> None:
+        if self._is_forsaken and not self._readers and mpi_library.is_running():
+            self._retirement.begin()
+
+    def _retire(self) -> Steps:
+        for rank in neighbours(self.comm.rank, self.comm.size):
+            self.send(rank, "", "exiting")
+        for _ in self._context.finish(self.comm.Ibarrier()):
+            self.collect()  # those who have not come may have questions
+            yield
+        self._is_over = True
+        yield from self._context.empty(self.comm)
+        self.comm.Free()
 
 
 def neighbours(rank: int, size: int) -> list[int]:
     """Return those whom a leaving rank tells, so that leaving takes no message between every pair.
 
-    Whichever of them waits for it tells the rest.
+    Whichever of them waits for it in a collective tells the rest. Others ask to be told.
     """
     return [(rank + hop) % size for hop in range(1, min(size, _NEIGHBOURS + 1))]
 
 
 def drain() -> None:
-    """Read every notice that is still on its way, as MPI requires before it is finalised.
-
-    Like MPI_Finalize, this waits for all ranks.
-    """
-    posts, _posts[:] = _posts[:], []
-    for post in posts:
-        for rank in neighbours(post.comm.rank, post.comm.size):
-            post.send(rank, "", "exiting")
-    due = np.zeros((len(posts), 1), np.int64)
-    counts = [post.comm.Ireduce_scatter_block(post._sent, due[at]) for at, post in enumerate(posts)]
-    while not all(
-        request.Test() and post._received >= count and not post._outgoing
-        for post, request, count in zip(posts, counts, due, strict=True)
-    ):
-        time.sleep(0.001)
-        for post in posts:
-            post.collect()
+    """Read everything that is still on its way. This waits for all ranks."""
+    mpi_context.retire_all()
 
 
 @cache
 def _attribute() -> int:
-    return int(mpi_library.load().Comm.Create_keyval())
+    def forsake(comm: Any, key: int, post: Post) -> None:
+        post._is_forsaken = True
+        post._retire_if_unused()
+
+    return int(mpi_library.load().Comm.Create_keyval(delete_fn=forsake))

@@ -22,8 +22,6 @@ _COLLECT_SECONDS = 0.01
 _ROLL_CALL_SECONDS = 0.5
 _LAST_MESSAGE_SECONDS = 0.2  # a goodbye may overtake what its sender sent before
 
-_kept: list[object] = []
-
 
 class Watch:
     def __init__(self, post: Post, key: str, members: Sequence[int], timeout: float) -> None:
@@ -38,6 +36,10 @@ class Watch:
         self._in_collective = False
         self._left: dict[int, int] = {}  # how many exchanges each had made
         self._answers: dict[int, tuple[bool, str]] = {}
+        self._watchers = set(
+            neighbours(self.rank, self.size)
+        )  # whom this rank tells when it leaves
+        self._watched: set[int] = set()  # whom it has asked for the same
         post.listen(key, self._read)
 
     def enter(self, call: str) -> None:
@@ -57,10 +59,6 @@ class Watch:
 
     def tell(self, rank: int, kind: str, content: Any = None) -> None:
         self.post.send(self.members[rank], self.key, kind, content)
-
-    def keep(self, *objects: object) -> None:
-        """Keep alive what MPI may still read or write."""
-        _kept.extend(objects)
 
     def wait(self, done: Callable[[], bool], peers: Sequence[int] | None = None) -> None:
         """Poll `done`. `peers` are those waited for; None means a collective of all."""
@@ -84,11 +82,14 @@ class Watch:
             self._tell_all("failed", (isinstance(error, PeerLostError), str(error), error.ranks))
 
     def close(self) -> None:
+        farewell = None
         if self.failure is None:
-            for rank in neighbours(self.rank, self.size):
-                self.tell(rank, "left", self.exchanges)
             self.failure = failures.lost({self.rank: Presence.CLOSED})  # for this rank's threads
-        self.post.forget(self.key)
+            for rank in list(self._watchers):
+                self.tell(rank, "left", self.exchanges)
+            if len(self._watchers) < self.size - 1:
+                farewell = self.exchanges
+        self.post.forget(self.key, farewell)
 
     def _wait_long(self, done: Callable[[], bool], peers: Sequence[int] | None) -> None:
         start = time.monotonic()
@@ -99,6 +100,7 @@ class Watch:
                 now = time.monotonic()
                 if now > self._collected_at + _COLLECT_SECONDS:
                     self._collect()
+                    self._ask_to_be_told(peers or ())
                 if (self._left or self.post.exiting) and (lost := self._lost(peers)):
                     hope_until = min(hope_until, now + _LAST_MESSAGE_SECONDS)
                     if now > hope_until:
@@ -116,6 +118,12 @@ class Watch:
                     time.sleep(min((now - start) / 200, 0.002))
         finally:
             self._in_collective &= peers is not None
+
+    def _ask_to_be_told(self, peers: Sequence[int]) -> None:
+        for rank in set(peers) - self._watched:
+            self._watched.add(rank)
+            if self.rank not in (rank, *neighbours(rank, self.size)):
+                self.tell(rank, "watching")
 
     def _lost(self, peers: Sequence[int] | None) -> list[int]:
         # A rank says goodbye to all that it has joined before it exits, so these never joined.
@@ -151,6 +159,8 @@ class Watch:
                 self.ready.add(rank)
             case "left":
                 self._left[rank] = content
+            case "watching":
+                self._watchers.add(rank)
             case "asking":
                 self.tell(rank, "answer", self._doing())
             case "answer":

@@ -10,6 +10,7 @@ import numpy as np
 from distops._core import digest
 from distops.arrays import Array
 from distops.transport.contract import Counts
+from distops.transport.mpi_context import Context, Steps
 from distops.transport.mpi_watch import Watch
 from distops.transport.pieces import cut
 
@@ -26,34 +27,61 @@ EXPRESS = b"!"
 _RECORD_TAG = 1
 _RECORD = struct.Struct(f"<QQ{SHORT_NOTE_BYTES}s")  # signature, the note's length, a short note
 
+# The kinds of MPI's collectives. A rank can stand in for those of an agreement without its data.
+_KINDS = _OTHER, _WORDS, _RECORDS = range(3)
+
 
 class Wire:
     def __init__(self, comm: Any, watch: Watch) -> None:
         self.comm, self.watch, self.mpi = comm, watch, watch.post.mpi
+        self.context = Context(comm)
+        self._collectives, self._latest_kind = 0, _OTHER  # of those that this rank has started
         self.rank, self.size = watch.rank, watch.size
         self.peers = [rank for rank in range(self.size) if rank != self.rank]
         self._record, self._records = bytearray(_RECORD.size), bytearray(_RECORD.size * self.size)
         self._buffers = [self._record, self.mpi.BYTE], [self._records, self.mpi.BYTE]
+        self._words = np.zeros(4, np.int64)
         records = memoryview(self._records)
         self._pair = (
             [records[: _RECORD.size], self.mpi.BYTE],
             [records[_RECORD.size :], self.mpi.BYTE],
         )
 
-    def finish(self, request: Any) -> None:
+    def finish(self, request: Any, kind: int = _OTHER) -> None:
+        self._collectives += 1
+        self._latest_kind = kind
         try:
             self.watch.wait(request.Test)
         except BaseException:
-            self.watch.keep(request)
+            self._leave_unfinished([request], [])
             raise
+
+    def retire(self, transfers: Context) -> Steps:
+        """Free this communicator and `transfers`, a duplicate, however their use has ended."""
+        own = self._collectives
+        words = np.array([own * len(_KINDS) + self._latest_kind, -own], np.int64)
+        yield from transfers.finish(
+            transfers.comm.Iallreduce(self.mpi.IN_PLACE, words, self.mpi.MAX)
+        )
+        (most, kind), fewest = divmod(words[0], len(_KINDS)), -words[1]
+        # A collective cannot be cancelled, so a rank that never came to it makes it now.
+        if most == fewest or (most == fewest + 1 and kind != _OTHER):
+            if own < most:
+                start = self._reduce_words if kind == _WORDS else self._gather_records
+                yield from self.context.finish(start())
+            yield from self.context.empty(transfers.comm)
+            self.comm.Free()
+        yield from transfers.empty(transfers.comm)
+        transfers.comm.Free()
 
     def agree(self, signature: bytes, note: bytes = b"") -> list[bytes] | None:
         self.watch.check()
         self.watch.exchanges += 1
         own = digest(signature) >> 2 << 1 | signature.startswith(EXPRESS)
         if self.size > FEW_RANKS:
-            words = np.array([own, -own, own & 1, len(note)], np.int64)
-            self.finish(self.comm.Iallreduce(self.mpi.IN_PLACE, words, self.mpi.MAX))
+            words = self._words
+            words[:] = own, -own, own & 1, len(note)
+            self.finish(self._reduce_words(), _WORDS)
             if words[0] != -words[1]:
                 return self.agree(signature, note) if words[2] > own & 1 else None
             if words[3] == 0:
@@ -71,36 +99,49 @@ class Wire:
         self.allgather(np.frombuffer(note, np.uint8), joined, lengths)
         return [piece.tobytes() for piece in cut(joined, lengths)]
 
+    def _reduce_words(self) -> Any:
+        return self.comm.Iallreduce(self.mpi.IN_PLACE, self._words, self.mpi.MAX)
+
+    def _gather_records(self) -> Any:
+        return self.comm.Iallgather(*self._buffers)
+
+    def _leave_unfinished(self, sends: list[Any], receives: list[Any]) -> None:
+        self.context.sends.setdefault("failed", []).extend(sends)
+        self.context.receives.setdefault("failed", []).extend(receives)
+
     def _exchange_records(self) -> None:
         if self.size != 2:
-            return self.finish(self.comm.Iallgather(*self._buffers))
+            return self.finish(self._gather_records(), _RECORDS)
         # One message each way. Setting up a non-blocking collective would cost more than that.
-        sending = self.comm.Isend(self._buffers[0], self.peers[0], _RECORD_TAG)
-        receiving = self.comm.Irecv(self._pair[1 - self.rank], self.peers[0], _RECORD_TAG)
+        sending = self.context.send(self._buffers[0], self.peers[0], _RECORD_TAG)
+        receiving = self.context.receive(self._pair[1 - self.rank], self.peers[0], _RECORD_TAG)
         self._pair[self.rank][0][:] = self._record
         try:
             self.watch.wait(receiving.Test)
             if not sending.Test():
                 self.watch.wait(sending.Test)
         except BaseException:
-            self.watch.keep(sending, receiving)
+            self._leave_unfinished([sending], [receiving])
             raise
         return None
 
     def swap(self, sends: Mapping[int, Array], receives: Mapping[int, Array]) -> None:
         """Send and receive bytes, by peer. Both ends know each length."""
+        context = self.context
         longest = max(map(len, (*sends.values(), *receives.values())), default=0)
         for at in range(0, longest, PIECE_BYTES):
-            requests = [
-                start([data[at : at + PIECE_BYTES], self.mpi.BYTE], peer, 0)
-                for start, transfers in ((self.comm.Irecv, receives), (self.comm.Isend, sends))
-                for peer, data in transfers.items()
-                if at < len(data)
-            ]
+            receiving, sending = (
+                [
+                    start([data[at : at + PIECE_BYTES], self.mpi.BYTE], peer, 0)
+                    for peer, data in transfers.items()
+                    if at < len(data)
+                ]
+                for start, transfers in ((context.receive, receives), (context.send, sends))
+            )
             try:
-                self.watch.wait(partial(self.mpi.Request.Testall, requests))
+                self.watch.wait(partial(self.mpi.Request.Testall, receiving + sending))
             except BaseException:
-                self.watch.keep(requests)
+                self._leave_unfinished(sending, receiving)
                 raise
 
     def allgather(self, src: Array, dst: Array, counts: Counts) -> None:

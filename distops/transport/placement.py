@@ -2,48 +2,74 @@
 
 import marshal
 import os
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from distops import job
 from distops._core import Presence, digest
 from distops.errors import BackendUnavailable, CollectiveTimeout, MismatchError, PeerLostError
-from distops.transport import failures, hosts
+from distops.transport import failures, hosts, mpi_context
 from distops.transport.contract import Transport
 from distops.transport.machine import boot_id
-from distops.transport.mpi import Hosts, Mpi, Setting, release
+from distops.transport.mpi import Hosts, Mpi, Setting
 from distops.transport.mpi_post import Post
 from distops.transport.mpi_watch import Watch
 from distops.transport.mpi_wire import Wire
-from distops.transport.rendezvous import Meeting
+from distops.transport.rendezvous import Meeting, agree_on_settings
 from distops.transport.shm import SharedMemory
 
 
 def join(comm: Any, transport: str, timeout: float, exact_order: bool) -> Transport:
     """Return the transport for an mpi4py communicator. All its ranks call this."""
+    mpi_context.advance()
     post = Post.of(comm, timeout)
     post.joins += 1
     watch = Watch(post, f"#{post.joins}", range(comm.size), timeout)
     watch.enter("init")
     watch.exchanges += 1
-    private, request = post.comm.Idup()
-    wire = Wire(private, watch)
-    wire.finish(request)
+    # Not of the post's: a rank that never comes may have begun to give that back.
+    private, request = comm.Idup()
+    with _joining(Wire(private, watch)) as wire:
+        wire.finish(request)
+        return _choose(wire, transport, exact_order)
 
+
+@contextmanager
+def _joining(wire: Wire) -> Iterator[Wire]:
+    """A join that a rank has left half-way has a collective pending, which cannot be cancelled."""
+    try:
+        yield wire
+    except BaseException:
+        wire.watch.close()
+        if wire.comm:
+            mpi_context.keep(wire.context)
+        raise
+
+
+def _release(wire: Wire) -> None:
+    """Give back a wire that the ranks have no use for, and on which nothing is under way."""
+    wire.watch.close()
+    wire.comm.Free()
+
+
+def _choose(wire: Wire, transport: str, exact_order: bool) -> Transport:
     machine, host = _whereabouts()
     own = marshal.dumps((job.new_nonce(), machine, host), 2)
-    notes = wire.agree(f"{transport} {exact_order}".encode(), own)
-    if notes is None:
-        release(watch, [private])
-        raise MismatchError(
-            f"this rank has transport={transport!r} and exact_order={exact_order}, but another "
-            "differs. Pass the same on all ranks."
-        )
-    nonces, machines, places = zip(*map(marshal.loads, notes), strict=True)
-    count = len(set(places))
-    if count > 1 and transport == "shm":
-        release(watch, [private])
-        raise BackendUnavailable(f"transport is 'shm', but the job has {count} hosts. Use 'auto'.")
+    try:
+        notes = agree_on_settings(wire.agree, transport, exact_order, own)
+        nonces, machines, places = zip(*map(marshal.loads, notes), strict=True)
+        ranks_by_host = Counter(places)
+        job.check_ranks_on_host(max(ranks_by_host.values()))
+        if (count := len(ranks_by_host)) > 1 and transport == "shm":
+            raise BackendUnavailable(
+                f"transport is 'shm', but the job has {count} hosts. Use 'auto'."
+            )
+    except (MismatchError, BackendUnavailable):
+        _release(wire)
+        raise
+    mpi_context.advance()  # all have come here, so they have closed what they closed before
     crowded = machines.count(machine) > (os.cpu_count() or 1)
     return _Choice(nonces[0], transport == "mpi", exact_order, crowded).make(wire, places)
 
@@ -68,7 +94,7 @@ class _Choice(NamedTuple):
         watch, count = wire.watch, len(set(places))
         key = f"{self.nonce}/{watch.key}"
         if count == 1 and not self.mpi_only:
-            release(watch, [wire.comm])
+            _release(wire)
             meeting = Meeting(key, wire.rank, wire.size, watch.timeout, lambda rank: False)
             return SharedMemory(meeting, crowded=self.crowded)
         setting = Setting(key, places, self.form_group)
@@ -85,16 +111,21 @@ class _Choice(NamedTuple):
         watch.enter("group")
         try:
             _wait_for_members(watch, parent, members)
-        except (PeerLostError, CollectiveTimeout) as error:
+        except BaseException as error:
+            watch.close()
+            if not isinstance(error, PeerLostError | CollectiveTimeout):
+                raise
             parent.check()
             raise failures.no_group(error, members, watch.timeout) from None
+        mpi_context.advance()
         # This call blocks, which is safe now that all are known to be making it.
         whole = post.comm.Get_group()
         group = whole.Incl(watch.members)
         comm = post.comm.Create_group(group, 1 + digest(key.encode()) % 32767)
         group.Free()
         whole.Free()
-        return self.make(Wire(comm, watch), places)
+        with _joining(Wire(comm, watch)) as wire:
+            return self.make(wire, places)
 
 
 def _wait_for_members(watch: Watch, parent: Watch, members: Sequence[int]) -> None:

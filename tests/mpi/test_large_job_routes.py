@@ -3,6 +3,9 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
+
+from mpi.jobs import mpirun, python
 
 from distops.launcher import mpiexec
 
@@ -32,10 +35,31 @@ os.write(1, b"right\\n")
 """
 
 
-def test_reduced_signatures_and_the_sum_of_mpi_between_hosts():
+def test_reduced_signatures_and_the_sum_by_halving_between_hosts():
     words, variables = mpiexec.command(3)
     command = [*words, sys.executable, "-c", f"import distops.job\n{PROGRAM}"]
     done = subprocess.run(
         command, env=os.environ | variables, capture_output=True, text=True, timeout=120
     )
     assert (done.returncode, done.stdout) == (0, "right\n" * 3), done.stderr
+
+
+def test_halving_with_hosts_beyond_a_power_of_two_and_in_any_float_mode():
+    source = """
+        from support.float_mode import odd_float_mode
+        import distops.job
+        from distops.transport import hosts
+
+        hosts.FEW_HOSTS = 1
+        os.environ["DISTOPS_HOST_ID"] = str(distops.job.current().rank)
+        comm = distops.init()
+        assert comm.transport == "shm+mpi"
+        for length in (29, 1001):
+            bits = np.arange(5 * length, dtype="uint32").reshape(5, length)  # of denormals
+            with odd_float_mode():
+                total = comm.allreduce(bits[comm.rank].view("float32"))
+            assert total.view("uint32").tolist() == bits.sum(axis=0).tolist()
+        say("right")
+        """
+    done = mpirun(5, python(source), PYTHONPATH=os.fspath(Path(__file__).parents[1]))
+    assert (done.returncode, done.stdout) == (0, "right\n" * 5), done.stderr

@@ -109,6 +109,12 @@ void fold(const std::vector<nb::handle>& arrays, nb::handle dst, int dtype, int 
   call.fold(sources.data(), static_cast<int>(sources.size()), call.dst, nullptr, call.bytes);
 }
 
+// How many steps `rank` has posted. One that is ahead of this rank waits for it.
+uint64_t steps(const Channel& channel, int rank) {
+  const Segment& segment = channel.segment();
+  return std::max(segment.slot(rank, 0).step.load(), segment.slot(rank, 1).step.load());
+}
+
 }  // namespace
 
 void bind_channel(nb::module_& module) {
@@ -118,6 +124,15 @@ void bind_channel(nb::module_& module) {
   module.def("fold", fold);
   module.def("digest", hashed);
   module.def("segment_bytes", Segment::bytes);
+
+  // For arithmetic that NumPy does.
+  struct FloatModeScope {
+    std::optional<StandardFloatMode> mode;
+  };
+  nb::class_<FloatModeScope>(module, "StandardFloatMode")
+      .def(nb::init<>())
+      .def("__enter__", [](FloatModeScope& scope) { scope.mode.emplace(); })
+      .def("__exit__", [](FloatModeScope& scope, nb::args) { scope.mode.reset(); });
 
   nb::enum_<Fault>(module, "Fault")
       .value("LOST", Fault::Lost)
@@ -155,6 +170,7 @@ void bind_channel(nb::module_& module) {
              channel.enter(name);
            })
       .def("activity", &Channel::activity)
+      .def("steps", steps)
       .def("answer_roll_call", &Channel::answer_roll_call)
       .def("roll_call", &Channel::roll_call)
       .def("close", &Channel::close)
