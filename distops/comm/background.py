@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import threading
 from collections import OrderedDict
 from collections.abc import Callable
 from functools import partial
 from types import MethodType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from distops._core import Gate
 from distops.comm.callsite import call_site, submitted_at
@@ -15,9 +16,12 @@ from distops.comm.lane import Lane
 from distops.comm.letters import Transfer
 from distops.comm.streams import Selection, adopted, move_to
 from distops.comm.transfers import Transfers
+from distops.errors import DistopsError, in_call
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
+
+T = TypeVar("T")
 
 _STOP_SECONDS = 1.0  # for a lane to notice that its transport is broken
 
@@ -38,10 +42,41 @@ def sendrecv(x: Any, dst: Any, src: Any, *, tag: Any = 0, out: Any = None) -> tu
 _TRANSFERS: dict[str, Callable[..., Any]] = {"send": send, "recv": recv, "sendrecv": sendrecv}
 
 
+def second_thread() -> DistopsError:
+    return DistopsError(
+        "another thread is inside a collective of this communicator, or a run of one of its "
+        "engines. Give each thread a communicator of its own, with group()."
+    )
+
+
+class _Turn:
+    """Whose the gate is: the thread's that is inside an engine's run, or else the lane's."""
+
+    def __init__(self, gate: Gate) -> None:
+        self._gate = gate
+        self.runner = self._lane = 0
+
+    def note_lane(self, thread: int) -> None:
+        self._lane = thread
+        self._gate.reserved_for = self.runner or thread
+
+    def hold(self, run: Callable[[], T], name: str, rank: int) -> T:
+        thread = threading.get_ident()
+        if self.runner or not self._gate.enter():
+            raise in_call(second_thread(), name, rank)
+        try:
+            self.runner = self._gate.reserved_for = thread
+            self._gate.leave()
+            return run()
+        finally:
+            self._gate.reserved_for, self.runner = self._lane, 0
+
+
 class Background:
     def __init__(self, gate: Gate, attribute: Callable[[Exception, str], None]) -> None:
         self._attribute = attribute
-        self._collectives = Lane("distops collectives", partial(setattr, gate, "reserved_for"))
+        self.turn = _Turn(gate)
+        self._collectives = Lane("distops collectives", self.turn.note_lane)
         self._transfers = Lane("distops transfers")
         self._unfinished: set[Future[Any]] = set()
         self._waits: OrderedDict[int, Callable[[], None]] = OrderedDict()  # by id of the future
@@ -67,15 +102,25 @@ class Background:
         self._unfinished.add(future)
         if bound.__self__ is comm and bound.__name__ in _TRANSFERS:
             self._start_transfer(future, transfers, bound.__name__, args, kwargs)
+            return future
+        call = partial(method, *args, **kwargs)
+        job = partial(self._run_collective, future, call, call_site(), Selection.of_this_thread())
+        # An engine that was built on another communicator takes its turn there too.
+        other = getattr(bound.__self__, "_takes_turns_in", None)
+        if isinstance(other, Background) and other is not self:
+            other._unfinished.add(future)
+            future.add_done_callback(other._unfinished.discard)
+            self._collectives.add_in_order_of(other._collectives, job)
         else:
-            call = partial(method, *args, **kwargs)
-            self._collectives.add(
-                partial(self._run_collective, future, call, call_site(), Selection.of_this_thread())
-            )
+            self._collectives.add(job)
         return future
 
+    def has_collectives(self) -> bool:
+        return self._collectives.is_busy()
+
     def finish_collectives(self) -> None:
-        self._collectives.finish()
+        if self.turn.runner != threading.get_ident():  # inside a run, they came later than it
+            self._collectives.finish()
 
     def finish(self) -> None:
         # A callback on one lane may submit to the other.
@@ -92,7 +137,12 @@ class Background:
             lane.retire()
 
     def _run_collective(
-        self, future: Future[Any], call: Callable[[], Any], site: str, selection: Selection | None
+        self,
+        future: Future[Any],
+        call: Callable[[], Any],
+        site: str,
+        selection: Selection | None,
+        end_other_turn: Callable[[], None] = lambda: None,
     ) -> None:
         submitted_at.set(site)
         try:
@@ -100,8 +150,10 @@ class Background:
             with adopted(selection):
                 result = call()
         except BaseException as error:
+            end_other_turn()
             self._settle(future, future.set_exception, error)
         else:
+            end_other_turn()
             self._settle(future, future.set_result, result)
 
     def _start_transfer(

@@ -6,13 +6,14 @@ The body of a method marked `express_first` runs only when `_express` has declin
 import os
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, NoReturn, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeVar
+from weakref import WeakSet
 
 from distops import cuda, job
 from distops._core import Gate, express_first
 from distops.arguments import as_int
 from distops.comm import departure, empty, groups, moves, reductions
-from distops.comm.background import Background
+from distops.comm.background import Background, second_thread
 from distops.comm.blame import attribute
 from distops.comm.call import Call, Deliver
 from distops.comm.gpus import Gpus
@@ -20,11 +21,13 @@ from distops.comm.timeouts import as_timeout
 from distops.comm.transfers import Transfers
 from distops.enums import ReduceExtremeOperation, ReduceOperation
 from distops.errors import DistopsError, in_call
+from distops.transport.alone import Alone
 from distops.transport.contract import NoExpress, Transport
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
 
+T = TypeVar("T")
 Op = ReduceOperation | str
 Counts = Sequence[int] | None
 
@@ -50,7 +53,9 @@ class Communicator:
         self._attribute = partial(
             attribute, rank=self._rank, world_ranks=self._world_ranks, explain=self._gpus.explain
         )
-        self._transfers: Transfers | None = Transfers(transport, self._gpus)
+        mailbox = transport.mailbox()
+        self._transfers = None if mailbox is None else Transfers(transport, mailbox, self._gpus)
+        self._engines_groups: WeakSet[Communicator] = WeakSet()  # which end with this one
         self._background = Background(self._gate, self._attribute)
         self._id = transport.key
         self._successor: Communicator | None = None  # what shrink() made of it
@@ -236,11 +241,11 @@ class Communicator:
         """After a PeerLostError, return a communicator of the survivors in their old order.
 
         Every survivor calls it. This communicator is closed, and if it was the job's, `init()`
-        returns the new one.
+        returns the new one. A survivor that waits for this rank in one of its groups gets a
+        PeerLostError there.
         """
         try:
-            self._await_turn()
-            transport, members = self._open().shrink()
+            transport, members = self._open().shrink(self._background.has_collectives)
         except Exception as error:
             self._attribute(error, "shrink")
             raise
@@ -265,7 +270,8 @@ class Communicator:
         """Wait for submitted calls and enqueued GPU work, and leave. Closing twice does nothing."""
         try:
             self._background.finish()
-            self._gpus.finish()
+            for comm in self._with_engines_groups():
+                comm._gpus.finish()
         except Exception as error:
             self._attribute(error, "close")
             raise
@@ -301,12 +307,23 @@ class Communicator:
     def _drop(self, gpu_seconds: float = departure.HASTY_SECONDS) -> None:
         """Close without waiting for any peer. Submitted calls that are unfinished fail."""
         if (transport := self._transport) is not None:
-            self._background.stop(transport.abandon)
+            self._background.stop(self._abandon)
             self._transport, self._transfers, self._express = None, None, NoExpress()
             try:
+                for group in self._with_engines_groups()[1:]:
+                    group._drop(gpu_seconds)
                 self._gpus.close(gpu_seconds)
             finally:
                 transport.close()
+
+    def _with_engines_groups(self) -> list["Communicator"]:
+        return [self, *self._engines_groups]
+
+    def _abandon(self) -> None:
+        """Release the peers, since this rank will not make a call that they count on."""
+        for comm in self._with_engines_groups():
+            if comm._transport is not None:
+                comm._transport.abandon()
 
     def _has_used_gpus(self) -> bool:
         return self._gpus.started is not None
@@ -317,8 +334,20 @@ class Communicator:
             try:
                 self._background.finish_collectives()
             except BaseException:
-                self._open().abandon()
+                self._abandon()
                 raise
+
+    def _in_one_turn(self, name: str, run: Callable[[], T]) -> T:
+        """Make `run`, with all its collectives, one call in this communicator's order."""
+        self._await_turn()
+        if self.closed:
+            raise in_call(_closed(), name, self._rank)
+        return self._background.turn.hold(run, name, self._rank)
+
+    def _group_for_engine(self, ranks: Sequence[int]) -> "Communicator":
+        group = self.group(ranks) if len(ranks) > 1 else self._child(Alone(self._timeout), ranks)
+        self._engines_groups.add(group)
+        return group
 
     def _subgroup(self, call: str, ranks: Iterable[int]) -> "Communicator":
         try:
@@ -347,10 +376,7 @@ class Communicator:
             self._await_turn()
             call = Call(self._open(), name, self._gpus)
             if not self._gate.enter():
-                raise DistopsError(
-                    "another thread is inside a collective of this communicator. Give each thread "
-                    "a communicator of its own, with group()."
-                )
+                raise second_thread()
             try:
                 return call.run(collective, *arguments)
             finally:

@@ -22,7 +22,7 @@ from distops.comm.letters import (
     read_label,
     write_label,
 )
-from distops.transport.contract import Transport
+from distops.transport.contract import Mailbox, Transport
 
 if TYPE_CHECKING:
     from distops.comm.handover import Handover
@@ -31,11 +31,11 @@ _NO_DATA = np.empty(0, np.uint8)
 
 
 class Transfers:
-    def __init__(self, transport: Transport, gpus: Gpus) -> None:
+    def __init__(self, transport: Transport, mailbox: Mailbox, gpus: Gpus) -> None:
         self.gpus = gpus
         self._handover: Handover | None = None
         self._half_sent: set[int] = set()  # the peers to whom a host letter is under way
-        self._transport, self._mailbox = transport, transport.mailbox()
+        self._transport, self._mailbox = transport, mailbox
         self._rank, self.size = transport.rank, transport.size
         self.check_threads = self._mailbox.check_threads
         self._express = self._mailbox.express(write_label, fresh_room)

@@ -3,10 +3,13 @@
 import threading
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from functools import partial
 from typing import Any, NoReturn
 
 import numpy as np
 
+from distops._core import StandardFloatMode
 from distops.arrays import Array, as_kind
 from distops.comm.communicator import Communicator
 from distops.errors import DistopsError, MismatchError, in_call
@@ -22,6 +25,11 @@ from distops.network.spec import Port, Spec
 _CALL = "engine.run"
 
 
+@dataclass
+class _Progress:
+    done: int = -1  # the index of the latest step that a run has finished
+
+
 class Engine:
     """A built network on one rank. `Network.build` makes it."""
 
@@ -29,14 +37,18 @@ class Engine:
         self._device = device
         self._plan = plan
         self._comm = comm
-        # Made in the order of first use, in which build has shown that all members arrive.
+        # Made in the order of first use, in which build has shown that all members arrive. A group
+        # of one is always the engine's own, so that a local run keeps no thread out of `comm`.
         self._subgroups = {
-            members: comm.group(members)
+            members: comm._group_for_engine(members)
             for members in _groups(plan.steps)
-            if members != tuple(range(comm.size))
+            if len(members) == 1 or members != tuple(range(comm.size))
         }
+        with_peers = (at for at, step in enumerate(plan.steps) if len(step.op.members) > 1)
+        self._last_exchange = max(with_peers, default=None)
+        self._takes_turns_in = comm._background if comm.size > 1 else None  # for any `submit`
         self._programs: dict[int, Program] = {}
-        self._one_run = threading.Lock()  # as runs share buffers
+        self._one_run = threading.Lock()  # as local runs share buffers
 
     @property
     def inputs(self) -> dict[str, Port]:
@@ -54,13 +66,37 @@ class Engine:
         """Return every output by name: fresh arrays, or those that `out` names.
 
         The ranks that share a collective must all call it. If one cannot go on, those that
-        would wait for it raise MismatchError, and `out` is untouched.
+        would wait for it raise MismatchError, and `out` is untouched. A run is one call in the
+        communicator's order, so only an engine with no peers serves several threads.
         """
+        comm, progress = self._comm, _Progress()
+        run = partial(self._run, inputs, {} if out is None else out, progress)
+        if self._last_exchange is None:
+            comm._await_turn()
+            with self._one_run:
+                return run()
+        try:
+            return comm._in_one_turn(_CALL, run)
+        except BaseException as error:
+            if not isinstance(error, Exception) and progress.done < self._last_exchange:
+                comm._abandon()  # as Ctrl-C does inside a collective
+            raise
+
+    def to_dot(self) -> str:
+        """Return this rank's steps as a graph in Graphviz's DOT language."""
+        return to_dot(self._plan)
+
+    def __str__(self) -> str:
+        return describe(self._plan)
+
+    def _run(
+        self, inputs: Mapping[str, Any], out: Mapping[str, Any], progress: _Progress
+    ) -> dict[str, Any]:
         plan, device = self._plan, self._device
-        out = {} if out is None else out
         for group in self._subgroups.values():
-            group.timeout = self._comm.timeout
-        with self._one_run, np.errstate(all="ignore"), ExitStack() as selection:
+            if group.timeout != self._comm.timeout:
+                group.timeout = self._comm.timeout
+        with StandardFloatMode(), np.errstate(all="ignore"), ExitStack() as selection:
             try:
                 given, from_torch = bind_inputs(plan, inputs)
                 check_out_names(plan, out)
@@ -71,7 +107,7 @@ class Engine:
                 program = self._program()
             except Exception as error:
                 self._stop(0, error)
-            values, targets = self._run_stages(program, given, out)
+            values, targets = self._run_stages(program, given, out, progress)
             for tensor, target in targets.items():
                 if values[tensor] is not target:
                     target[...] = values[tensor]
@@ -79,13 +115,6 @@ class Engine:
                 name: out[name] if tensor in targets else as_kind(values[tensor], kind)
                 for name, tensor in plan.outputs.items()
             }
-
-    def to_dot(self) -> str:
-        """Return this rank's steps as a graph in Graphviz's DOT language."""
-        return to_dot(self._plan)
-
-    def __str__(self) -> str:
-        return describe(self._plan)
 
     def _program(self) -> Program:
         """Runs on different streams may overlap, so each stream has buffers of its own."""
@@ -98,7 +127,11 @@ class Engine:
         return Setting(self._device.arrays, self._subgroups.get(step.op.members, self._comm))
 
     def _run_stages(
-        self, program: Program, given: Mapping[int, Array], out: Mapping[str, Any]
+        self,
+        program: Program,
+        given: Mapping[int, Array],
+        out: Mapping[str, Any],
+        progress: _Progress,
     ) -> tuple[Values, Mapping[int, Array]]:
         values = program.begin(given)
         targets: Mapping[int, Array] = {}
@@ -115,6 +148,7 @@ class Engine:
                     action(values)
                 except Exception as error:
                     self._stop_in(step, program, values, error)
+                progress.done = step.index
         return values, targets
 
     def _stop(self, index: int, error: Exception) -> NoReturn:

@@ -70,8 +70,11 @@ class Transport(Protocol):
     def express(self, gate: Gate) -> Any:
         """Return a shortcut for whole collectives, with the methods of `NoExpress`."""
 
-    def mailbox(self) -> Mailbox:
-        """Every member calls this once, straight after the transport is made."""
+    def mailbox(self) -> Mailbox | None:
+        """Every member calls this once, straight after the transport is made.
+
+        None is for an engine's transport, which makes only blocking collectives.
+        """
 
     def enter(self, call: str) -> None:
         """Record that a call begins, for the report of a timeout."""
@@ -106,8 +109,12 @@ class Transport(Protocol):
     def subgroup(self, members: Sequence[int]) -> "Transport":
         """Join the given ranks, in that order. Only they call it."""
 
-    def shrink(self) -> tuple["Transport", list[int]]:
-        """Join the ranks that are left after a loss. Return their transport and their old ranks."""
+    def shrink(self, is_busy: Callable[[], bool]) -> tuple["Transport", list[int]]:
+        """Join the ranks that are left after a loss. Return their transport and their old ranks.
+
+        This rank joins once it is not busy. Until all have come, it breaks any group that was made
+        from this transport in which one of them waits for it.
+        """
 
     def abandon(self, *, aborting: bool = False) -> None:
         """Break the transport for all: this rank left an exchange half-way, or ends the job."""

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from distops._core import Activity, Presence
-from distops.errors import CollectiveTimeout, PeerLostError, name_ranks
+from distops.errors import CollectiveTimeout, DistopsError, PeerLostError, name_ranks
 from distops.transport import mpi_library
 
 _BROKEN = "The communicator is broken"
@@ -23,6 +23,18 @@ def lost(presences: Mapping[int, Presence]) -> PeerLostError:
 
 def abandoned(ranks: Sequence[int]) -> PeerLostError:
     return PeerLostError(f"{name_ranks(ranks)} was interrupted in a call. {_BROKEN}.", ranks)
+
+
+def shrinking(ranks: Sequence[int]) -> PeerLostError:
+    return PeerLostError(
+        f"{name_ranks(ranks)} has lost a peer, and is shrinking a communicator that this group was "
+        "made from. The group is broken: call shrink() on that communicator too.",
+        ranks,
+    )
+
+
+def none_lost() -> DistopsError:
+    return DistopsError("no rank has been lost. Call shrink() after a PeerLostError.")
 
 
 def aborted(ranks: Sequence[int]) -> PeerLostError:

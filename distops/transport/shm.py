@@ -2,12 +2,14 @@
 
 import marshal
 import os
+import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from weakref import WeakSet
 
 from distops import dtypes
-from distops._core import Express, Fault, Gate, Presence
+from distops._core import Channel, Express, Fault, Gate, Presence
 from distops.arrays import Array
 from distops.cores import cpu_quota
 from distops.enums import ReduceOperation, spellings
@@ -18,6 +20,8 @@ from distops.transport.rendezvous import Meeting
 from distops.transport.shm_mailbox import ShmMailbox
 
 _EXPRESS_OPS = spellings(ReduceOperation, but=ReduceOperation.NONE)
+
+_family_lock = threading.Lock()  # one thread may make a group while another shrinks
 
 
 class _ParentBroken(Exception):
@@ -34,6 +38,9 @@ class SharedMemory:
         self.sharers: Sequence[int] = range(self.size)
         self.key = meeting.key
         self._groups_made: Counter[tuple[int, ...]] = Counter()
+        # The groups made from this transport at any remove, and those sets of its forebears.
+        self._groups: WeakSet[SharedMemory] = WeakSet()
+        self._forebears: tuple[WeakSet[SharedMemory], ...] = ()
         self._channel = meeting.join()
         # Launchers pin ranks, so one rank's affinity does not tell how many cores the job has.
         masks = self.agree(b"", marshal.dumps(os.sched_getaffinity(0))) or []
@@ -97,23 +104,30 @@ class SharedMemory:
         members = tuple(members)
         self._groups_made[members] += 1
         try:
-            return self._join(members, f"{members}#{self._groups_made[members]}", self._has_left)
+            group = self._join(members, f"{members}#{self._groups_made[members]}", self._has_left)
         except _ParentBroken as broken:
             raise broken.__cause__ or broken from None
+        group._descend_from(*self._forebears, self._groups)
+        return group
 
-    def shrink(self) -> tuple["SharedMemory", list[int]]:
+    def shrink(self, is_busy: Callable[[], bool]) -> tuple["SharedMemory", list[int]]:
         self._check_process()
         # The loss may have been seen only on another communicator.
         if gone := [rank for rank in range(self.size) if survivors.is_gone(self._channel, rank)]:
             self._channel.fail(Fault.LOST, gone)
         if self._channel.failure() is None:
-            raise DistopsError("no rank has been lost. Call shrink() after a PeerLostError.")
+            raise failures.none_lost()
         is_gone = partial(survivors.is_gone, self._channel)
-        return survivors.regroup(
+        successor, members = survivors.regroup(
             self._channel,
             self.size,
             lambda members, attempt: self._join(members, f"survivors#{attempt}", is_gone),
+            self._open_groups,
+            is_busy,
         )
+        successor._groups = self._groups  # the program may go on using them
+        successor._descend_from(*self._forebears)
+        return successor, members
 
     def abandon(self, *, aborting: bool = False) -> None:
         self._channel.fail(Fault.ABORTED if aborting else Fault.ABANDONED, [self.rank])
@@ -129,6 +143,17 @@ class SharedMemory:
 
     def close(self) -> None:
         self._channel.close()
+
+    def _descend_from(self, *forebears: "WeakSet[SharedMemory]") -> None:
+        self._forebears = forebears
+        with _family_lock:
+            for groups in forebears:
+                groups.add(self)
+
+    def _open_groups(self) -> list[tuple[Channel, int, int]]:
+        with _family_lock:
+            groups = [(group._channel, group.rank, group.size) for group in self._groups]
+        return [group for group in groups if not survivors.is_gone(*group[:2])]
 
     def _join(
         self, members: Sequence[int], name: str, has_left: Callable[[int], bool]
@@ -146,6 +171,8 @@ class SharedMemory:
             raise failures.no_group(error, members, self.timeout) from None
 
     def _has_left(self, rank: int) -> bool:
+        if survivors.is_shrinking(self._channel, rank):
+            self._channel.fail(Fault.ABANDONED, [rank])
         if error := self._failure():  # the missing members will raise it too, and not come
             raise _ParentBroken from error
         return survivors.is_gone(self._channel, rank)
@@ -181,5 +208,7 @@ class SharedMemory:
         if failure.fault is Fault.ABORTED:
             return failures.aborted(failure.culprits)
         if failure.fault is Fault.ABANDONED:
+            if survivors.went_to_shrink(channel, failure.culprits[0]):
+                return failures.shrinking(failure.culprits)
             return failures.abandoned(failure.culprits)
         return failures.lost({rank: self._channel.presence(rank) for rank in failure.culprits})

@@ -40,11 +40,14 @@ class ShmMailbox:
             now = monotonic()
             if now - looked >= _LOOK_SECONDS:
                 looked, gone = now, self._gone(needed())
+                away = [peer for peer in peers() if survivors.is_shrinking(channel, peer)]
                 # A peer may have finished its part and then left.
-                if gone and done():
+                if (gone or away) and done():
                     return
                 if gone := [peer for peer in needed() if peer in gone]:
                     channel.fail(Fault.LOST, gone)
+                if away := [peer for peer in peers() if peer in away]:
+                    channel.fail(Fault.ABANDONED, away)
             if now - start >= channel.timeout and (late := peers()):
                 channel.fail(Fault.TIMEOUT, late)
             chimed = rings.wait(heard, chimed)
