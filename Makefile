@@ -22,7 +22,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .venv/.examples .venv/.test .venv/.lint: private PIP += --no-compile
 
 .PHONY: run test test-gpu test-openmpi sanitize lint lint-docker format build clean
-.PHONY: test-install test-cpus
+.PHONY: test-install test-cpus test-minilm
 .PHONY: bench bench-gpu faults gpt2 test-gpt2 bench-gpt2 test-torch bench-torch
 
 run: build .venv/.examples
@@ -106,6 +106,9 @@ gpt2: build .venv/.gpt2
 test-gpt2: build .venv/.gpt2-rival
 	$(BIN)/pytest tests/launch/real_gpt2.py
 
+test-minilm: build .venv/.minilm
+	$(BIN)/pytest -s tests/onnx/real_minilm.py
+
 bench-gpt2: build .venv/.gpt2-rival
 	PYTHONPATH=launch $(BIN)/python -m benchmarks.gpt2
 
@@ -128,7 +131,7 @@ clean:
 	@touch $@
 
 .venv/.build .venv/.examples .venv/.test .venv/.lint .venv/.gpt2 .venv/.gpt2-rival \
-  .venv/.install: .venv/.%: pyproject.toml .venv/.pip
+  .venv/.install .venv/.minilm: .venv/.%: pyproject.toml .venv/.pip
 	$(PIP) --group $*
 	@touch $@
 
