@@ -55,7 +55,7 @@ class Gpu(Device):
                 "Use comm.device_index."
             )
         self._device = self.arrays.cuda.Device(index)
-        with self._device:
+        with cuda.on_device(self._device.id):
             self._sample = self.arrays.empty(1)
 
     def take(self, array: Any, argument: str) -> Any:
@@ -69,7 +69,7 @@ class Gpu(Device):
         return array
 
     def keep(self, constants: Mapping[int, Array]) -> Mapping[int, Array]:
-        with self._device:
+        with cuda.on_device(self._device.id):
             kept = {tensor: self.arrays.asarray(value) for tensor, value in constants.items()}
             self.arrays.cuda.get_current_stream().synchronize()  # runs may use other streams
         return kept
