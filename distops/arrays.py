@@ -71,11 +71,12 @@ def may_overlap(a: Array, b: Array) -> bool:
     if not (on_gpu(a) and on_gpu(b) and a.size and b.size):
         return False
     # CuPy's own check says no for two slices of one tensor, which it takes for two allocations.
-    (a_start, a_stop), (b_start, b_stop) = _span(a), _span(b)
+    (a_start, a_stop), (b_start, b_stop) = span(a), span(b)
     return a_start < b_stop and b_start < a_stop
 
 
-def _span(array: Array) -> tuple[int, int]:
+def span(array: Array) -> tuple[int, int]:
+    """Return the address of the lowest byte of an array with elements, and that past its last."""
     reaches = [(n - 1) * step for n, step in zip(array.shape, array.strides, strict=True)]
     start = address(array) + sum(reach for reach in reaches if reach < 0)
     return start, start + sum(map(abs, reaches)) + array.itemsize
@@ -86,6 +87,16 @@ def plain(array: Array) -> Array:
     if is_plain(array):
         return array
     return array.astype(dtypes.native(array.dtype), order="C")
+
+
+def usable(array: Array, order: Literal["C", "K"] = "K") -> Array:
+    """Return a host array if it is aligned and in native byte order, or else a copy that is.
+
+    The layout that `order` gives the copy can change how a matrix product rounds.
+    """
+    if array.flags.aligned and array.dtype.isnative:
+        return array
+    return array.astype(dtypes.native(array.dtype), order=order)
 
 
 def is_plain(array: Array) -> bool:

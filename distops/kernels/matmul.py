@@ -6,7 +6,7 @@ import numpy as np
 
 from distops import dtypes
 from distops._core import Matmul
-from distops.arrays import GPU_KINDS, Array, Kind, Shape, as_array, as_kind, as_out
+from distops.arrays import GPU_KINDS, Kind, Shape, as_array, as_kind, as_out, usable
 from distops.dtypes import DType
 from distops.enums import MatrixOperation, as_member, spellings
 from distops.errors import in_call
@@ -101,14 +101,10 @@ def _converted(a: Any, b: Any, op_a: Any, op_b: Any, out: Any) -> Any:
             product = cuda.multiply(a, op_a, b, op_b, shape, target)
             return as_kind(product, kind) if out is None else out
     target = None if out is None else as_out(out, shape, dtype)
-    a, b = _usable(a), _usable(b)
+    a, b = usable(a), usable(b)
     if target is None:
         result = _native(a, b, op_a, op_b, None)
         return as_kind(np.asarray(result), "torch") if "torch" in (a_kind, b_kind) else result
     if _native(a, b, op_a, op_b, target) is NotImplemented:  # swapped, unaligned or overlapping
         target[...] = _native(a, b, op_a, op_b, None)
     return out
-
-
-def _usable(x: Array) -> Array:
-    return x if x.flags.aligned and x.dtype.isnative else x.astype(dtypes.native(x.dtype))

@@ -1,13 +1,13 @@
 """The checks of the arrays that a run is given."""
 
 from collections.abc import Collection, Mapping
-from itertools import combinations
 from typing import Any
 
 import numpy as np
 
-from distops.arrays import Array, as_array, as_out, may_overlap, on_gpu, plain
+from distops.arrays import Array, as_array, as_out, on_gpu, usable
 from distops.dtypes import DType, native
+from distops.network.overlap import first_overlap
 from distops.network.plan import Plan
 from distops.network.spec import Spec, can_be_equal
 
@@ -36,7 +36,7 @@ def bind_inputs(plan: Plan, inputs: Any) -> tuple[dict[int, Array], bool]:
                 f"{argument} has shape {array.shape}, but the network takes {spec.shape}. "
                 "Pass that shape, or give add_input -1 for the lengths that vary."
             )
-        arrays[tensor] = array if on_gpu(array) or _is_usable(array) else plain(array)
+        arrays[tensor] = array if on_gpu(array) else usable(array, order="C")
     return arrays, from_torch
 
 
@@ -50,16 +50,12 @@ def bind_out(plan: Plan, out: Any, specs: Mapping[int, Spec], gpu: bool) -> dict
     for name, value in out.items():
         dtype, shape = specs[plan.outputs[name]].port
         views[name] = as_out(value, shape, dtype, f"out[{name!r}]", gpu)
-    for first, second in combinations(views, 2):
-        if (may_overlap if gpu else np.shares_memory)(views[first], views[second]):
-            raise ValueError(
-                f"out[{first!r}] and out[{second!r}] share memory. Give each an array of its own."
-            )
+    if pair := first_overlap(list(views.values()), gpu):
+        first, second = (list(views)[at] for at in pair)
+        raise ValueError(
+            f"out[{first!r}] and out[{second!r}] share memory. Give each an array of its own."
+        )
     return {plan.outputs[name]: view for name, view in views.items()}
-
-
-def _is_usable(array: Array) -> bool:
-    return array.flags.aligned and array.dtype.isnative
 
 
 def _check_names(arrays: Any, argument: str, names: Collection[str], role: str) -> None:

@@ -46,7 +46,7 @@ from distops.network.ops.softmax import Softmax
 from distops.network.ops.topk import TopK
 from distops.network.ops.unary import Unary
 from distops.network.passes import schedule, simplify
-from distops.network.plan import by_name, make_plan
+from distops.network.plan import make_plan
 from distops.network.spec import Spec, as_shape
 
 
@@ -75,17 +75,11 @@ class Network:
 
     def add_input(self, name: str, dtype: Any, shape: Iterable[int]) -> Tensor:
         """Add a tensor that `engine.run` is given. A length of -1 may change from run to run."""
-        graph = self._graph
-        tensor = len(graph.names)
         with named_call("add_input"):
             spec = Spec(as_dtype(dtype), as_shape(shape))
             if spec.dtype.hasobject:
                 raise TypeError(f"dtype {spec.dtype} holds Python objects. Use a numeric dtype.")
-            named = [(graph.names[other], other) for other in graph.inputs]
-            by_name([*named, (as_name(name), tensor)], "inputs")
-        graph.names.append(name)
-        graph.inputs[tensor] = spec
-        return Tensor(graph, tensor)
+            return Tensor(self._graph, self._graph.add_input(as_name(name), spec))
 
     def add_constant(self, shape: Iterable[int], weights: Any) -> Layer:
         """Add a copy of `weights`, read in C order into `shape`."""
@@ -277,8 +271,8 @@ class Network:
         with named_call("mark_output"):
             index = tensor_index(tensor, graph, "tensor")
             if name is not None:
-                by_name([*graph.named_outputs(), (as_name(name), index)], "outputs")
-        graph.outputs.append((index, name))
+                graph.output_ports.check_free(as_name(name), index)
+        graph.output_ports.add(index, name)
 
     def build(self, comm: Communicator | None = None, *, device: str = "cpu") -> Engine:
         """Return this rank's engine, which later changes to the network do not affect.

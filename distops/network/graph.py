@@ -1,11 +1,14 @@
 """A network's contents as data. Tensors are numbers."""
 
-from collections.abc import Container, Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from distops.network.evaluate import infer_with_values
 from distops.network.ops.base import Op
+from distops.network.order import Order
+from distops.network.ports import Ports
+from distops.network.previews import Fault, Previews
 from distops.network.spec import Spec
 
 
@@ -15,7 +18,7 @@ class Node:
 
     name: str
     op: Op
-    inputs: tuple[int, ...]
+    inputs: Sequence[int]
     outputs: tuple[int, ...]
     site: str
     metadata: str = ""
@@ -50,100 +53,93 @@ class _Citation:
             error.add_note(f"It happened in {self.node}.")
 
 
-@dataclass
+@dataclass(frozen=True)
+class Draft(Node):
+    """A node of a graph. Its inputs change in place, since a layer may have thousands."""
+
+    inputs: list[int]
+
+
 class Graph:
     """What has been added so far. Only the builder and its handles change it."""
 
-    names: list[str] = field(default_factory=list)  # by tensor
-    inputs: dict[int, Spec] = field(default_factory=dict)
-    nodes: list[Node] = field(default_factory=list)
-    outputs: list[tuple[int, str | None]] = field(default_factory=list)  # None: the tensor's name
-    # Specs as far as they are known without a communicator, kept so that adding is not quadratic.
-    _previews: dict[int, Spec | str] = field(default_factory=dict)  # or why there is none
-    _makers: dict[int, int] = field(default_factory=dict)  # each tensor's node
-    _readers: dict[int, list[int]] = field(default_factory=dict)  # the nodes that ever read it
+    def __init__(self) -> None:
+        self.names: list[str] = []  # by tensor
+        self.inputs: dict[int, Spec] = {}
+        self.nodes: list[Draft] = []
+        self._makers: dict[int, int] = {}  # each tensor's node
+        self.input_ports = Ports("inputs", self.names)
+        self.output_ports = Ports("outputs", self.names)
+        self._order = Order()
+        self._previews = Previews(self.nodes, self._makers, self._order)
 
-    def named_outputs(self) -> list[tuple[str, int]]:
-        return [(name or self.names[tensor], tensor) for tensor, name in self.outputs]
+    def add_input(self, name: str, spec: Spec) -> int:
+        """Add an input, and return its tensor."""
+        tensor = len(self.names)
+        self.input_ports.check_free(name, tensor)
+        self.names.append(name)
+        self.input_ports.add(tensor)
+        self.change_input(tensor, spec)
+        return tensor
 
-    def add_node(self, op: Op, inputs: tuple[int, ...], site: str) -> int:
+    def add_node(self, op: Op, inputs: Sequence[int], site: str) -> int:
         """Add a node with new output tensors, and return its index."""
         index, first = len(self.nodes), len(self.names)
         name = f"{op.kind}_{index}"
         outputs = tuple(range(first, first + op.output_count))
         self.names.extend(f"{name}:{at}" for at in range(op.output_count))
         self._makers.update(dict.fromkeys(outputs, index))
-        self.nodes.append(Node(name, op, inputs, outputs, site))
-        self._note_readers(index)
+        self.nodes.append(Draft(name, op, list(inputs), outputs, site))
+        self._order.add([self._makers[tensor] for tensor in inputs if tensor in self._makers])
+        self._previews.added(index)
         return index
+
+    def rename(self, tensor: int, name: str) -> None:
+        old, self.names[tensor] = self.names[tensor], name
+        self.input_ports.renamed(tensor, old)
+        self.output_ports.renamed(tensor, old)
 
     def change_input(self, tensor: int, spec: Spec) -> None:
         self.inputs[tensor] = spec
-        self._forget(self._readers.get(tensor, ()))
+        self._previews.put(tensor, spec)
 
-    def change_node(self, index: int, node: Node) -> None:
-        self.nodes[index] = node
-        self._note_readers(index)
-        self._forget([index])
+    def change_op(self, index: int, op: Op) -> None:
+        self.nodes[index] = replace(self.nodes[index], op=op)
+        self._previews.changed(index)
 
-    def depends_on(self, tensor: int, index: int) -> bool:
-        """Return whether a node must run before `tensor` exists."""
-        if tensor in self.inputs:
-            return False
-        maker = self._makers[tensor]
-        is_read = any(output in self._readers for output in self.nodes[index].outputs)
-        return maker == index or (is_read and index in self._after_their_inputs([maker], set()))
+    def replace_operand(self, index: int, position: int, tensor: int) -> None:
+        self._connect(index, tensor)
+        inputs = self.nodes[index].inputs
+        old, inputs[position] = inputs[position], tensor
+        if old in self._makers:
+            self._order.disconnect(self._makers[old], index)
+        self._previews.rewired(index, old, tensor)
+
+    def insert_operand(self, index: int, position: int, tensor: int, op: Op) -> None:
+        """Give a node one more input, and the `op` that expects it."""
+        self._connect(index, tensor)
+        self.nodes[index].inputs.insert(position, tensor)
+        self.change_op(index, op)
 
     def in_order(self) -> list[Node]:
-        """Return the nodes in the order of adding, but each after those that feed it."""
-        order = self._after_their_inputs(range(len(self.nodes)), set())
-        return [self.nodes[index] for index in order]
+        """Return copies of the nodes in the order of adding, but each after those that feed it."""
+        order = self._order.with_feeders(range(len(self.nodes)), lambda _: False)
+        return [
+            Node(node.name, node.op, tuple(node.inputs), node.outputs, node.site, node.metadata)
+            for node in map(self.nodes.__getitem__, order)
+        ]
 
     def preview(self, tensor: int) -> Spec | str:
         """Return a tensor's spec, or the error of the layer whose attributes leave it none."""
-        if tensor in self.inputs:
-            return self.inputs[tensor]
-        if tensor not in self._previews:
-            for index in self._after_their_inputs([self._makers[tensor]], self._previews):
-                self._previews.update(self._preview_outputs(self.nodes[index]))
-        return self._previews[tensor]
+        spec = self._previews.get(tensor)
+        return f"{self.nodes[spec.node]}: {spec.message}" if isinstance(spec, Fault) else spec
 
-    def _note_readers(self, index: int) -> None:
-        for tensor in self.nodes[index].inputs:
-            self._readers.setdefault(tensor, []).append(index)
-
-    def _forget(self, nodes: Iterable[int]) -> None:
-        stale = list(nodes)
-        while stale:
-            for tensor in self.nodes[stale.pop()].outputs:
-                if self._previews.pop(tensor, None) is not None:
-                    stale += self._readers.get(tensor, ())
-
-    def _after_their_inputs(self, nodes: Iterable[int], given: Container[int]) -> dict[int, None]:
-        """Return `nodes` and all that feed them, in order, apart from the makers of `given`."""
-        ordered: dict[int, None] = {}
-        waiting = list(nodes)[::-1]  # no recursion, since networks can be deep
-        while waiting:
-            inputs = self.nodes[waiting[-1]].inputs
-            makers = {self._makers[at] for at in inputs if at in self._makers and at not in given}
-            if missing := [maker for maker in makers if maker not in ordered]:
-                waiting += sorted(missing, reverse=True)
-            else:
-                ordered[waiting.pop()] = None
-        return ordered
-
-    def _preview_outputs(self, node: Node) -> Mapping[int, Spec | str]:
-        specs = {}
-        for tensor in node.inputs:
-            spec = self.inputs.get(tensor) or self._previews[tensor]
-            if isinstance(spec, str):
-                return dict.fromkeys(node.outputs, spec)
-            specs[tensor] = spec
-        try:
-            with node.cited():
-                return node.infer(specs)
-        except (ValueError, TypeError) as error:
-            return dict.fromkeys(node.outputs, str(error))
+    def _connect(self, index: int, tensor: int) -> None:
+        if tensor in self._makers and not self._order.connect(self._makers[tensor], index):
+            raise ValueError(
+                f"tensor is {self.names[tensor]!r}, which is computed from {self.nodes[index]}. A "
+                "network has no cycles: pass a tensor that does not depend on this layer."
+            )
 
 
 def as_name(value: Any, argument: str = "name") -> str:

@@ -1,5 +1,6 @@
 """What users hold while they build: views of a graph, with TensorRT's attributes."""
 
+from bisect import bisect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -9,7 +10,7 @@ from distops.arguments import as_int
 from distops.arrays import Shape
 from distops.dtypes import DType
 from distops.errors import in_call
-from distops.network.graph import Graph, Node, as_name
+from distops.network.graph import Draft, Graph, as_name
 from distops.network.spec import Spec, as_shape
 
 
@@ -38,7 +39,7 @@ class Tensor:
 
     @name.setter
     def name(self, name: str) -> None:
-        self._graph.names[self._index] = as_name(name, "tensor.name")
+        self._graph.rename(self._index, as_name(name, "tensor.name"))
 
     @property
     def dtype(self) -> DType:
@@ -109,7 +110,7 @@ class Layer:
 
     @property
     def num_inputs(self) -> int:
-        return max(self._inputs, default=-1) + 1
+        return max(self._node.op.connected, default=self._required - 1) + 1
 
     @property
     def num_outputs(self) -> int:
@@ -117,29 +118,32 @@ class Layer:
 
     def get_input(self, index: int) -> Tensor:
         with named_call("get_input"):
-            return self._tensor(self._inputs, index)
+            if (position := self._position(as_int(index, "index"))) is None:
+                raise self._lacks(index, self._indices())
+            return Tensor(self._graph, self._node.inputs[position])
 
     def set_input(self, index: int, tensor: "Tensor | Layer") -> None:
         """Replace an input, or connect an optional one, which then overrides its attribute."""
         with named_call("set_input"):
-            graph, node, inputs = self._graph, self._node, self._inputs
-            optional = node.op.optional_inputs
-            if (index := as_int(index, "index")) not in inputs and index not in optional:
-                valid = sorted({*inputs, *optional})
-                raise ValueError(f"index is {index}, but the inputs of {node} are {valid}.")
-            inputs[index] = source = tensor_index(tensor, graph, "tensor")
-            if graph.depends_on(source, self._index):
-                raise ValueError(
-                    f"tensor is {graph.names[source]!r}, which is computed from {node}. A network "
-                    "has no cycles: pass a tensor that does not depend on this layer."
-                )
-        op = replace(node.op, connected=tuple(sorted(inputs.keys() & optional.keys())))
-        tensors = tuple(inputs[at] for at in sorted(inputs))
-        graph.change_node(self._index, replace(node, op=op, inputs=tensors))
+            graph, op = self._graph, self._node.op
+            position = self._position(index := as_int(index, "index"))
+            if position is None and index not in op.optional_inputs:
+                valid = sorted({*self._indices(), *op.optional_inputs})
+                raise ValueError(f"index is {index}, but the inputs of {self._node} are {valid}.")
+            source = tensor_index(tensor, graph, "tensor")
+            if position is None:
+                position = self._required + bisect(op.connected, index)
+                op = replace(op, connected=tuple(sorted((*op.connected, index))))
+                graph.insert_operand(self._index, position, source, op)
+            else:
+                graph.replace_operand(self._index, position, source)
 
     def get_output(self, index: int) -> Tensor:
         with named_call("get_output"):
-            return self._tensor(dict(enumerate(self._node.outputs)), index)
+            outputs = self._node.outputs
+            if (position := as_int(index, "index")) not in range(len(outputs)):
+                raise self._lacks(index, list(range(len(outputs))))
+            return Tensor(self._graph, outputs[position])
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -154,20 +158,29 @@ class Layer:
         self._check_has(name)
         op = self._node.op
         op = replace(op, **{name: op.attributes[name](value, f"layer.{name}")})
-        self._graph.change_node(self._index, replace(self._node, op=op))
+        self._graph.change_op(self._index, op)
 
     def __repr__(self) -> str:
         return f"<{self._node}>"
 
     @property
-    def _node(self) -> Node:
+    def _node(self) -> Draft:
         return self._graph.nodes[self._index]
 
     @property
-    def _inputs(self) -> dict[int, int]:
-        """The connected tensors, by TensorRT's index."""
-        inputs, connected = self._node.inputs, self._node.op.connected
-        return dict(zip((*range(len(inputs) - len(connected)), *connected), inputs, strict=True))
+    def _required(self) -> int:
+        """The number of inputs that it was added with."""
+        return len(self._node.inputs) - len(self._node.op.connected)
+
+    def _indices(self) -> list[int]:
+        """Return TensorRT's index of each connected input."""
+        return [*range(self._required), *self._node.op.connected]
+
+    def _position(self, index: int) -> int | None:
+        """Return where TensorRT's `index` is among the node's inputs, if it is connected."""
+        if index in (connected := self._node.op.connected):
+            return self._required + connected.index(index)
+        return index if index in range(self._required) else None
 
     def _check_has(self, name: str) -> None:
         op = self._node.op
@@ -177,10 +190,8 @@ class Layer:
                 f"{', '.join(['name', *op.attributes])}. Its tensor is layer.get_output(0)."
             )
 
-    def _tensor(self, tensors: dict[int, int], index: int) -> Tensor:
-        if as_int(index, "index") not in tensors:
-            raise ValueError(f"index is {index}, but {self._node} has only {list(tensors)}.")
-        return Tensor(self._graph, tensors[index])
+    def _lacks(self, index: int, indices: list[int]) -> ValueError:
+        return ValueError(f"index is {index}, but {self._node} has only {indices}.")
 
 
 def tensor_index(value: Any, graph: Graph, argument: str) -> int:

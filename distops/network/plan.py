@@ -33,7 +33,7 @@ def make_plan(graph: Graph, rank: int, size: int) -> Plan:
 
 def place(graph: Graph, rank: int, size: int) -> Plan:
     """Return the graph as it stands for one rank, with every tensor's spec."""
-    if not graph.outputs:
+    if not graph.output_ports:
         raise ValueError("the network has no outputs. Call mark_output before build.")
     steps = []
     for node in graph.in_order():
@@ -42,8 +42,8 @@ def place(graph: Graph, rank: int, size: int) -> Plan:
     return Plan(
         rank,
         size,
-        inputs=by_name(((graph.names[tensor], tensor) for tensor in graph.inputs), "inputs"),
-        outputs=by_name(graph.named_outputs(), "outputs"),
+        inputs=graph.input_ports.by_name(),
+        outputs=graph.output_ports.by_name(),
         constants={},
         steps=tuple(steps),
         names=tuple(graph.names),
@@ -81,12 +81,3 @@ def own_outputs(plan: Plan) -> Plan:
             steps.append(Node(name, Copy(), (tensor,), (copy,), site="mark_output"))
         taken.add(tensor)
     return replace(plan, outputs=outputs, specs=specs, steps=tuple(steps), names=tuple(names))
-
-
-def by_name(tensors: Iterable[tuple[str, int]], role: str) -> dict[str, int]:
-    """Return the tensors by their names, which must differ."""
-    named: dict[str, int] = {}
-    for name, tensor in tensors:
-        if named.setdefault(name, tensor) != tensor:
-            raise ValueError(f"two {role} are named {name!r}. Give each a name of its own.")
-    return named

@@ -5,7 +5,7 @@ in a model's repeated blocks, share that work. A step that takes a shape from da
 prepared until that data exists, so it begins a new stage.
 """
 
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from operator import itemgetter
@@ -39,7 +39,6 @@ class Stage:
     steps: list[Step] = field(default_factory=list)
     actions: list[tuple[Step, Action]] = field(default_factory=list)
     probed: dict[int, Spec] = field(default_factory=dict)  # by position in the first step
-    is_stale: bool = True
 
 
 class Prepared:
@@ -87,6 +86,7 @@ class Program:
         self.specs = dict(plan.specs)
         scratch = Buffers(arrays).room
         self.stages = list(_stages(plan, lambda node: setting_of(node)._replace(scratch=scratch)))
+        self._ready = 0  # how many stages, from the first, are prepared for the current specs
         self._results = set(plan.outputs.values())
         self._room = Buffers(arrays).room
         self._kept: Values = [plan.constants.get(tensor) for tensor in range(len(plan.names))]
@@ -97,7 +97,7 @@ class Program:
             values[tensor] = array
             if array.shape != self.specs[tensor].shape:
                 self.specs[tensor] = Spec(self.specs[tensor].dtype, array.shape)
-                self._expire(0)
+                self._ready = 0
         return values
 
     def prepare(self, number: int, values: Values) -> list[tuple[Step, Action]]:
@@ -107,8 +107,8 @@ class Program:
         probed = {at: Spec.holding(on_host(values[first.node.inputs[at]])) for at in first.probes}
         if probed != stage.probed:
             stage.probed = probed
-            self._expire(number)
-        if stage.is_stale:
+            self._ready = min(self._ready, number)
+        if number >= self._ready:
             specs = self.specs
             shared: dict[Hashable, Prepared] = {}  # not kept, since kernels hold memory
             for step in stage.steps:
@@ -123,7 +123,7 @@ class Program:
                         step.action = self._action(step.node, prepared, values)
                     step.prepared_for = inputs
             stage.actions = [(step, step.action) for step in stage.steps if step.action]
-            stage.is_stale = False
+            self._ready = number + 1
         return stage.actions
 
     def offer(self, targets: Mapping[int, Array], values: Values) -> None:
@@ -137,10 +137,6 @@ class Program:
                 continue
             if not any(may_overlap(target, array) for array in given):
                 values[tensor] = target
-
-    def _expire(self, first: int) -> None:
-        for stage in self.stages[first:]:
-            stage.is_stale = True
 
     def _action(self, node: Node, prepared: Prepared, values: Values) -> Action | None:
         outputs = dict(zip(node.outputs, prepared.outputs, strict=True))
@@ -181,14 +177,14 @@ def _stages(plan: Plan, setting_of: Callable[[Node], Setting]) -> Iterator[Stage
     yield stage
 
 
-def _calling(kernel: Kernel, tensors: tuple[int, ...]) -> Action:
+def _calling(kernel: Kernel, tensors: Sequence[int]) -> Action:
     if len(tensors) == 1:  # for which itemgetter gives no tuple
         return lambda values: kernel(values[tensors[0]])
     fetch = itemgetter(*tensors)
     return lambda values: kernel(*fetch(values))
 
 
-def _viewing(kernel: Kernel, inputs: tuple[int, ...], output: int) -> Action:
+def _viewing(kernel: Kernel, inputs: Sequence[int], output: int) -> Action:
     view = _calling(kernel, inputs)
 
     def store(values: Values) -> None:
