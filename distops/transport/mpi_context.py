@@ -54,7 +54,7 @@ class Context:
         return request
 
     def finish(self, request: Any, status: Any = None) -> Steps:
-        self.sends[self] = [request]  # which holds its buffers, should the steps be interrupted
+        self.sends["retiring"] = [request]  # it holds its buffers, should the steps be interrupted
         while not request.Test(status):
             yield
 
