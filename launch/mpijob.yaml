@@ -24,7 +24,7 @@ spec:
               image: registry.example.com/distops-digits:latest
               # The operator gives these and the hostfile under Open MPI 4's names, which 5 ignores.
               env:
-                - name: PRTE_MCA_prte_keep_fqdn_hostnames # the workers' short names do not resolve
+                - name: PRTE_MCA_prte_keep_fqdn_hostnames
                   value: "true"
                 - name: PRTE_MCA_plm_ssh_args
                   value: -o ConnectionAttempts=10

@@ -1,6 +1,6 @@
 #!/bin/bash
 # From the checkout, with its environment activated: sbatch launch/slurm.sbatch
-# This template has not been run on a cluster.
+# This template has run under Slurm 22.05 with two nodes on one machine, but not on a cluster.
 #SBATCH --job-name=distops-digits
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=4

@@ -48,6 +48,7 @@ def stand_in(place: job.Job, parents: Communicator | None, timeout: float) -> Co
         ranks, rank, local = parents.world_ranks, parents.rank, _local_place(parents)
     else:
         ranks, rank, local = list(range(place.size)), place.rank, job.on_host(place)
+    os.environ.pop("DISTOPS_TRACE", None)  # or each worker would show as one more of the rank
     transport = _NoTransport(rank_pid, rank, len(ranks), local, timeout)
     return Communicator(cast(Transport, transport), ranks)
 

@@ -50,20 +50,19 @@ class Launchers:
         return [sys.executable, name]
 
     def run(self, *commands, **variables):
-        with subprocess.Popen(
-            [word for command in commands for word in command],
+        words = [word for command in commands for word in command]
+        env = os.environ | self.variables | {"DISTOPS_TIMEOUT": "30"} | variables
+        limit = ["timeout", str(SECONDS)]  # after SIGKILL, a launcher could not stop its ranks
+        done = subprocess.run(
+            [*limit, *words],
             cwd=self.folder,
-            env=os.environ | self.variables | {"DISTOPS_TIMEOUT": "30"} | variables,
+            env=env,
             stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
+            capture_output=True,
             text=True,
-        ) as job:
-            try:
-                out, err = job.communicate(timeout=SECONDS)
-            finally:
-                job.terminate()  # after SIGKILL, a launcher could not stop its ranks
-        return subprocess.CompletedProcess(job.args, job.returncode, out, err)
+        )
+        assert done.returncode != 124, f"it hung:\n{done.stdout}{done.stderr}"
+        return done
 
     def said(self, *commands, **variables):
         """Return the sorted lines that a successful job's processes passed to `say`."""

@@ -1,5 +1,6 @@
 """A rank's children never take its place, and a wrapper's child always does."""
 
+import json
 import re
 import sys
 
@@ -69,7 +70,10 @@ def test_workers_that_import_a_script_with_init_at_its_top_work_on_the_ranks_sha
             with multiprocessing.get_context("spawn").Pool(1) as pool:
                 say(comm.allreduce(sum(pool.map(item, range(2)))))
     """
-    assert start.said(start.ours(2), start.python(program)) == ["4321", "4321"]
+    said = start.said(start.ours(2, "--trace", "trace.json"), start.python(program))
+    assert said == ["4321", "4321"]
+    events = json.loads((start.folder / "trace.json").read_text())["traceEvents"]
+    assert len({event["pid"] for event in events}) == 2
 
 
 def test_a_worker_is_not_the_rank_though_it_imports_distops_first(start):

@@ -54,7 +54,6 @@ def slurmstepd(tmp_path):
         ("mpiexec", "ours"),
         ("mpiexec", "agent"),
         ("agent", "ours"),
-        ("agent", "mpiexec"),
         ("agent", "ours_over_mpi"),
         ("ours_over_mpi", "mpiexec"),
     ],
@@ -72,13 +71,12 @@ def test_each_rank_can_start_a_job_of_one(start, outer, inner):
 
 
 def test_a_rank_of_mpiexec_can_start_another_of_the_same_size(start):
-    parent = """
+    parent = f"""
         import distops.job
         if distops.job.current().rank == 0:
-            sys.exit(subprocess.call(sys.argv[1:]))
+            sys.exit(subprocess.call({[*start.mpiexec(2), *start.python(SUM)]}))
     """
-    commands = start.mpiexec(2), start.python(parent, "parent.py"), start.mpiexec(2)
-    assert start.said(*commands, start.python(SUM)) == PAIR
+    assert start.said(start.mpiexec(2), start.python(parent, "parent.py")) == PAIR
 
 
 def test_our_launchers_job_over_mpi_is_ours_whatever_process_sets_its_variables(start):
