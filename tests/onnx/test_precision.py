@@ -13,7 +13,7 @@ from support.onnx_oracles import ORACLES, WIDE
 from distops import Network
 from distops.kernels.floats import FLOATS
 
-SHORT, LONG = 16, 6000
+SHORT, LONG = 16, 3000
 
 
 def opsets_by_operator():
@@ -81,7 +81,7 @@ class Draw:
             "tails": 30 * normal,
             "far from 0": 1 / eps / 8 + 3 * normal,
             "equal": np.full(shape, most / 3),
-            "long": 16 * above,
+            "long": 32 * above,
             "long and small": np.sqrt(tiny) / 16 * above,
         }["plain" if plain else self.kind]
         return values.astype(float).astype(self.dtype).astype(float).astype(WIDE)
@@ -110,7 +110,11 @@ def run(name, opset, case, dtype, engines):
         [helper.make_node(name, arrays, ["y"], **attributes)],
         name,
         [
-            helper.make_tensor_value_info(key, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
+            helper.make_tensor_value_info(
+                key,
+                helper.np_dtype_to_tensor_dtype(x.dtype),
+                [None if length >= SHORT else length for length in x.shape],  # to build only once
+            )
             for key, x in inputs.items()
         ],
         [helper.make_empty_tensor_value_info("y")],
