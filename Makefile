@@ -50,7 +50,7 @@ build/aarch64:
 	  --override-channels --channel conda-forge python=3.11
 
 test-openmpi: build $(OPENMPI)/.ready
-	$(OPENMPI)/bin/python -m pytest -m mpi tests/conformance tests/harness
+	$(OPENMPI)/bin/python -m pytest -m mpi tests/conformance tests/harness tests/launcher
 
 # An environment holds one MPI, so this one has its own and borrows .venv's other packages.
 $(OPENMPI)/.ready: .venv/.test

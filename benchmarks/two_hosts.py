@@ -9,6 +9,7 @@ import os
 import shlex
 import shutil
 import subprocess
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -79,6 +80,15 @@ class TwoHosts:
         else:
             words += ["-launcher", "ssh", "-launcher-exec", ssh, "-iface", _LINK]
         return [*self.enter(0), *words]
+
+    def run(self, ranks: tuple[int, int]) -> list[str]:
+        """Return the words of `distops run` with so many ranks on each host."""
+        agent = (
+            f"{name}={self._ssh}" for name in ("HYDRA_LAUNCHER_EXEC", "PRTE_MCA_plm_ssh_agent")
+        )
+        hosts = ",".join(f"{name}:{count}" for name, count in zip(ADDRESSES, ranks, strict=True))
+        start = ["env", *agent, "HYDRA_LAUNCHER=ssh", "OMPI_MCA_btl=self,sm,tcp", sys.executable]
+        return [*self.enter(0), *start, "-m", "distops", "run", "--hosts", hosts]
 
     def bytes_sent(self) -> tuple[int, int]:
         """Return what each host has put on the link so far, packet headers included."""

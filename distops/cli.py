@@ -7,7 +7,7 @@ import sys
 
 from distops import __version__
 from distops.launcher.cli import main as _run
-from distops.launcher.run import signal_exit_code
+from distops.launcher.events import exit_code
 
 
 def _bench(argv: list[str]) -> int:
@@ -43,7 +43,7 @@ def main() -> int:
     try:
         return command(sys.argv[2:])
     except KeyboardInterrupt:
-        return signal_exit_code(signal.SIGINT)
+        return exit_code(-signal.SIGINT)
     except BrokenPipeError:  # as in `distops run ... | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # for the flush at exit
-        return signal_exit_code(signal.SIGPIPE)
+        return exit_code(-signal.SIGPIPE)

@@ -37,6 +37,31 @@ class RankError(DistopsError):
         self.rank = rank
 
 
+def is_secondary(error: BaseException) -> bool:
+    """Tell whether another rank may be the cause of `error`, which then shows no fault of its own.
+
+    A lost peer and a mismatch are such errors, and so is one raised `from` them, unless they arose
+    while the rank was handling an error of its own. One that merely arose in their handler is not.
+    """
+    unjudged, seen, has_root = [error], set(), False
+    while unjudged:
+        if id(error := unjudged.pop()) in seen:  # causes can form a loop
+            continue
+        seen.add(id(error))
+        if isinstance(error, PeerLostError | MismatchError):
+            has_root = True
+            # Their own causes and suppressed contexts are the library's business.
+            if error.__context__ is not None and not error.__suppress_context__:
+                unjudged.append(error.__context__)
+        elif isinstance(error, BaseExceptionGroup):
+            unjudged += error.exceptions
+        elif error.__cause__ is not None:
+            unjudged.append(error.__cause__)
+        else:
+            return False
+    return has_root
+
+
 def in_call(error: Exception, call: str, rank: int | None = None) -> Exception:
     """Return `error`, naming the call and the rank if it is ours or about a bad argument.
 

@@ -68,6 +68,14 @@ class Job(NamedTuple):
         """Tell the launcher that this rank has shrunk, so that its later failures are its own."""
         self._report("recovered", [])
 
+    def report_starting_mpi(self) -> None:
+        """Tell the launcher that this rank enters MPI_Init, which needs every rank."""
+        self._report("starting", [])
+
+    def report_finishing(self, code: int) -> None:
+        """Tell the launcher that this rank will exit with `code` once MPI_Finalize lets it."""
+        self._report("finishing", [code])
+
     def _report(self, kind: str, numbers: Iterable[int]) -> None:
         if not self.has_beacons:
             return

@@ -2,26 +2,27 @@
 
 import atexit
 import math
-import os
 import sys
-from contextlib import suppress
 from functools import cache
 from types import TracebackType
 from typing import NoReturn, Protocol
 from weakref import WeakSet
 
-from distops import job
-from distops.transport import mpi_library, mpi_post
+from distops import exit_status, job
+from distops.comm.timeouts import default_timeout
+from distops.transport import mpi_context, mpi_exit, mpi_library
 from distops.transport.contract import Transport
 
 
 class _Closable(Protocol):
+    @property
+    def timeout(self) -> float: ...
+
     def _drop(self, gpu_seconds: float = ...) -> None: ...
 
     def _has_used_gpus(self) -> bool: ...
 
 
-_GRACE_SECONDS = 1.0  # for the peers to raise and clean up
 HASTY_SECONDS = 0.5  # that a failing rank gives its GPU work, since its peers must hear within 1 s
 
 enrolled: WeakSet[_Closable] = WeakSet()
@@ -49,40 +50,33 @@ def _close_gpu_users() -> None:
 @cache
 def guard_mpi() -> None:
     """See to it that this process's end, which waits in MPI_Finalize, leaves no peer waiting."""
-    _hook_exceptions()
-    mpi = mpi_library.load()
 
-    def leave(*_: object) -> None:
+    def close() -> None:
         if mpi_library.is_running():
+            timeout = max((comm.timeout for comm in enrolled), default=default_timeout())
+            mpi_exit.meet_at_the_end(mpi_context.retire_all, timeout)
             close_all(math.inf)
-            if mpi_library.has_failed():
-                _end_mpi_job(1, _GRACE_SECONDS)
-            mpi_post.drain()
 
-    atexit.register(leave)
+    def before_finalize(*_: object) -> None:
+        close()
+        if mpi_library.is_running():
+            if mpi_library.has_failed():
+                mpi_exit.abort(1, with_notice=True)
+            mpi_context.retire_all(lambda: False)
+
+    mpi = mpi_library.load()
+    _hook_exceptions()
+    mpi_exit.watch()
+    atexit.register(close)  # later, so that it runs earlier
     # A program's own MPI.Finalize() begins by deleting this attribute.
-    mpi.COMM_SELF.Set_attr(mpi.Comm.Create_keyval(delete_fn=leave), True)
+    mpi.COMM_SELF.Set_attr(mpi.Comm.Create_keyval(delete_fn=before_finalize), True)
 
 
 def abort(code: int, transport: Transport | None) -> NoReturn:
-    _flush()
     job.current().report_abort(code)
     if transport is not None:
         transport.abandon(aborting=True)
-    _end_mpi_job(code, 0)
-    os._exit(code)
-
-
-def _end_mpi_job(code: int, grace: float) -> None:
-    if mpi_library.is_running():
-        _flush()
-        mpi_library.abort(code, grace)
-
-
-def _flush() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        with suppress(Exception):  # nothing may keep the job from ending
-            stream.flush()
+    mpi_exit.abort(code)
 
 
 @cache
@@ -91,8 +85,8 @@ def _hook_exceptions() -> None:
 
     def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         report(kind, error, trace)
-        if not hasattr(sys, "ps1") and not sys.flags.inspect:  # at a prompt, work goes on
+        if error is exit_status.uncaught():  # a console or a GUI toolkit goes on
             close_all()
-            _end_mpi_job(1, _GRACE_SECONDS)
+            mpi_exit.after_uncaught_exception()
 
     sys.excepthook = hook

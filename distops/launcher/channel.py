@@ -1,5 +1,6 @@
 """Messages between the launcher and ranks that run our own code: a length, then the bytes."""
 
+import selectors
 import socket
 import sys
 from collections import deque
@@ -8,6 +9,7 @@ DESCRIPTOR = 3  # where a rank finds its end
 
 _HEADER_BYTES = 8
 _READ_BYTES = 1 << 18
+_READS = 64  # at a time: more than a socket holds, yet a busy writer does not keep its reader
 
 
 def command_for(module: str) -> list[str]:
@@ -52,31 +54,22 @@ class LauncherEnd:
         self.unsent: deque[memoryview] = deque()
         self._received = bytearray()
 
-    def queue(self, message: bytes) -> None:
-        self.unsent += memoryview(_header(message)), memoryview(message)
+    @property
+    def awaited(self) -> int:
+        """The selector's events after which to call `exchange`."""
+        if self.ended:
+            return 0
+        return selectors.EVENT_READ | (selectors.EVENT_WRITE if self.unsent else 0)
 
-    def write(self) -> None:
-        """Send as much of the queue as the rank has room for."""
-        try:
-            while self.unsent:
-                sent = self.socket.send(self.unsent[0], socket.MSG_NOSIGNAL)
-                if rest := self.unsent.popleft()[sent:]:
-                    self.unsent.appendleft(rest)
-        except BlockingIOError:
-            pass
-        except ConnectionError:  # the keeper reports the rank's end
-            self.unsent.clear()
+    def send(self, message: bytes) -> None:
+        if not self.ended:
+            self.unsent += memoryview(_header(message)), memoryview(message)
+            self._write()
 
-    def read(self) -> list[bytearray]:
-        """Return the messages that have arrived whole."""
-        try:
-            while chunk := self.socket.recv(_READ_BYTES):
-                self._received += chunk
-            self.ended = True
-        except BlockingIOError:
-            pass
-        except ConnectionError:
-            self.ended = True
+    def exchange(self) -> list[bytearray]:
+        """Send what there is room for, and return the messages that have arrived whole."""
+        self._write()
+        self._read()
         messages: list[bytearray] = []
         while True:
             end = _HEADER_BYTES + int.from_bytes(self._received[:_HEADER_BYTES])
@@ -84,3 +77,26 @@ class LauncherEnd:
                 return messages
             messages.append(self._received[_HEADER_BYTES:end])
             del self._received[:end]
+
+    def _write(self) -> None:
+        try:
+            while self.unsent:
+                sent = self.socket.send(self.unsent[0], socket.MSG_NOSIGNAL)
+                if rest := self.unsent.popleft()[sent:]:
+                    self.unsent.appendleft(rest)
+        except BlockingIOError:
+            pass
+        except OSError:  # the other end has gone, as reading will show
+            self.unsent.clear()
+
+    def _read(self) -> None:
+        try:
+            for _ in range(_READS):
+                self._received += (chunk := self.socket.recv(_READ_BYTES))
+                if not chunk:
+                    self.ended = True
+                    return
+        except BlockingIOError:
+            pass
+        except OSError:
+            self.ended = True

@@ -12,6 +12,7 @@ from distops.launcher import executable
 from distops.launcher.hostfile import parse_hosts
 from distops.launcher.run import Launch
 from distops.launcher.settings import (
+    GRACE_SECONDS,
     Settings,
     check_grace,
     check_restarts,
@@ -105,7 +106,7 @@ def _parser() -> argparse.ArgumentParser:
         type=_checked(float, check_grace, "a number of seconds"),
         metavar="S",
         help="the seconds that ranks get to end after SIGINT, SIGTERM or SIGHUP "
-        f"(default: {Settings._field_defaults['grace']:g})",
+        f"(default: {GRACE_SECONDS:g})",
     )
     add(
         "--restarts",
@@ -263,10 +264,6 @@ def main(argv: list[str]) -> int:
             settings = _settings(parser, argv)
         except ValueError as error:
             parser.error(str(error))
-        if settings.mpi:
-            from distops.launcher.mpi_run import MpiLaunch  # other jobs start sooner without
-
-            return MpiLaunch(settings).run()
         return Launch(settings).run()
     except BrokenPipeError:
         raise

@@ -4,6 +4,11 @@ import signal
 from typing import NamedTuple
 
 
+def exit_code(status: int) -> int:
+    """Return the code that a shell gives for `status`: an exit code, or minus a signal."""
+    return status if status >= 0 else 128 - status
+
+
 class Exited(NamedTuple):
     rank: int
     status: int  # the exit code, or minus the signal
@@ -48,19 +53,8 @@ class Raised(NamedTuple):
 
     rank: int
     traceback: str
-
-    @property
-    def kind(self) -> str:
-        """The class of the exception, without its module."""
-        lines = self.traceback.rpartition("Traceback (most recent call last):\n")[2].splitlines()
-        line = next((line for line in lines if not line.startswith(" ")), "")
-        return line.partition(":")[0].rpartition(".")[2]
-
-    @property
-    def is_echo(self) -> bool:
-        """Whether another rank may be the cause, and this one has no error of its own to show."""
-        is_alone = "During handling of the above exception" not in self.traceback
-        return is_alone and self.kind in ("PeerLostError", "MismatchError")
+    kind: str  # the name of its class
+    is_secondary: bool  # as `errors.is_secondary` says
 
 
 class Message(NamedTuple):
@@ -68,4 +62,77 @@ class Message(NamedTuple):
     body: bytearray
 
 
-Event = Exited | Lost | Late | Recovered | Aborted | Raised | Message
+class Stopped(NamedTuple):
+    """A signal such as SIGSTOP has stopped `rank`, or it goes on again."""
+
+    rank: int
+    is_stopped: bool
+
+
+class Dumped(NamedTuple):
+    """`rank` has written more of its stacks."""
+
+    rank: int
+    text: str
+
+
+class StartedMpi(NamedTuple):
+    """`rank` has entered MPI_Init, which waits for all ranks."""
+
+    rank: int
+
+
+class Finishing(NamedTuple):
+    """The program of `rank` has ended with `status`, and MPI_Finalize waits for all ranks."""
+
+    rank: int
+    status: int
+
+
+class Deserted(NamedTuple):
+    """`rank` exited with 0, but without the call of MPI that the others wait for."""
+
+    rank: int
+    call: str
+
+
+class Collapsed(NamedTuple):
+    """mpiexec has ended before the ranks."""
+
+    reason: str
+    status: int
+
+
+RankEvent = (
+    Exited
+    | Lost
+    | Late
+    | Recovered
+    | Aborted
+    | Raised
+    | Message
+    | Stopped
+    | Dumped
+    | StartedMpi
+    | Finishing
+    | Deserted
+)
+Event = RankEvent | Collapsed
+
+
+def from_report(rank: int, report: bytes) -> RankEvent:
+    """Return what `rank` said through one of `Job.report_*`."""
+    word, *words = report.split()
+    numbers = list(map(int, words))
+    match word:
+        case b"lost":
+            return Lost(rank, numbers)
+        case b"late":
+            return Late(rank, numbers)
+        case b"abort":
+            return Aborted(rank, *numbers)
+        case b"starting":
+            return StartedMpi(rank)
+        case b"finishing":
+            return Finishing(rank, *numbers)
+    return Recovered(rank)

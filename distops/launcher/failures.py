@@ -6,14 +6,24 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 
-from distops.launcher.events import Aborted, Event, Exited, Late, Lost, Raised, Recovered
-from distops.launcher.ranks import GRACE_SECONDS, Ranks
+from distops.launcher.events import (
+    Aborted,
+    Collapsed,
+    Deserted,
+    Event,
+    Exited,
+    Finishing,
+    Late,
+    Lost,
+    Raised,
+    Recovered,
+)
+from distops.launcher.ranks import STEP_SECONDS, Ranks
 
 # How long a rank that its peers saw leave may take to exit and so give the job its code.
 _SLOW_EXIT_SECONDS = 10.0
 _RAISED_EXIT_SECONDS = 2.0  # shorter, since its code is known and a thread may hold it for ever
 _STACK_SECONDS = 0.3  # for ranks to write their stacks at the time limit
-_FALLBACK_SECONDS = 0.5  # by which the launcher may miss a time before the keeper acts for it
 LATE_EXIT_SECONDS = 10.0  # for late ranks to end once they alone are left
 
 
@@ -27,7 +37,10 @@ class Supervisor:
         self.overdue: list[int] = []  # the ranks that were running at the time limit
         self.stranded: list[int] = []  # late ranks that were stopped for outlasting all others
         self.abort: Aborted | None = None
-        self.exits: dict[int, Exited] = {}
+        self.deserter: Deserted | None = None
+        self.collapse: Collapsed | None = None
+        self.killed: list[int] = []  # the ranks that outlasted an interruption
+        self.exits: dict[int, Exited] = {}  # also of those that only MPI_Finalize still holds
         self.raised: dict[int, Raised] = {}
         self.late: dict[int, set[int]] = {}  # for each absent rank, those who gave up on it
         self.was_stopped: set[int] = set()  # when their stacks were asked for
@@ -42,9 +55,8 @@ class Supervisor:
         self._stop_by = math.inf
         self._stopped_at = math.inf
         self._late_exit_by = math.inf
-        limit = timeout + _FALLBACK_SECONDS
-        after_failure = math.inf if keep_going else _SLOW_EXIT_SECONDS + _FALLBACK_SECONDS
-        ranks.set_fallback(limit, limit + _STACK_SECONDS, after_failure)
+        self._kill_at = math.inf
+        self._failures_before: dict[int, int] = {}  # each rank's exit
 
     @property
     def first_failure(self) -> int | None:
@@ -71,10 +83,6 @@ class Supervisor:
         was_killed = rank in self.exits and self.exits[rank].status < 0
         return was_killed or rank in self.left_out or rank == self._cause(self.failed)
 
-    def note_loss(self, rank: int, peers: list[int]) -> None:
-        """Count any failure of `rank` as an echo of the going of `peers`."""
-        self._lost.setdefault(rank, []).extend(peers)
-
     def fail(self, rank: int) -> None:
         """Count `rank` as failed, which a non-zero exit does by itself."""
         now = time.monotonic()
@@ -84,12 +92,25 @@ class Supervisor:
             self._stop_by = min(self._stop_by, now + _SLOW_EXIT_SECONDS)
 
     def stop(self, first: int | None = None, delay: float = 0.0) -> None:
-        """Stop the job as `Ranks.stop` does. A signal handler may call this."""
-        grace = GRACE_SECONDS if first is None else 0
-        self._stopped_at = min(self._stopped_at, time.monotonic() + grace)
-        # Only now, since a stopped rank cannot write its stack without going on with its work.
-        self._ranks.signal(signal.SIGCONT, self.was_stopped)
+        """Stop the job as `Ranks.stop` does."""
+        self._begin_to_stop(STEP_SECONDS if first is None else 0)
         self._ranks.stop(first, delay)
+
+    def interrupt(self, sig: int, grace: float) -> None:
+        """Pass `sig` on, and kill the ranks after `grace` seconds, or at the job's time limit.
+
+        No rank's failure shortens that, since another may be saving the job's work.
+        """
+        now = time.monotonic()
+        self._kill_at = min(self._kill_at, now + grace, max(self._deadline, now + STEP_SECONDS))
+        self._begin_to_stop(0)
+        self._ranks.is_stopping = True
+        self._ranks.signal(sig, self._ranks.running)
+
+    def _begin_to_stop(self, seconds: float) -> None:
+        self._stopped_at = min(self._stopped_at, time.monotonic() + seconds)
+        # Only now, since a stopped rank cannot write its stack without going on with its work.
+        self._ranks.signal(signal.SIGCONT, self._ranks.stopped)
 
     def events(self, chore: Callable[[], float] = lambda: math.inf) -> Iterator[Event]:
         """Yield what happens until the last rank has exited.
@@ -97,15 +118,16 @@ class Supervisor:
         `chore` is called before each wait, and returns the seconds until it is next due.
         """
         while self._ranks.running:
-            due = chore()  # first, since it may block past the time limit
-            for event in self._ranks.poll(min(self._enforce(), due)):
-                self._record(event)
+            due = chore()  # first, since it may interrupt the job
+            # A wait that ran out while this process was suspended has not looked at the ranks.
+            for event in self._ranks.poll(min(self._enforce(), due)) or self._ranks.poll(0):
+                self.record(event)
                 yield event
 
-    def _record(self, event: Event) -> None:
+    def record(self, event: Event) -> None:
         match event:
             case Lost(rank, peers):
-                self.note_loss(rank, peers)
+                self._lost.setdefault(rank, []).extend(peers)
             case Late(rank, peers) if not (self.overdue or self.stranded):
                 self._take_stacks([peer for peer in peers if peer not in self.late])
                 for peer in peers:
@@ -114,17 +136,29 @@ class Supervisor:
                 self._recover(rank)
             case Aborted() if self.abort is None and not self.overdue:
                 self.abort = event
-                self.stop()
+                self._stop_unless_stopping()
             case Raised(rank):
                 self.raised[rank] = event
                 self._exit_by[rank] = time.monotonic() + _RAISED_EXIT_SECONDS
-                if event.is_echo:
-                    self.note_loss(rank, [])
+                if event.is_secondary:
+                    self._lost.setdefault(rank, [])
                 self.fail(rank)
-            case Exited(rank, status):
-                self.exits[rank] = event
+            case Exited(rank, status) | Finishing(rank, status):
+                self.exits[rank] = Exited(rank, status)
+                self._failures_before.setdefault(rank, len(self.failed))
                 if status != 0:
                     self.fail(rank)
+            case Deserted(rank) if rank not in self.failed and self._kill_at == math.inf:
+                self.deserter = event
+                self.failed.insert(self._failures_before[rank], rank)
+                self._stop_unless_stopping()
+            case Collapsed() if not self.is_stopping:
+                self.collapse = event
+                self.stop()
+
+    def _stop_unless_stopping(self) -> None:
+        if not self.is_stopping:
+            self.stop()
 
     def _take_stacks(self, ranks: list[int]) -> None:
         self.was_stopped -= set(ranks)
@@ -141,9 +175,12 @@ class Supervisor:
     def _enforce(self) -> float:
         """Stop the job if it is time to, and return the seconds until the next look."""
         now = time.monotonic()
+        running = sorted(self._ranks.running - self.exits.keys() or self._ranks.running)
+        if now >= self._kill_at and not self.killed:
+            self.killed = running
+            self._ranks.signal(signal.SIGKILL, self._ranks.running)
         if self.is_stopping:
-            return math.inf
-        running = sorted(self._ranks.running)
+            return math.inf if self.killed else self._kill_at - now
         deadline = self._deadline
         if self.failed and not self._keep_going:
             deadline = self._stop_by
@@ -152,8 +189,6 @@ class Supervisor:
         elif all(self._is_given_up(rank, now) for rank in running):
             self.stop()
         elif now >= deadline:
-            if self._ranks.is_behind():  # they may have finished in time
-                return 0.0
             self.overdue = running
             self._stop_with_stacks(running)
         elif not all(self._is_left_behind(r) or self._is_given_up(r, now) for r in running):
@@ -175,7 +210,7 @@ class Supervisor:
         return not self.late.get(rank, set()).isdisjoint(self.exits)
 
     def _cause_is_still_leaving(self, now: float) -> bool:
-        cause, running = self.first_failure, self._ranks.running
+        cause, running = self.first_failure, self._ranks.running - self.exits.keys()
         if cause in running and now < self._exit_by.get(cause, 0):
             return True
         return cause in self._lost and any(

@@ -1,17 +1,18 @@
 """The process that parents a job's ranks, and leaves nothing of them behind.
 
-It is a subreaper, so every descendant stays its own, even one that calls `setsid`. When the last
-rank or the launcher has gone, it kills and reaps until it has no child left.
+It is a subreaper, so every descendant stays its own, even one that calls `setsid`. When the
+launcher has gone or is done, it kills and reaps until it has no child left.
 
-It runs as a script, `keeper.py LINK SIZE COMMAND...`, on the standard library alone so that it
-starts quickly. LINK is a packet socket that carries marshalled values:
+It runs as a script, `keeper.py LINK COMMAND...`, on the standard library alone so that it starts
+quickly. LINK is a packet socket that carries marshalled values:
 
-    from the launcher   (beacon, variables, cores, descriptors) for each rank in turn; later,
-                        schedules, which are lists of (seconds from now, signal, ranks) to send,
-                        and fallbacks: a schedule, and one that a rank's failure starts. Each
-                        fallback replaces the last
-    to the launcher     ("report", rank, words), ("stopped", rank, whether it is),
-                        ("exited", rank, status) and, as a fallback begins, ("fallback", 0, 0)
+    from the launcher   (size, patience, will); (beacon, variables, cores, descriptors) for each
+                        rank in turn; (signal, ranks) to send; and None when it is done
+    to the launcher     ("report", rank, words), ("stopped", rank, whether it is) and
+                        ("exited", rank, status)
+
+The patience is the seconds that descendants get to end by themselves. The will is a command to run
+last if the launcher goes before it is done.
 """
 
 import ctypes
@@ -32,7 +33,9 @@ else:  # their wrappers, which add only enums here, would double the keeper's st
 
 PACKET_BYTES = 1 << 16
 
-Schedule = list[tuple[float, int, list[int]]]  # when, which signal and to whom
+_OUTLIVED = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+# A rank answers these and goes on, but they would kill or confuse its children.
+_NOT_FOR_CHILDREN = (signal.SIGURG, signal.SIGUSR1, signal.SIGUSR2)
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
@@ -84,21 +87,17 @@ def _children() -> list[int]:
     return found
 
 
-def _kill_descendants() -> None:
+def _kill_descendants(patience: float) -> None:
     """Kill a generation at a time: the children of the dead become ours."""
+    due = time.monotonic() + patience
     try:
         while True:
             if os.waitpid(-1, os.WNOHANG)[0] == 0:
-                for pid in _children():
+                for pid in _children() if time.monotonic() >= due else ():
                     os.kill(pid, signal.SIGKILL)
                 time.sleep(0.002)
     except ChildProcessError:
         pass
-
-
-def _from_now(schedule: Schedule) -> Schedule:
-    now = time.monotonic()
-    return [(now + delay, sig, ranks) for delay, sig, ranks in schedule]
 
 
 class _Keeper:
@@ -107,13 +106,13 @@ class _Keeper:
         self.launcher = os.getppid()
         self.beacons: list[socket.socket] = []
         self.running: dict[int, int] = {}  # process id to rank
-        self.signals: Schedule = []
-        self.fallback: Schedule = []
-        self.after_failure: Schedule = []
+        self.patience = 0.0
+        self.will: list[str] = []
         self.echoes: set[int] = set()  # the ranks that have seen a peer go
         self.poller = select.poll()
 
-    def start(self, command: list[str], size: int) -> None:
+    def start(self, command: list[str]) -> None:
+        size, self.patience, self.will = marshal.loads(self.link.recv(PACKET_BYTES))
         plans = [marshal.loads(self.link.recv(PACKET_BYTES)) for _ in range(size)]
         # A missing beacon means a rank that has ended, so all are bound before any rank starts.
         for address, _, _, descriptors in plans:
@@ -131,34 +130,37 @@ class _Keeper:
                 os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
 
     def watch(self) -> None:
-        """Return when the ranks or the launcher have gone."""
+        """Return when the launcher has gone, or is done."""
         woken, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
         self.poller.register(woken, select.POLLIN)
         self.poller.register(self.link, select.POLLIN)
-        while self._reap() and os.getppid() == self.launcher:
-            for descriptor, _ in self.poller.poll(1000 * self._send_due_signals()):
+        while os.getppid() == self.launcher:
+            self._reap()
+            for descriptor, _ in self.poller.poll(1000 * _PARENT_CHECK_SECONDS):
                 if descriptor == woken:
                     os.read(woken, PACKET_BYTES)
                 elif descriptor != self.link.fileno():
                     self._forward_reports()
-                elif packet := self.link.recv(PACKET_BYTES):
-                    self._obey(marshal.loads(packet))
+                elif order := marshal.loads(self.link.recv(PACKET_BYTES)):
+                    self._signal(*order)
                 else:
+                    self.will = []
                     return
 
-    def _obey(self, order: Schedule | tuple[Schedule, Schedule]) -> None:
-        if isinstance(order, tuple):
-            self.fallback, self.after_failure = _from_now(order[0]), order[1]
-        else:
-            self.signals += _from_now(order)
+    def _signal(self, sig: int, ranks: list[int]) -> None:
+        for pid, rank in self.running.items():
+            if rank in ranks:
+                # To the group, as a terminal would, unless the rank does not lead one.
+                to_group = os.getpgid(pid) == pid and sig not in _NOT_FOR_CHILDREN
+                os.kill(-pid if to_group else pid, sig)
 
-    def _reap(self) -> bool:
-        """Report the ranks that have ended, and tell whether any is left."""
+    def _reap(self) -> None:
+        """Report the ranks that have ended."""
         while self.running:
             pid, status = os.waitpid(-1, os.WNOHANG | os.WUNTRACED | os.WCONTINUED)
             if pid == 0:
-                return True
+                return
             if pid not in self.running:
                 continue
             if os.WIFSTOPPED(status) or os.WIFCONTINUED(status):
@@ -167,11 +169,7 @@ class _Keeper:
                 self._forward_reports()
                 rank = self.running.pop(pid)
                 self._put_out_beacon(rank)
-                if status:
-                    self.fallback += _from_now(self.after_failure)
-                    self.after_failure = []
                 self.link.send(marshal.dumps(("exited", rank, os.waitstatus_to_exitcode(status))))
-        return False
 
     def _put_out_beacon(self, rank: int) -> None:
         beacon = self.beacons[rank]
@@ -194,44 +192,25 @@ class _Keeper:
             except BlockingIOError:
                 pass
 
-    def _send_due_signals(self) -> float:
-        """Return the seconds until there is more to do."""
-        while entry := min(self.signals + self.fallback, default=None):
-            when, sig, ranks = entry
-            wait = when - time.monotonic()
-            if wait > 0:
-                return min(wait, _PARENT_CHECK_SECONDS)
-            if entry in self.signals:
-                self.signals.remove(entry)
-            else:
-                self.fallback.remove(entry)
-                if sig == signal.SIGURG:
-                    self.link.send(marshal.dumps(("fallback", 0, 0)))
-            for pid, rank in self.running.items():
-                if rank in ranks:
-                    # To the group, as a terminal would, unless the rank does not lead one. A
-                    # request for a stack is not meant for its children.
-                    to_group = os.getpgid(pid) == pid and sig != signal.SIGURG
-                    os.kill(-pid if to_group else pid, sig)
-        return _PARENT_CHECK_SECONDS
-
 
 def main() -> None:
-    descriptor, size, *command = sys.argv[1:]
+    descriptor, *command = sys.argv[1:]
     link = socket.socket(fileno=int(descriptor))
     os.set_inheritable(link.fileno(), False)
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
     # The keeper outlives signals meant for the job. A handler, unlike SIG_IGN, ends at exec.
-    for sig in (signal.SIGCHLD, signal.SIGHUP, signal.SIGINT, signal.SIGPIPE, signal.SIGTERM):
+    for sig in (signal.SIGCHLD, signal.SIGPIPE, signal.SIGXFSZ, *_OUTLIVED):
         signal.signal(sig, lambda *_: None)
     keeper = _Keeper(link)
     try:
-        keeper.start(command, int(size))
+        keeper.start(command)
         keeper.watch()
     except (ConnectionError, EOFError):  # the launcher has gone
         pass
     finally:
-        _kill_descendants()
+        _kill_descendants(keeper.patience)
+    if keeper.will:
+        os.execv(keeper.will[0], keeper.will)
     os._exit(0)  # the launcher is waiting, and there is nothing to finalise
 
 

@@ -14,6 +14,9 @@ from distops.errors import BackendUnavailable
 OPEN_MPI, INTEL_MPI, MPICH = "Open MPI", "Intel MPI", "MPICH"
 
 _VERSION_SECONDS = 20
+# Each host's ranks have their own of these.
+_OF_A_LOGIN = ("HOSTNAME", "DISPLAY", "PWD", "SSH_")
+_OF_A_SLURM_NODE = ("SLURM", "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")
 # What `mpiexec --version` prints. MVAPICH and others that ship Hydra pass for MPICH.
 _BANNERS = {
     OPEN_MPI: r"\((?:Open MPI|OpenRTE)\) (\d\S*)",
@@ -45,10 +48,15 @@ class Mpiexec(NamedTuple):
             words += ["--host" if self.vendor == OPEN_MPI else "-hosts", slots]
         return words, variables
 
-    def exporting(self, names: Iterable[str]) -> list[str]:
-        """Return the options that carry variables to other hosts. Hydra carries all by itself."""
+    def exporting(self, added: Iterable[str]) -> list[str]:
+        """Return the options that carry this process's variables, and `added`, to other hosts.
+
+        Hydra carries all by itself.
+        """
         if self.vendor != OPEN_MPI:
             return []
+        local = _OF_A_LOGIN + _OF_A_SLURM_NODE * ("SLURM_JOB_ID" in os.environ)
+        names = sorted({*added, *(name for name in os.environ if not name.startswith(local))})
         wanted = [n for n in names if n.isidentifier() and not n.startswith(("OMPI_", "PMIX_"))]
         return [word for name in wanted for word in ("-x", name)]
 

@@ -1,11 +1,13 @@
 """A rank's Python stack and last traceback, which `startup/sitecustomize.py` sends down a pipe.
 
-A traceback stands between two NULs. Everything else is written by `faulthandler`.
+An exception stands between two NULs, as JSON. Everything else is written by `faulthandler`.
 """
 
 import os
 import signal
 from collections.abc import Mapping
+
+from distops.launcher.events import Dumped, Event, Raised
 
 DESCRIPTOR = 4  # where a rank finds its end
 STACK_SIGNAL = signal.SIGURG  # ignored by default, so it cannot kill a rank that has no handler
@@ -23,22 +25,38 @@ def variables(environment: Mapping[str, str]) -> dict[str, str]:
 class NotePipe:
     def __init__(self, rank: int, descriptor: int) -> None:
         os.set_blocking(descriptor, False)
-        self.rank = rank
+        self.descriptor = descriptor
         self.ended = False
-        self.dump = ""  # the stacks written since the launcher last asked, or in a crash
-        self._descriptor = descriptor
-        self._unread = bytearray()
+        self._rank = rank
+        self._exception: bytearray | None = None  # while its second NUL is awaited
 
-    def read(self) -> list[str]:
-        """Add to `dump`, and return the tracebacks that have arrived whole."""
+    def read(self) -> list[Event]:
+        events: list[Event] = []
         try:
-            while chunk := os.read(self._descriptor, _READ_BYTES):
-                self._unread += chunk
+            while chunk := os.read(self.descriptor, _READ_BYTES):
+                first, *rest = chunk.split(b"\0")
+                events += self._take(first)
+                for part in rest:
+                    events += self._turn() + self._take(part)
             self.ended = True
         except BlockingIOError:
             pass
-        parts = self._unread.split(b"\0")
-        self._unread = bytearray(b"\0") + parts.pop() if len(parts) % 2 == 0 else bytearray()
-        texts = [part.decode(errors="replace") for part in parts]
-        self.dump += "".join(texts[::2])
-        return texts[1::2]
+        return events
+
+    def _take(self, part: bytes) -> list[Event]:
+        if self._exception is not None:
+            self._exception += part
+        elif part:
+            return [Dumped(self._rank, part.decode(errors="replace"))]
+        return []
+
+    def _turn(self) -> list[Event]:
+        note, self._exception = self._exception, bytearray() if self._exception is None else None
+        if note is None:
+            return []
+        import json  # a job that succeeds does without
+
+        try:
+            return [Raised(self._rank, *json.loads(note))]
+        except (ValueError, TypeError):  # a stack came in its midst; the exit still tells
+            return []

@@ -1,9 +1,12 @@
-"""Each rank's share of the cores, and its number of threads."""
+"""Each rank's share of the cores, and its number of threads and its place in the job."""
 
 import math
 import os
 from collections.abc import Mapping
 from typing import NamedTuple
+
+from distops import job
+from distops.cores import cpu_quota
 
 _BLAS_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 _THREAD_VARIABLES = (*_BLAS_VARIABLES, "DISTOPS_NUM_THREADS")
@@ -12,6 +15,36 @@ _THREAD_VARIABLES = (*_BLAS_VARIABLES, "DISTOPS_NUM_THREADS")
 class Share(NamedTuple):
     cores: list[int]  # empty for a rank that is not pinned
     variables: dict[str, str]
+
+
+class Place(NamedTuple):
+    """What the keeper needs to start a process."""
+
+    beacon: str
+    variables: dict[str, str]
+    cores: list[int]
+
+
+def of_job(size: int, environment: Mapping[str, str] = {}) -> list[Place]:
+    """Return the places of a new job on this host, whose ranks get `environment` added."""
+    nonce = job.new_nonce()
+    local = _local_shares(size, environment)
+    return [_place(job.Job(nonce, rank, size), rank, local[rank]) for rank in range(size)]
+
+
+def of_rank(member: job.Job, local_rank: int, local_size: int) -> Place:
+    """Return the place of one rank of a job that may have other hosts."""
+    return _place(member, local_rank, _local_shares(local_size, {})[local_rank])
+
+
+def _local_shares(size: int, environment: Mapping[str, str]) -> list[Share]:
+    return shares(size, usable_cores(), {**os.environ, **environment}, cpu_quota())
+
+
+def _place(member: job.Job, local_rank: int, share: Share) -> Place:
+    usual = {"RANK": member.rank, "LOCAL_RANK": local_rank, "WORLD_SIZE": member.size}
+    variables = member.environment() | share.variables | {k: str(n) for k, n in usual.items()}
+    return Place(member.beacon(member.rank), variables, share.cores)
 
 
 def usable_cores() -> list[int]:

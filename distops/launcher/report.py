@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from distops.errors import name_ranks
+from distops.launcher.events import exit_code
 from distops.launcher.failures import Supervisor
 from distops.launcher.ranks import Ranks
 
@@ -17,6 +18,8 @@ def fate(job: Supervisor, ranks: Ranks, rank: int) -> str:
     """Return what became of `rank`, to follow its name."""
     if rank in job.raised:
         return f"raised an exception:\n{job.raised[rank].traceback.rstrip()}"
+    if job.deserter and job.deserter.rank == rank:
+        return f"exited with code 0 without calling {job.deserter.call}, which the others need"
     return job.exits[rank].describe() + crash(ranks, rank)
 
 
@@ -33,11 +36,22 @@ def other_exceptions(job: Supervisor, cause: int | None, told: Iterable[int]) ->
         raised = job.raised[rank]
         if cause in job.raised and _gist(raised.traceback) == _gist(job.raised[cause].traceback):
             groups[f"raised the same exception as rank {cause}"].append(rank)
-        elif raised.is_echo and (cause is not None or job.is_stopping):
+        elif raised.is_secondary and (cause is not None or job.is_stopping):
             groups[f"raised {raised.kind} as a result"].append(rank)
         else:
             groups[f"raised an exception:\n{raised.traceback.rstrip()}"].append(rank)
     return [f"{name_ranks(group)} {text}" for text, group in groups.items()]
+
+
+def other_exits(job: Supervisor, ranks: Ranks, signals: Iterable[int]) -> list[str]:
+    """Describe the ranks that went wrong after `signals`, other than by obeying them."""
+    expected = {0, *(status for sig in signals for status in (-sig, exit_code(-sig)))}
+    told = {*job.failed, *job.raised, *job.killed}
+    return [
+        f"rank {rank} of {ranks.size} {fate(job, ranks, rank)}"
+        for rank, end in sorted(job.exits.items())
+        if end.status not in expected and rank not in told and not (job.failed or job.abort)
+    ]
 
 
 def _gist(text: str) -> str:

@@ -1,24 +1,28 @@
-"""`distops run`: a Python program on several ranks, from a terminal."""
+"""`distops run`: a program on several ranks, from a terminal."""
 
+import itertools
+import math
+import os
 import signal
+import sys
 import time
 from contextlib import ExitStack
+from typing import Any
 
 from distops.errors import name_ranks
+from distops.launcher import placement
 from distops.launcher.console import Console
-from distops.launcher.events import Exited, Raised
+from distops.launcher.events import Exited, Raised, exit_code
 from distops.launcher.failures import LATE_EXIT_SECONDS, Supervisor
+from distops.launcher.local_ranks import LocalRanks
 from distops.launcher.output import STDERR
 from distops.launcher.ranks import Ranks
 from distops.launcher.settings import Settings
+from distops.launcher.signals import ENDING, Signals
+from distops.launcher.writer import RETRY_SECONDS
 
-_FORWARDED = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM)
 _TIMED_OUT = 124  # as timeout(1) exits
-
-
-def signal_exit_code(sig: int) -> int:
-    """Return the code that a shell gives for death by `sig`."""
-    return 128 + sig
+_NOTICE_SECONDS = 2.0  # after a signal, before the launcher says what it is waiting for
 
 
 class Launch:
@@ -28,84 +32,124 @@ class Launch:
         self._settings = settings
         self._console = Console(settings.ranks, settings.tag_output, settings.log_dir)
         self._deadline = time.monotonic() + settings.timeout
-        self._signals: list[int] = []
-        self._job: Supervisor | None = None
+        self._signals = Signals()
+        self._endings: list[signal.Signals] = []  # the signals that asked the job to end
+        self._notice_at = math.inf
         self._told: set[int] = set()  # the ranks whose failure was reported as it happened
 
     def run(self) -> int:
-        """Run the job and return its exit code. This takes over the process's signal handlers."""
-        for sig in _FORWARDED:
-            if signal.getsignal(sig) != signal.SIG_IGN:  # as under nohup
-                signal.signal(sig, self._forward)
-        restart = 0
-        while True:
-            job, ranks = self._attempt(restart)
-            code = self._exit_code(job)
-            if job.failed or job.raised or job.overdue or job.stranded or job.abort:
-                self._report(job, ranks)
-            is_final = job.overdue or job.abort or self._signals
-            if code == 0 or is_final or restart == self._settings.restarts:
-                return code
-            restart += 1
-            self._say(f"restart {restart} of {self._settings.restarts}")
+        """Run the job and return its exit code."""
+        try:
+            code = self._attempts()
+        finally:
+            is_whole = self._console.drain(self._await_reader)
+        if not is_whole:
+            self._say("some output was dropped, since it was not being read")
+            self._console.drain(self._await_reader)
+        return code if code or is_whole else exit_code(-self._endings[0])
 
-    def _forward(self, sig: int, _: object) -> None:
-        self._signals.append(sig)
-        if self._job:
-            self._job.stop(sig)
+    def _attempts(self) -> int:
+        for restart in itertools.count():
+            job, ranks, is_final = self._attempt(restart)
+            self._report(job, ranks)
+            if is_final:
+                break
+            self._say(f"restart {restart + 1} of {self._settings.restarts}")
+        return self._exit_code(job)
+
+    def _attempt(self, restart: int) -> tuple[Supervisor, Ranks, bool]:
+        """Run the ranks once, and tell whether that was the last time."""
+        settings, is_final = self._settings, True
+        environment = {**settings.environment, "DISTOPS_RESTART": str(restart)}
+        with ExitStack() as cleanup:
+            will: list[str] = []
+            if settings.trace is not None:
+                from tempfile import TemporaryDirectory  # slow to import
+
+                scratch = cleanup.enter_context(TemporaryDirectory(prefix="distops-trace-"))
+                environment["DISTOPS_TRACE"] = scratch
+                merging = [sys.executable, "-P", "-m", "distops.launcher.trace"]
+                will = [*merging, scratch, os.path.abspath(settings.trace)]
+            ranks = cleanup.enter_context(self._start(environment, will))
+            try:
+                self._console.begin_logs()
+                job = Supervisor(ranks, self._deadline - time.monotonic(), settings.keep_going)
+                self._follow(job, ranks)
+                self._take_signals()
+                is_over = self._exit_code(job) == 0 or job.overdue or job.abort or self._endings
+                is_final = bool(is_over) or restart == settings.restarts
+            finally:  # before the keeper is dismissed, which would otherwise do it
+                if is_final and settings.trace is not None:
+                    self._merge_trace(scratch, settings.trace)
+        return job, ranks, is_final
 
     def _say(self, text: str) -> None:
         self._console.say(f"distops run: {text}")
 
-    def _attempt(self, restart: int) -> tuple[Supervisor, Ranks]:
-        settings = self._settings
-        environment = {**settings.environment, "DISTOPS_RESTART": str(restart)}
-        with ExitStack() as cleanup:
-            if settings.trace is not None:
-                from tempfile import TemporaryDirectory  # slow to import
+    def _start(self, environment: dict[str, str], will: list[str]) -> Ranks:
+        settings, console = self._settings, self._console
+        options: dict[str, Any] = {"with_notes": True, "stdin": True}
+        options |= {"directory": settings.directory, "environment": environment}
+        if settings.mpi:
+            from distops.launcher.mpi_ranks import MpiRanks  # other jobs start sooner without
 
-                folder = cleanup.enter_context(TemporaryDirectory(prefix="distops-trace-"))
-                environment["DISTOPS_TRACE"] = folder
-                cleanup.callback(self._merge_trace, folder, settings.trace)
-            with Ranks(
-                settings.program,
-                settings.ranks,
-                self._console.take,
-                whole_lines=False,
-                with_notes=True,
-                stdin=True,
-                directory=settings.directory,
-                environment=environment,
-            ) as ranks:
-                job = self._supervise(ranks)
-                self._follow(job, ranks)
-        return job, ranks
-
-    def _supervise(self, ranks: Ranks) -> Supervisor:
-        job = Supervisor(ranks, self._deadline - time.monotonic(), self._settings.keep_going)
-        self._job = job
-        if self._signals:  # it came while the ranks were starting
-            job.stop(self._signals[0])
-        return job
+            program, size, hosts = settings.program, settings.ranks, settings.hosts
+            return MpiRanks(program, size, console.take, console.say, hosts=hosts, **options)
+        places = placement.of_job(settings.ranks, environment)
+        return LocalRanks(settings.program, places, console.take, will=will, **options)
 
     def _follow(self, job: Supervisor, ranks: Ranks) -> None:
         self._told.clear()
-        for event in job.events(self._console.show):
+        ranks.watch(self._signals.descriptor, list)  # only to end the wait
+        for event in job.events(lambda: min(self._pass_on(job, ranks), self._show(ranks))):
             if isinstance(event, Raised):
-                self._console.log(event.rank, STDERR, event.traceback.encode())
+                text = event.traceback.encode(errors="backslashreplace")
+                self._console.log(event.rank, STDERR, text)
             elif isinstance(event, Exited):
                 self._console.finish([event.rank])
                 if self._settings.keep_going and event.rank in job.failed:
                     self._tell(job, ranks, event.rank)
-        for rank in range(ranks.size):
-            ranks.flush_output(rank)  # what its children wrote after it
         self._console.finish(range(ranks.size))
+
+    def _take_signals(self) -> list[signal.Signals]:
+        signals = self._signals.take()
+        self._endings += (sig for sig in signals if sig in ENDING)
+        if self._endings:
+            self._console.give_way()  # or a rank that prints could not save its work
+        return signals
+
+    def _await_reader(self) -> None:
+        if signal.SIGINT in self._take_signals() and self._is_impatient():
+            raise KeyboardInterrupt  # not even a slow reader is waited for
+
+    def _is_impatient(self) -> bool:
+        return self._endings.count(signal.SIGINT) > 1
+
+    def _pass_on(self, job: Supervisor, ranks: Ranks) -> float:
+        """Pass signals on, and return the seconds until there is more to do."""
+        grace, now = self._settings.grace, time.monotonic()
+        for sig in self._take_signals():
+            if sig not in ENDING:
+                ranks.signal(sig, ranks.running)
+                continue
+            if not job.is_stopping:
+                self._notice_at = now + _NOTICE_SECONDS
+            job.interrupt(sig, 0 if self._is_impatient() else grace)
+        if now >= self._notice_at:
+            self._notice_at, first = math.inf, self._endings[0]
+            cure = "Ctrl-C again ends them now" if first == signal.SIGINT else "--grace sets that"
+            self._say(f"the ranks have up to {grace:g} s to end after {first.name}. {cure}.")
+        return self._notice_at - now
+
+    def _show(self, ranks: Ranks) -> float:
+        ranks.pause_output(is_paused := not self._console.has_room())
+        return RETRY_SECONDS if is_paused else self._console.show()
 
     def _tell(self, job: Supervisor, ranks: Ranks, rank: int) -> None:
         """Report a failure at once if the job goes on, as it may for hours."""
-        is_echo = rank in job.raised and job.raised[rank].is_echo
+        is_secondary = rank in job.raised and job.raised[rank].is_secondary
         survivors = [r for r in ranks.running if not (r in job.failed or job.made_others_fail(r))]
-        if survivors and not job.is_stopping and not is_echo:
+        if survivors and not job.is_stopping and not is_secondary:
             from distops.launcher import report
 
             self._told.add(rank)
@@ -126,40 +170,64 @@ class Launch:
             return job.abort.code
         if job.overdue:
             return _TIMED_OUT
-        if self._signals and (self._settings.keep_going or not job.failed):
-            return signal_exit_code(self._signals[0])
+        if self._endings and (self._settings.keep_going or not job.failed):
+            return exit_code(-self._endings[0])
+        if job.collapse and not job.failed:
+            return max(exit_code(job.collapse.status), 1)
         if (rank := job.first_failure) is None or rank in job.stranded:
             return 1 if job.stranded else 0
         status = job.exits[rank].status
         if rank in job.raised and job.raised[rank].kind != "KeyboardInterrupt":
             return max(status, 1)  # a signal only ended its wait for threads
-        return signal_exit_code(-status) if status < 0 else max(status, 1)
+        return max(exit_code(status), 1)
 
     def _report(self, job: Supervisor, ranks: Ranks) -> None:
+        if not (job.failed or job.is_stopping):
+            return
         from distops.launcher import report  # a job that succeeds does without
 
         cause = None if job.overdue else job.first_failure
         if cause in job.stranded or (job.abort and cause == job.abort.rank):
             cause = None
         paragraphs = report.other_exceptions(job, cause, self._told) + report.stacks(job, ranks)
+        if self._endings:
+            paragraphs += report.other_exits(job, ranks, self._endings)
         if cause in self._told and cause in job.raised:
             kind = job.raised[cause].kind
             paragraphs.append(f"rank {cause} of {ranks.size} raised the {kind} shown above")
         elif cause is not None:
             paragraphs.append(f"rank {cause} of {ranks.size} {report.fate(job, ranks, cause)}")
-        if job.abort:
-            paragraphs.append(f"rank {job.abort.rank} of {ranks.size} {job.abort.describe()}")
-        elif job.overdue:
-            paragraphs.append(
-                f"{name_ranks(job.overdue)} of {ranks.size} did not finish within the job's "
-                f"timeout of {self._settings.timeout:g} s"
-            )
-        elif cause is None and job.stranded:
-            paragraphs.append(
-                f"{name_ranks(job.stranded)} of {ranks.size} caused a CollectiveTimeout and did "
-                f"not finish within {LATE_EXIT_SECONDS:g} s of the other ranks"
-            )
-        elif cause is None and not self._signals:
-            paragraphs.append(f"the job finished without {name_ranks(sorted(job.failed))}")
+        if ending := self._ending(job, ranks.size, cause):
+            paragraphs.append(ending)
         for paragraph in paragraphs:
             self._say(paragraph)
+
+    def _ending(self, job: Supervisor, size: int, cause: int | None) -> str | None:
+        """Return what ended the job, if it was not the failure of `cause`."""
+        if job.abort:
+            return f"rank {job.abort.rank} of {size} {job.abort.describe()}"
+        if job.overdue:
+            return (
+                f"{name_ranks(job.overdue)} of {size} did not finish within the job's timeout of "
+                f"{self._settings.timeout:g} s"
+            )
+        if job.stranded and cause is None:
+            return (
+                f"{name_ranks(job.stranded)} of {size} caused a CollectiveTimeout and did "
+                f"not finish within {LATE_EXIT_SECONDS:g} s of the other ranks"
+            )
+        if job.killed:
+            killed = f"killed {name_ranks(job.killed)} of {size}"
+            if self._is_impatient():
+                return f"{killed} at the second Ctrl-C"
+            if time.monotonic() >= self._deadline:
+                return f"{killed} at the job's timeout of {self._settings.timeout:g} s"
+            return (
+                f"{killed}, still running {self._settings.grace:g} s after "
+                f"{self._endings[0].name}. --grace gives them longer."
+            )
+        if cause is not None or self._endings:
+            return None
+        if job.collapse:
+            return job.collapse.reason
+        return f"the job finished without {name_ranks(sorted(job.failed))}" if job.failed else None

@@ -8,11 +8,13 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 from distops.errors import RankError, in_call, name_ranks
-from distops.launcher import channel, output, report, shipping, spawned
+from distops.launcher import channel, output, placement, report, shipping, spawned
 from distops.launcher.events import Exited, Message, Raised
 from distops.launcher.failures import Supervisor
+from distops.launcher.local_ranks import LocalRanks
 from distops.launcher.ranks import Ranks
-from distops.launcher.settings import check_size, check_timeout
+from distops.launcher.settings import GRACE_SECONDS, check_size, check_timeout
+from distops.launcher.writer import RETRY_SECONDS, Writer
 
 Result = TypeVar("Result")
 
@@ -37,14 +39,17 @@ def spawn(
         in_call(error, "spawn")
         raise
     command = channel.command_for(spawned.__name__)
-    with Ranks(command, size, output.write_text, channels=True, with_notes=True) as ranks:
+    places, writer = placement.of_job(size), Writer(output.write_text)
+    lines = output.Lines(lambda _, stream, text: writer.put(stream, text))
+    with writer, LocalRanks(command, places, lines.take, channels=True, with_notes=True) as ranks:
         supervisor = Supervisor(ranks, limit)
         try:
             ranks.send(task)
-            results, failures = _gather(supervisor)
-        except KeyboardInterrupt:
-            supervisor.stop(signal.SIGINT)  # so that the ranks' `finally` blocks run
-            _gather(supervisor)
+            results, failures = _gather(supervisor, ranks, lines, writer)
+        except KeyboardInterrupt:  # so that the ranks' `finally` blocks run; another ends them
+            writer.is_lossy = True
+            supervisor.interrupt(signal.SIGINT, GRACE_SECONDS)
+            _gather(supervisor, ranks, lines, writer)
             raise
     stacks = "".join(f"\n\n{stack}" for stack in report.stacks(supervisor, ranks))
     if abort := supervisor.abort:
@@ -71,34 +76,40 @@ def _pack(fn: object, args: Iterable[Any]) -> bytes:
         ) from error
 
 
-def _gather(supervisor: Supervisor) -> tuple[dict[int, Any], dict[int, str]]:
+def _gather(
+    supervisor: Supervisor, ranks: Ranks, lines: output.Lines, writer: Writer
+) -> tuple[dict[int, Any], dict[int, str]]:
     """Wait for the job's end, and return the ranks' results and what went wrong on each."""
     results: dict[int, Any] = {}
     failures: dict[int, str] = {}
-    for event in supervisor.events():
+
+    def keep_pace() -> float:
+        ranks.pause_output(is_paused := not writer.has_room())
+        return RETRY_SECONDS if is_paused else math.inf
+
+    for event in supervisor.events(keep_pace):
         if isinstance(event, Message):
-            answer = _unpack(event.body)
-            if isinstance(answer, spawned.Returned):
+            if isinstance(answer := _unpack(event), spawned.Returned):
                 results[event.rank] = answer.value
             else:
-                failures[event.rank] = f"raised an exception:\n\n{answer.traceback.rstrip()}"
-                if answer.lost is not None:
-                    supervisor.note_loss(event.rank, answer.lost)
-        elif isinstance(event, Raised):  # before it could answer
+                supervisor.record(event := answer)
+        if isinstance(event, Raised):
             failures[event.rank] = f"raised an exception:\n\n{event.traceback.rstrip()}"
         elif isinstance(event, Exited):
+            lines.finish(event.rank)
             if event.rank not in results:
                 failures.setdefault(event.rank, f"{event.describe()} before it returned")
+                supervisor.fail(event.rank)
             elif event.status != 0:
                 failures[event.rank] = f"{event.describe()} after it returned"
-        if event.rank in failures:
-            supervisor.fail(event.rank)
+    for rank in range(ranks.size):
+        lines.finish(rank)  # of what its children wrote after it
     return results, failures
 
 
-def _unpack(body: bytearray) -> Any:
+def _unpack(message: Message) -> Any:
     try:
-        return pickle.loads(body)
-    except Exception:
+        return pickle.loads(message.body)
+    except Exception as error:
         reason = f"Its result cannot be unpickled by the caller.\n{traceback.format_exc()}"
-        return spawned.Raised(reason, None)
+        return Raised(message.rank, reason, type(error).__name__, is_secondary=False)

@@ -6,34 +6,28 @@ import sys
 import traceback
 from typing import Any, NamedTuple
 
-import cloudpickle
-
 import distops
+from distops.errors import is_secondary
+from distops.launcher import shipping
 from distops.launcher.channel import RankEnd
+from distops.launcher.events import Raised
 
 
 class Returned(NamedTuple):
     value: Any
 
 
-class Raised(NamedTuple):
-    traceback: str
-    lost: list[int] | None  # the peers whose going was the cause
-
-
 def main() -> None:
-    launcher, pid = RankEnd(), os.getpid()
+    launcher, pid, rank = RankEnd(), os.getpid(), int(os.environ["DISTOPS_RANK"])
     try:
         function, arguments = pickle.loads(launcher.receive())
         result = function(distops.init(), *arguments)
-        launcher.send(cloudpickle.dumps(Returned(result)))
+        launcher.send(shipping.dumps(Returned(result)))
     except BaseException as error:
         if os.getpid() != pid:  # a child that the function forked
             raise
-        lost = error.ranks if isinstance(error, distops.PeerLostError) else None
-        if isinstance(error, distops.MismatchError):  # a peer's own error may be the cause
-            lost = []
-        launcher.send(pickle.dumps(Raised(traceback.format_exc(), lost)))
+        kind = type(error).__name__
+        launcher.send(pickle.dumps(Raised(rank, traceback.format_exc(), kind, is_secondary(error))))
         sys.exit(1)
     finally:
         launcher.close()

@@ -5,6 +5,8 @@ them enters, and that one is the cause.
 """
 
 import json
+import shutil
+import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -153,3 +155,12 @@ class _Job:
 
 def _seconds(nanoseconds: int) -> str:
     return f"{nanoseconds / 1e9:.4f} s"
+
+
+if __name__ == "__main__":  # as the keeper's last act, after the launcher was killed
+    scratch, target = map(Path, sys.argv[1:])
+    if scratch.exists():
+        try:
+            merge(scratch, target)
+        finally:
+            shutil.rmtree(scratch)

@@ -17,7 +17,6 @@ class Invocation(NamedTuple):
 
     arguments: list[str]
     temporary: Path  # holds each rank's own base directory
-    exits_when_told: bool  # after its session, a rank sends `None` and waits for the same back
 
 
 class Address(NamedTuple):
@@ -48,7 +47,7 @@ class Phase(NamedTuple):
     """The rank has finished setup, call or teardown."""
 
     report: dict[str, Any]
-    is_echo: bool  # it raised because a peer had gone
+    is_secondary: bool  # as `errors.is_secondary` says of what it raised
 
 
 class Warned(NamedTuple):

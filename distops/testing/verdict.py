@@ -25,7 +25,7 @@ _RUNNER_FRAME = re.compile(
 class _Entry(NamedTuple):
     rank: int
     report: pytest.TestReport
-    is_echo: bool
+    is_secondary: bool
 
 
 class _Failure(NamedTuple):
@@ -42,30 +42,24 @@ class Record:
         self.started = 0.0  # when the first rank began, by the monotonic clock
         self.entries: list[_Entry] = []
         self.exits: list[Exited] = []
+        self.collapse = ""  # how mpiexec ended, if it did
         self.struck: set[int] = set()  # killed or frozen on purpose
         self.unfinished: list[int] = []
         self.output: dict[tuple[int, int], bytearray] = defaultdict(bytearray)
         self.warnings: dict[messages.Warned, None] = {}  # in order, each once
 
-    def add(self, rank: int, report: pytest.TestReport, is_echo: bool) -> None:
-        self.entries.append(_Entry(rank, report, is_echo))
+    def add(self, rank: int, report: pytest.TestReport, is_secondary: bool) -> None:
+        self.entries.append(_Entry(rank, report, is_secondary))
 
     def is_intact(self) -> bool:
         """Tell whether every rank is waiting for another test."""
-        return bool(self.started) and not (self.exits or self.struck or self.unfinished)
+        is_broken = self.exits or self.collapse or self.struck or self.unfinished
+        return bool(self.started) and not is_broken
 
-    def skipping_ranks(self) -> set[int]:
-        return {e.rank for e in self.entries if _is_skip(e.report)}
-
-    def xfailing_ranks(self) -> set[int]:
-        """Return the ranks that gave the test up by calling `pytest.xfail()`."""
-        return {e.rank for e in self.entries if _is_xfail_call(e.report)}
-
-    def deciding_ranks(self) -> set[int]:
-        """Return the ranks whose end settles the test's outcome."""
+    def failed_ranks(self) -> set[int]:
+        """Return the ranks whose end fails the test, whatever the others do."""
         raised = {e.rank for e in self.entries if e.report.failed and not _is_weak(e)}
-        exited = {event.rank for event in self.exits}
-        return raised | exited | self.skipping_ranks() | self.xfailing_ranks()
+        return raised | {event.rank for event in self.exits}
 
     def phase_of(self, rank: int) -> When:
         """Return the phase that `rank` was last in."""
@@ -79,13 +73,9 @@ def _is_skip(report: pytest.TestReport) -> bool:
     return report.skipped and report.when != "teardown" and not hasattr(report, "wasxfail")
 
 
-def _is_xfail_call(report: pytest.TestReport) -> bool:
-    return report.skipped and report.when != "teardown" and hasattr(report, "called_xfail")
-
-
 def _is_weak(entry: _Entry) -> bool:
     """Tell whether another rank's skip or expected failure would explain this failure."""
-    return entry.is_echo or str(entry.report.longrepr).startswith("[XPASS(strict)]")
+    return entry.is_secondary or str(entry.report.longrepr).startswith("[XPASS(strict)]")
 
 
 def _describe(entry: _Entry, size: int) -> _Failure:
@@ -105,8 +95,10 @@ def _failures(record: Record, timeout: float) -> list[_Failure]:
         for end in record.exits
     ]
     failures += [_describe(entry, record.size) for entry in failed if not _is_weak(entry)]
-    if (late := record.unfinished) and (failures or not record.xfailing_ranks()):
-        if failures or record.skipping_ranks():
+    if record.collapse:
+        failures.append(_Failure(record.phase_of(0), record.collapse))
+    if late := record.unfinished:
+        if failures:
             fate = _STOPPED
         elif record.started:
             fate = f"did not finish within timeout={timeout:g} s"
@@ -120,24 +112,6 @@ def _failures(record: Record, timeout: float) -> list[_Failure]:
     if failures or not any(entry.report.skipped for entry in record.entries):
         failures += [_describe(entry, record.size) for entry in failed if _is_weak(entry)]
     return failures
-
-
-def _is_cut_short_by_skip(record: Record) -> bool:
-    """Tell whether some ranks skipped and left the others to fail in any way but a crash."""
-    return 0 < len(record.skipping_ranks()) < record.size and not record.exits
-
-
-def overruled(record: Record, timeout: float) -> list[str]:
-    """Return a warning of the failure that a skip or an xfail would otherwise hide, if any."""
-    failures = _failures(record, timeout)
-    if _is_cut_short_by_skip(record) and failures:
-        skip = f"{name_ranks(sorted(record.skipping_ranks()))} skipped the test"
-        return [f"{skip}, which hides: {failures[0].summary}"]
-    if record.unfinished and not failures:
-        xfail = f"{name_ranks(sorted(record.xfailing_ranks()))} xfailed the test"
-        late = f"{name_ranks(record.unfinished)} of {record.size}"
-        return [f"{xfail}, which hides: {late} {_STOPPED}"]
-    return []
 
 
 def _join(failures: list[_Failure]) -> str:
@@ -176,7 +150,7 @@ def new_report(item: pytest.Item, when: When, failure: str | None = None) -> pyt
 
 def reports(item: pytest.Item, record: Record, timeout: float) -> list[pytest.TestReport]:
     """Return the reports that pytest would have made, had the ranks been one process."""
-    failures = [] if _is_cut_short_by_skip(record) else _failures(record, timeout)
+    failures = _failures(record, timeout)
     may_skip = not failures or failures[0].when == "teardown"
     sections = _sections(record)
     merged: list[pytest.TestReport] = []
@@ -184,7 +158,9 @@ def reports(item: pytest.Item, record: Record, timeout: float) -> list[pytest.Te
         if when == "call" and not merged[0].passed:
             continue
         entries = [entry for entry in record.entries if entry.report.when == when]
-        entries.sort(key=lambda e: (not _is_skip(e.report), e.report.passed, e.is_echo, e.rank))
+        entries.sort(
+            key=lambda e: (not _is_skip(e.report), e.report.passed, e.is_secondary, e.rank)
+        )
         sound = [e.report for e in entries if e.report.passed or (e.report.skipped and may_skip)]
         if failures and failures[0].when == when:
             report = new_report(item, when, _join(failures))

@@ -14,6 +14,7 @@ from _pytest.config import create_terminal_writer
 import distops
 from distops import job
 from distops.comm import departure, world
+from distops.errors import is_secondary
 from distops.launcher.channel import RankEnd
 from distops.testing import faults, messages, neighbours, plugin
 from distops.testing.messages import Address, Invocation, Task
@@ -89,24 +90,13 @@ class _Collection:
         )
 
 
-def _comes_from_lost_peer(error: BaseException | None) -> bool:
-    """Follow `raise ... from` only: an error that merely arose in a handler is the rank's own."""
-    seen = set()  # causes can form a loop
-    while error is not None and id(error) not in seen:
-        if isinstance(error, distops.PeerLostError):
-            return True
-        seen.add(id(error))
-        error = error.__cause__
-    return False
-
-
 class _Worker:
     def __init__(self, launcher: RankEnd, invocation: Invocation, tests: _Collection) -> None:
         self._launcher = launcher
         self._invocation = invocation
         self._tests = tests
         self._task: Task | None = None
-        self._is_echo = False
+        self._is_secondary = False
         self._made_by_test: list[distops.Communicator] = []
 
     def _send(self, message: object) -> None:
@@ -162,7 +152,7 @@ class _Worker:
         try:
             comm = distops.init(task.settings.transport, timeout=messages.START_SECONDS)
         except (distops.DistopsError, TypeError, ValueError) as error:
-            self._is_echo = isinstance(error, distops.PeerLostError)
+            self._is_secondary = is_secondary(error)
             return self._refuse(task, f"{type(error).__name__}: {error}")
         comm.timeout = task.settings.timeout
         self._send(messages.Started())
@@ -200,17 +190,15 @@ class _Worker:
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
         error = call.excinfo.value if call.excinfo else None
-        self._is_echo = _comes_from_lost_peer(error)
-        if isinstance(error, pytest.xfail.Exception):
-            vars(report)["called_xfail"] = True  # pytest's report does not tell it from the mark
+        self._is_secondary = error is not None and is_secondary(error)
         return report
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if hasattr(report, "context") and not report.failed:
             return  # a subtest's pass or skip is not the test's
         data = self._config.hook.pytest_report_to_serializable(config=self._config, report=report)
-        self._send(messages.Phase(data, self._is_echo))
-        self._is_echo = False
+        self._send(messages.Phase(data, self._is_secondary))
+        self._is_secondary = False
 
     def pytest_warning_recorded(self, warning_message: warnings.WarningMessage, when: str) -> None:
         if when == "runtest":
@@ -248,8 +236,5 @@ def main() -> None:
     invocation: Invocation = pickle.loads(launcher.receive())
     tests = _Collection()
     code = pytest.main(invocation.arguments, [tests, _Worker(launcher, invocation, tests)])
-    if invocation.exits_when_told:
-        launcher.send(pickle.dumps(None))
-        launcher.receive()
     launcher.close()
     sys.exit(code)

@@ -9,7 +9,7 @@ import os
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -130,10 +130,14 @@ def advance() -> None:
             _advancing.release()
 
 
-def retire_all() -> None:
-    """Leave no message on its way, as MPI_Finalize requires. Like it, this waits for all ranks."""
+def retire_all(give_up: Callable[[], bool]) -> bool:
+    """Leave no message on its way, as MPI_Finalize requires. Like it, this waits for all ranks.
+
+    Tell whether they came before `give_up` gave True.
+    """
     while _unbegun:
         _unbegun[-1].begin()
-    while _begun:
+    while _begun and not give_up():
         time.sleep(0.001)
         advance()
+    return not _begun

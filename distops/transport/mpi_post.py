@@ -10,7 +10,7 @@ from functools import cache, partial
 from typing import Any
 from weakref import WeakMethod
 
-from distops.transport import failures, mpi_context, mpi_library
+from distops.transport import failures, mpi_library
 from distops.transport.mpi_context import Context, Retirement, Steps
 
 Reader = Callable[[int, str, Any], None]  # takes the sender, the kind and the content
@@ -115,11 +115,6 @@ def neighbours(rank: int, size: int) -> list[int]:
     Whichever of them waits for it in a collective tells the rest. Others ask to be told.
     """
     return [(rank + hop) % size for hop in range(1, min(size, _NEIGHBOURS + 1))]
-
-
-def drain() -> None:
-    """Read everything that is still on its way. This waits for all ranks."""
-    mpi_context.retire_all()
 
 
 @cache

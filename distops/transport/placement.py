@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from distops import job
-from distops._core import Presence, digest
+from distops._core import Presence, digest, unlink_mpi_files
 from distops.errors import BackendUnavailable, CollectiveTimeout, MismatchError, PeerLostError
 from distops.transport import failures, hosts, mpi_context
 from distops.transport.contract import Transport
@@ -70,6 +70,8 @@ def _choose(wire: Wire, transport: str, exact_order: bool) -> Transport:
         _release(wire)
         raise
     mpi_context.advance()  # all have come here, so they have closed what they closed before
+    if wire.size == wire.watch.post.mpi.COMM_WORLD.size:  # so all have opened them
+        unlink_mpi_files()
     crowded = machines.count(machine) > (os.cpu_count() or 1)
     return _Choice(nonces[0], transport == "mpi", exact_order, crowded).make(wire, places)
 

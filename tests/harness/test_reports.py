@@ -88,10 +88,23 @@ FIRST = """
             pytest.skip()
         comm.allreduce(1)
 
-    def test_skip_while_a_peer_sleeps(comm):
+    def test_skip_and_late_failure(comm):
+        if comm.rank == 1:
+            pytest.skip()
+        time.sleep(1.5)
+        raise KeyError("late")
+
+    @pytest.mark.ranks(2, timeout=0.5)
+    def test_skip_and_hang(comm):
         if comm.rank == 1:
             pytest.skip()
         time.sleep(600)
+
+    def test_bad_argument(comm):
+        try:
+            comm.allreduce(1, "nonsense" if comm.rank else "sum")
+        finally:
+            time.sleep(0.2 * comm.rank)
 
     def test_skip_and_crash(comm):
         if comm.rank == 1:
@@ -118,11 +131,10 @@ FIRST = """
         except PeerLostError as error:
             raise RuntimeError("wrapped") from error
 
-    def test_xfail_while_a_peer_sleeps(comm):
+    def test_xfail_call(comm):
         if comm.rank == 1:
             pytest.xfail()
-        time.sleep(20)
-        log("overslept", comm.rank)
+        comm.barrier()
 
     def test_xfail_and_failure(comm):
         if comm.rank == 1:
@@ -254,6 +266,10 @@ def suite(tmp_path_factory):
         ("test_unexpected_pass", "failure", "rank 0 of 2: [XPASS(strict)]"),
         ("test_no_raise", "failure", "rank 1 of 2: Failed: DID NOT RAISE"),
         ("test_skip_and_crash", "failure", "rank 0 of 2 exited with code 3"),
+        ("test_skip_and_failure", "failure", "rank 0 of 2: KeyError: 'not hidden'"),
+        ("test_skip_and_late_failure", "failure", "rank 0 of 2: KeyError: 'late'"),
+        ("test_skip_and_hang", "failure", "rank 0 of 2 did not finish within timeout=0.5 s"),
+        ("test_bad_argument", "failure", "rank 1 of 2: ValueError: allreduce on rank 1"),
         ("test_kill_uncaught", "failure", "rank 0 of 2: distops.errors.PeerLostError"),
         ("test_kill_never_due", "failure", "rank 1 of 2: Failed: the kill of rank 1 never"),
         ("test_kill_all", "failure", "every rank was killed or frozen on purpose"),
@@ -275,11 +291,6 @@ def test_hang_names_the_rank_and_shows_its_stack(suite):
     assert "rank 1 of 2 had not finished" in text
     assert "in test_hang\n" in suite.output
     assert "pluggy/" not in suite.output
-
-
-def test_xfail_stops_a_busy_peer(suite):
-    assert "rank 1 xfailed the test, which hides: rank 0 of 2 had not finished" in suite.output
-    assert not (suite.directory / "overslept").exists()
 
 
 def test_rank_that_dies_between_tests_is_replaced(tmp_path):
@@ -309,15 +320,12 @@ def test_skips_on_one_rank(suite):
     skipped = {name for name, (outcome, _) in suite.cases.items() if outcome == "skipped"}
     assert skipped == {
         "test_skip",
-        "test_skip_and_failure",
         "test_skip_into_teardown",
-        "test_skip_while_a_peer_sleeps",
         "test_skipped_by_hook",
         "test_xfail",
-        "test_xfail_while_a_peer_sleeps",
+        "test_xfail_call",
     }
-    assert "5 skipped, 2 xfailed" in suite.output
-    assert "skipped the test, which hides: rank 0 of 2: KeyError: 'not hidden'" in suite.output
+    assert "3 skipped, 2 xfailed" in suite.output
 
 
 @pytest.mark.parametrize("name", ["test_assert", "test_in_a_group"])

@@ -1,3 +1,4 @@
+import signal
 import subprocess
 import textwrap
 
@@ -14,6 +15,18 @@ def wait_for(*names):
 """
 
 
+def default_signals():
+    """Undo the SIG_IGN that a test run in the background, or under nohup, inherits."""
+    for sig in (signal.SIGINT, signal.SIGHUP):
+        signal.signal(sig, signal.SIG_DFL)
+
+
+@pytest.fixture(params=["direct", pytest.param("mpi", marks=pytest.mark.mpi)])
+def either(request):
+    """The flags of a job that the launcher starts itself, and of one through mpiexec."""
+    return ["--mpi"] * (request.param == "mpi")
+
+
 @pytest.fixture
 def start(tmp_path):
     jobs = []
@@ -22,6 +35,7 @@ def start(tmp_path):
         script = tmp_path / f"job{len(jobs)}.py"
         script.write_text(PRELUDE + "".join(map(textwrap.dedent, sources)))
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        options.setdefault("preexec_fn", default_signals)
         command = [*COMMAND, "run", "-n", str(n), *flags, script, *args]
         jobs.append(subprocess.Popen(command, cwd=tmp_path, text=True, **pipes | options))
         return jobs[-1]

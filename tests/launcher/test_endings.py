@@ -3,10 +3,11 @@
 import json
 import os
 import signal
+import sys
 import time
 
 import pytest
-from launcher.jobs import assert_all_end, is_running
+from launcher.jobs import assert_all_end, distops, is_running
 
 JOIN = "import distops\ncomm = distops.init()\n"
 SURVIVE = """
@@ -18,8 +19,9 @@ print(comm.allgather_object(rank))
 """
 
 
-def test_cause_comes_once_and_last(run):
-    result = run(3, JOIN, "if rank == 1:\n    raise KeyError('the cause')\ncomm.barrier()")
+def test_cause_comes_once_and_last(run, either):
+    source = "if rank == 1:\n    raise KeyError('the cause')\ncomm.barrier()"
+    result = run(3, JOIN, source, flags=either)
     assert result.returncode == 1
     assert result.stderr.splitlines()[:3] == [
         "distops run: ranks 0 and 2 raised PeerLostError as a result",
@@ -35,6 +37,31 @@ def test_bad_argument_is_the_cause_of_the_mismatch_it_makes(run):
     assert "rank 0 raised MismatchError as a result" in result.stderr
     assert "rank 1 of 2 raised an exception" in result.stderr
     assert result.stderr.count("Traceback") == 1
+
+
+def test_an_echo_is_told_by_its_class_and_causes_and_not_by_its_text(run):
+    source = """
+        class PeerLostError(Exception):
+            pass
+        if rank == 1:
+            comm.close()
+            time.sleep(0.3)
+            raise PeerLostError("the program's own")
+        try:
+            comm.barrier()
+        except distops.PeerLostError as error:
+            raise RuntimeError("During handling of the above exception") from error
+    """
+    result = run(2, JOIN, source)
+    assert result.stderr.startswith("distops run: rank 0 raised RuntimeError as a result\n")
+    assert result.stderr.endswith("PeerLostError: the program's own\n")
+
+
+def test_a_python_that_a_wrapper_runs_may_fail_without_ending_the_job(tmp_path):
+    script = '"$0" -c "1 / 0"; exec "$0" -c "import distops; print(distops.init().size)"'
+    result = distops("run", "-n", "2", "--no-python", "sh", "-c", script, sys.executable)
+    assert (result.returncode, result.stdout) == (0, "2\n2\n")
+    assert result.stderr.count("ZeroDivisionError") == 2
 
 
 def test_same_exception_is_shown_once_and_a_different_one_is_not_lost(run):
@@ -71,19 +98,22 @@ def test_traceback_that_the_program_only_prints_is_no_failure(run):
     assert "ZeroDivisionError" in result.stderr
 
 
-def test_crash_shows_its_line(run):
+def test_crash_shows_its_line(run, either):
     source = """
         import ctypes, resource
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         ctypes.string_at(0)
     """
-    result = run(1, source)
+    result = run(2, JOIN, "rank or time.sleep(600)", source, flags=either)
     assert result.returncode == 128 + signal.SIGSEGV
-    assert "rank 0 of 1 was killed by SIGSEGV" in result.stderr
+    assert "rank 1 of 2 was killed by SIGSEGV" in result.stderr
     assert "ctypes.string_at(0)" in result.stderr
 
 
-@pytest.mark.parametrize(("code", "flags"), [(0, []), (9, ["--keep-going", "--restarts", "1"])])
+@pytest.mark.parametrize(
+    ("code", "flags"),
+    [(0, []), (9, ["--keep-going", "--restarts", "1"]), (9, ["--mpi", "--restarts", "1"])],
+)
 def test_abort_ends_the_job(run, code, flags):
     source = f"print('started')\ncomm.barrier()\ncomm.abort({code}) if rank else time.sleep(600)"
     result = run(2, JOIN, source, flags=flags)
@@ -198,6 +228,17 @@ def test_failed_job_still_writes_its_trace(run, tmp_path):
     assert "allreduce" in json.dumps(json.loads((tmp_path / "new/t.json").read_text()))
 
 
+def test_killed_launcher_leaves_its_trace_and_no_folder(start, tmp_path):
+    (scratch := tmp_path / "scratch").mkdir()
+    source = "comm.allreduce(1)\nprint(os.getppid())\ntime.sleep(600)"
+    job = start(2, JOIN, source, flags=["--trace", "t.json"], env=os.environ | {"TMPDIR": scratch})
+    keeper = job.stdout.readline().strip()
+    job.kill()
+    assert_all_end([keeper], seconds=30)
+    assert "allreduce" in json.dumps(json.loads((tmp_path / "t.json").read_text()))
+    assert os.listdir(scratch) == []
+
+
 @pytest.mark.parametrize(
     ("flags", "end", "code", "words"),
     [
@@ -205,14 +246,14 @@ def test_failed_job_still_writes_its_trace(run, tmp_path):
         ([], "time.sleep(0.5); sys.exit(7)", 7, "rank 1 of 2 exited with code 7"),
     ],
 )
-def test_stalled_reader_does_not_keep_ranks_alive(start, tmp_path, flags, end, code, words):
+def test_stalled_reader_does_not_keep_ranks_alive(start, tmp_path, either, flags, end, code, words):
     source = f"""
         os.symlink(str(os.getpid()), f"pid{{rank}}")
         while rank == 0:
             print("x" * 1000)
         {end}
     """
-    job = start(2, source, flags=flags)
+    job = start(2, source, flags=[*flags, *either])
     links = [tmp_path / f"pid{rank}" for rank in range(2)]
     while not all(link.is_symlink() for link in links):
         assert job.poll() is None

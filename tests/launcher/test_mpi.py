@@ -3,16 +3,19 @@
 import json
 import os
 import signal
+import socket
 import sys
 
 import pytest
 from launcher.jobs import assert_all_end, distops
 
 from distops import BackendUnavailable
-from distops.launcher import jobfile, mpiexec
-from distops.launcher.mpi_output import EndNotes, Sorter
-from distops.launcher.mpi_rank import END_NOTE
-from distops.launcher.output import STDERR, STDOUT
+from distops.launcher import jobfile, mpi_link, mpiexec
+from distops.launcher.events import Exited
+from distops.launcher.failures import Supervisor
+from distops.launcher.mpi_ranks import MpiRanks
+
+pytestmark = pytest.mark.mpi
 
 MPI = ["--mpi"]
 
@@ -49,6 +52,13 @@ def test_more_ranks_than_cores_give_whole_tagged_lines_and_logs(run, tmp_path):
         assert (tmp_path / f"logs/rank{rank}.out").read_text().splitlines() == lines
 
 
+def test_rank_0_reads_long_input_late_and_to_its_end(run):
+    text = "".join(f"{line}\n" for line in range(300_000))
+    source = "time.sleep(0.3); print(rank, sum(map(int, open('/dev/stdin'))))"
+    done = run(2, source, flags=MPI, text=text)
+    assert sorted(done.stdout.splitlines()) == [f"0 {sum(range(300_000))}", "1 0"]
+
+
 def test_rank_0_reads_standard_input(run):
     done = run(2, "rank or print(input().upper())", flags=MPI, text="hello\n")
     assert (done.returncode, done.stdout) == (0, "HELLO\n")
@@ -79,7 +89,8 @@ def test_restarts(run):
 def test_the_timeout_is_final(run):
     done = run(2, "time.sleep(600)", flags=[*MPI, "--timeout", "1", "--restarts", "5"])
     assert done.returncode == 124
-    assert done.stderr == "distops run: the job did not finish within its timeout of 1 s\n"
+    assert done.stderr.endswith("of 2 did not finish within the job's timeout of 1 s\n")
+    assert "restart" not in done.stderr
 
 
 @pytest.mark.parametrize("sig", [signal.SIGINT, signal.SIGKILL])
@@ -90,7 +101,7 @@ def test_no_orphans(start, sig):
         print(os.getpid(), os.getppid(), child.pid)
         time.sleep(600)
         """
-    job = start(2, source, flags=MPI)
+    job = start(2, source, flags=[*MPI, "--grace", "0.2"])
     pids = (job.stdout.readline() + job.stdout.readline()).split()
     job.send_signal(sig)
     assert job.wait(20) == (130 if sig == signal.SIGINT else -sig)
@@ -169,24 +180,23 @@ def test_a_missing_or_unknown_mpiexec_comes_with_the_cure(tmp_path, monkeypatch)
         mpiexec.command(2)
 
 
-def test_output_is_sorted_wherever_it_is_cut():
-    text = b"[1,0]<stdout>: a[[1,1]<stdout>: [2]\n[1,0]<stdout>: b\nfrom mpiexec\n[1,1]<stdout>: ["
-    for cut in range(len(text)):
-        pieces, said = [], []
-        hydra = mpiexec.Mpiexec("mpiexec", mpiexec.MPICH, "5")
-        sorter = Sorter(hydra, 2, lambda *piece, to=pieces: to.append(piece), said.append)
-        sorter.take(0, STDOUT, text[:cut])
-        sorter.take(0, STDOUT, text[cut:])
-        sorter.finish()
-        by_rank = [b"".join(part for r, _, part in pieces if r == rank) for rank in range(2)]
-        assert (by_rank, said) == ([b"a[b\n", b"[2]\n["], ["from mpiexec"])
-
-
-def test_a_ranks_end_is_read_wherever_it_is_cut():
-    text = b"a\x1eb" + END_NOTE + b"-11\n"
-    for cut in range(len(text)):
-        shown, ends = [], []
-        notes = EndNotes(lambda *piece, to=shown: to.append(piece[2]), ends.append)
-        notes.take(3, STDERR, text[:cut])
-        notes.take(3, STDERR, text[cut:])
-        assert (b"".join(shown), ends) == (b"a\x1eb", [(3, -11)])
+def test_strangers_neither_join_nor_disturb_a_starting_job(monkeypatch):
+    contacts, printed = [], []
+    listen = mpi_link.listen
+    monkeypatch.setattr(mpi_link, "listen", lambda: contacts.append(listen()) or contacts[0])
+    program = [sys.executable, "-c", "import os; print(os.getenv('DISTOPS_LAUNCHER'))"]
+    with MpiRanks(program, 2, lambda *piece: printed.append(piece[2]), print) as ranks:
+        contact = contacts[0][1]
+        wrong_token = contact._replace(token="guess").proof("wrapper", 0, "127.0.0.1")
+        wrong_address = contact.proof("wrapper", 0, "192.0.2.1")
+        strangers = []
+        for greeting in (b"", b"GET /", bytes(4) + wrong_token, bytes(4) + wrong_address):
+            strangers.append(socket.create_connection(("127.0.0.1", contact.port), 30))
+            strangers[-1].sendall(greeting)
+        events = list(Supervisor(ranks, 30).events())
+        for stranger in strangers:
+            with stranger:
+                assert stranger.recv(1) == b""
+        assert contacts[0][0].fileno() == -1  # it has stopped listening
+    assert sorted(events) == [Exited(0, 0), Exited(1, 0)]
+    assert b"".join(printed).count(b"None") == 2

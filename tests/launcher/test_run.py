@@ -178,16 +178,11 @@ def test_no_orphans_when_ranks_end(run, code):
 
 @pytest.mark.parametrize("sig", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_no_orphans_when_the_launcher_is_signalled(start, sig):
-    job = start(2, STUBBORN, "time.sleep(600)", preexec_fn=default_interrupt)
+    job = start(2, STUBBORN, "time.sleep(600)", flags=["--grace", "0.2"])
     pids = job.stdout.readline().split() + job.stdout.readline().split()
     job.send_signal(sig)
     assert job.wait(30) == (-sig if sig == signal.SIGKILL else 128 + sig)
     assert_all_end(pids)
-
-
-def default_interrupt():
-    """Undo the SIG_IGN that a test run in the background inherits."""
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
 def test_interrupt_runs_finally_blocks(start):
@@ -198,7 +193,7 @@ def test_interrupt_runs_finally_blocks(start):
         finally:
             print("finally")
     """
-    job = start(2, source, preexec_fn=default_interrupt)
+    job = start(2, source)
     assert [job.stdout.readline(), job.stdout.readline()] == ["ready\n"] * 2
     job.send_signal(signal.SIGINT)
     assert job.stdout.read() == "finally\n" * 2

@@ -34,17 +34,16 @@ def test_a_report_names_the_script_in_functions_methods_and_nested_code(tmp_path
     assert "    model.step(comm)" in report
 
 
-def test_code_that_is_sent_on_keeps_its_file(tmp_path):
+def test_code_that_comes_back_keeps_its_file(tmp_path):
     source = """
-        import pickle, distops
-        from distops.launcher import shipping
+        import distops
         class Model:
             def step(self): ...
         def main(comm):
             class Local:
                 def step(self): ...
-            return shipping.dumps((lambda: 0, Local, Model()))
-        function, local, model = pickle.loads(distops.spawn(main, 1)[0])
+            return lambda: 0, Local, Model()
+        function, local, model = distops.spawn(main, 1)[0]
         print(*{f.__code__.co_filename for f in (function, local.step, model.step, Model.step)})
         """
     script, files = run(tmp_path, source)

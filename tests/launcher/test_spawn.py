@@ -64,6 +64,33 @@ def test_output_goes_to_the_callers_streams(capsys):
     assert capsys.readouterr() == ("é 0\n", "é 1\n")
 
 
+@pytest.mark.parametrize("encoding", ["latin-1", "utf-8"])
+def test_output_keeps_the_callers_encoding(encoding):
+    source = "import distops; distops.spawn(lambda _: print('caf\\xe9'), 1)"
+    env = os.environ | {"PYTHONIOENCODING": encoding}
+    printed = subprocess.check_output([sys.executable, "-c", source], env=env, timeout=60)
+    assert printed == "café\n".encode(encoding)
+
+
+def test_ctrl_c_leaves_ranks_the_time_to_clean_up(tmp_path):
+    def work(comm, caller):
+        try:
+            comm.barrier()
+            comm.rank or os.kill(caller, signal.SIGINT)
+            time.sleep(600)
+        finally:
+            time.sleep(2.5 * comm.rank)
+            (tmp_path / f"saved{comm.rank}").touch()
+
+    usual = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            distops.spawn(work, 2, args=(os.getpid(),), timeout=60)
+    finally:
+        signal.signal(signal.SIGINT, usual)
+    assert (tmp_path / "saved1").exists()
+
+
 def test_exception_names_its_rank_and_not_the_echoes():
     def work(comm):
         with comm:

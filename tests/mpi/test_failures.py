@@ -1,5 +1,6 @@
 """How a job under mpiexec ends when a rank does not do its part."""
 
+import os
 import signal
 
 import pytest
@@ -98,3 +99,19 @@ def test_an_interrupt_in_a_wait_runs_finally_blocks_and_ends_the_job(transport):
     done = mpirun(2, python(source), DISTOPS_TRANSPORT=transport)
     assert done.returncode != 0
     assert "cleaned up after KeyboardInterrupt" in done.stdout
+
+
+def test_an_exit_beside_the_programs_own_call_ends_the_job_at_the_timeout(transport):
+    source = """
+        comm = distops.init()
+        comm.timeout = 0.5
+        from mpi4py import MPI
+        say(*{line.split()[5] for line in open("/proc/self/maps") if " /dev/shm/" in line})
+        comm.barrier()
+        sys.exit(3) if comm.rank else MPI.COMM_WORLD.Barrier()
+        """
+    done = mpirun(2, python(source), DISTOPS_TRANSPORT=transport)
+    assert done.returncode == 3
+    files = [word for word in done.stdout.split() if word.startswith("/dev/shm/")]
+    assert files
+    assert not list(filter(os.path.exists, files))

@@ -2,6 +2,7 @@
 
 import os
 import re
+import signal
 import subprocess
 import sys
 import time
@@ -9,9 +10,10 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
+from launcher.jobs import assert_all_end
 
 from benchmarks.peers import peer_at_hand
-from benchmarks.two_hosts import HostsUnavailable, two_hosts
+from benchmarks.two_hosts import ADDRESSES, HostsUnavailable, two_hosts
 
 pytestmark = pytest.mark.alone
 
@@ -98,6 +100,40 @@ def test_cutting_the_link_ends_the_job_with_a_timeout(hosts, tmp_path):
     hosts.cut_link()
     assert job.wait(60) != 0
     assert "CollectiveTimeout" in log.read_text()
+
+
+ON_TWO_HOSTS = """
+import os, signal, socket, sys, time, distops
+signal.signal(signal.SIGUSR2, lambda *_: print("warned on", socket.gethostname()))
+comm = distops.init()
+comm.timeout = 2
+print(os.getpid())
+while True:
+    comm.barrier()
+    if comm.rank and os.path.exists("fail"):
+        raise KeyError("far away")
+    time.sleep(0.05)
+"""
+
+
+@pytest.mark.parametrize("mishap", ["exception", "cut link"])
+def test_the_launcher_signals_and_stops_ranks_on_another_host(hosts, tmp_path, mishap):
+    (tmp_path / "job.py").write_text(ON_TWO_HOSTS)
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    command = [*hosts.run((1, 1)), "--timeout", "60", "job.py"]
+    with subprocess.Popen(command, cwd=tmp_path, env=environment(), **pipes) as job:
+        pids = [int(job.stdout.readline()) for _ in range(2)]
+        job.send_signal(signal.SIGUSR2)
+        assert sorted(job.stdout.readline().split()[-1] for _ in range(2)) == [*ADDRESSES]
+        (tmp_path / "fail").touch() if mishap == "exception" else hosts.cut_link()
+        report = job.communicate(timeout=60)[1]
+    assert job.returncode == 1
+    if mishap == "exception":
+        assert report.endswith("KeyError: 'far away'\n")
+    else:
+        assert "rank 0 of 2 raised" in report
+        assert "CollectiveTimeout" in report
+    assert_all_end(pids)
 
 
 @pytest.mark.usefixtures("hosts")

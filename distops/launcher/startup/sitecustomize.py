@@ -4,9 +4,12 @@ The launcher puts this folder first on PYTHONPATH. That, unlike a wrapper script
 exactly as `python` would run it. `notes.py` reads what is written here.
 """
 
+from __future__ import annotations  # a wrapper may start an older Python
+
 import faulthandler
 import io
 import os
+import stat
 import sys
 from types import TracebackType
 
@@ -29,14 +32,18 @@ def _send(error: BaseException) -> bool:
     stderr, sys.stderr = sys.stderr, (text := io.StringIO())
     sys.__excepthook__(type(error), error, error.__traceback__)
     sys.stderr = stderr
-    body = text.getvalue().replace("\0", r"\0").encode(errors="backslashreplace")
+    errors = sys.modules.get("distops.errors")  # without it, no error is one of ours
+    is_secondary = errors is not None and errors.is_secondary(error)
     try:
+        import json
+
+        body = json.dumps([text.getvalue(), type(error).__name__, is_secondary]).encode()
         # The program may have closed the descriptor, and its number may be a file's by now.
-        if not os.path.samestat(os.fstat(_NOTES), _NOTES_PIPE):
+        if not _NOTES_PIPE or not os.path.samestat(os.fstat(_NOTES), _NOTES_PIPE):
             return False
         with open(_NOTES, "wb", closefd=False) as notes:
             notes.write(b"\0" + body + b"\0")
-    except OSError:
+    except Exception:  # Python then prints it
         return False
     return True
 
@@ -57,12 +64,37 @@ def _step_aside() -> None:
         sys.modules.setdefault(__name__, ours)
 
 
-_NOTES_PIPE = os.fstat(_NOTES)
-os.set_inheritable(_NOTES, False)
-# These handlers are in C, so they work while the rank holds the GIL in C code.
-faulthandler.enable(_NOTES)
-faulthandler.register(_STACK_SIGNAL, _NOTES)
+def _find_notes() -> os.stat_result | None:
+    """A Python that a wrapper script runs is not the rank, and its end need not be the rank's."""
+    try:
+        status = os.fstat(_NOTES)
+    except OSError:
+        return None
+    return status if stat.S_ISFIFO(status.st_mode) and os.getpgrp() == _RANK_PID else None
+
+
+class _MpiWatch:
+    """Finds no module, but sees a program that uses MPI before it imports distops, or without."""
+
+    def find_spec(self, name: str, *_: object) -> None:
+        if name == "mpi4py.MPI":
+            try:
+                from distops.transport import mpi_exit
+            except ImportError:  # a wrapper has started another Python
+                return
+            mpi_exit.before_import()
+
+
+_NOTES_PIPE = _find_notes()
+if _NOTES_PIPE:
+    os.set_inheritable(_NOTES, False)
+    # These handlers are in C, so they work while the rank holds the GIL in C code.
+    faulthandler.enable(_NOTES)
+    faulthandler.register(_STACK_SIGNAL, _NOTES)
 try:
     _step_aside()
 finally:
-    sys.excepthook = _on_exception
+    if _NOTES_PIPE:
+        sys.excepthook = _on_exception
+    if os.environ.pop("DISTOPS_WATCH_MPI", None):
+        sys.meta_path.insert(0, _MpiWatch())

@@ -1,0 +1,238 @@
+"""Ranks that mpiexec starts, each beneath a wrapper that reports to the launcher."""
+
+import os
+import pickle
+import signal
+import socket
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+
+from distops import job
+from distops.launcher import channel, mpi_link, mpi_wrapper, mpiexec
+from distops.launcher.events import Collapsed, Deserted, Event, Exited, Finishing, StartedMpi
+from distops.launcher.local_ranks import LocalRanks
+from distops.launcher.mpi_wrapper import Printed
+from distops.launcher.output import Lines, Sink
+from distops.launcher.placement import Place
+from distops.launcher.ranks import Ranks, allow_descriptors
+from distops.launcher.signals import ENDING
+
+_CLEAN_UP_SECONDS = 5.0  # for the wrappers and mpiexec to remove their files
+_SILENCE_SECONDS = 5.0  # after SIGKILL, until a wrapper is taken to be cut off
+
+
+class MpiRanks(Ranks):
+    """`size` processes that run `command`. The options are those of `LocalRanks`.
+
+    `say` takes the lines that mpiexec itself prints.
+
+    mpiexec kills a job as soon as it sees a rank go, so it sees only those that exit with 0. Then
+    it alone knows whether they had finalised MPI.
+    """
+
+    def __init__(
+        self,
+        command: Sequence[str],
+        size: int,
+        sink: Sink,
+        say: Callable[[str], None],
+        *,
+        hosts: Mapping[str, int] | None = None,
+        channels: bool = False,
+        stdin: bool = False,
+        with_notes: bool = False,
+        directory: str | os.PathLike[str] | None = None,
+        environment: Mapping[str, str] = {},
+    ) -> None:
+        self._mpiexec = found = mpiexec.find()
+        allow_descriptors(2 * size)
+        super().__init__(size)
+        self._sink, self._say = sink, say
+        self._links: dict[int, channel.LauncherEnd] = {}
+        self._awaited = set(range(size + stdin))  # one more connection carries rank 0's input
+        self._unproven: dict[socket.socket, bytes] = {}
+        self._early: list[bytes] = []  # messages for the wrappers that are yet to come
+        self._is_paused = False
+        self._in_mpi: set[int] = set()
+        self._finishing: dict[int, int] = {}
+        self._released: list[int] = []
+        self._absent: list[int] = []  # exited without having started MPI
+        self._is_incomplete = False  # MPI_Finalize may wait for ever
+        self._is_given_up = False
+        task = mpi_wrapper.Task(list(command), job.new_nonce(), channels, stdin, with_notes)
+        words, variables = found.command(size, hosts)
+        with self._resources as resources:
+            self._listener, self._contact = mpi_link.listen()
+            resources.enter_context(self._listener)
+            self.watch(self._listener.fileno(), self._accept)
+            variables |= {**environment, mpi_link.VARIABLE: self._contact.encode()}
+            self._lines = Lines(self._quote)
+            # Beneath a keeper, so that nothing of it outlives this process.
+            self._process = LocalRanks(
+                [*words, *found.exporting(variables), *task.command_line()],
+                [Place(job.Job(job.new_nonce(), 0, 1).beacon(0), {}, [])],
+                self._lines.take,
+                directory=directory,
+                environment=variables,
+                patience=_CLEAN_UP_SECONDS,
+            )
+            resources.enter_context(self._process)
+            resources.callback(self._hang_up)
+            self.watch(self._process.fileno(), self._hear_mpiexec)
+            self._resources = resources.pop_all()
+
+    def _hang_up(self) -> None:
+        """Each wrapper then kills its rank and exits, and mpiexec ends as after any job."""
+        self._stop_listening()
+        for link in self._links.values():
+            with suppress(OSError):
+                link.socket.shutdown(socket.SHUT_RDWR)  # a forked child may hold it too
+            link.socket.close()
+        if len(self._links) < self.size:  # it may be waiting for a host
+            self._process.signal(signal.SIGTERM, [0])
+
+    def send(self, message: bytes) -> None:
+        self._early += [message] if self._awaited else []
+        self._order(self._links, "send", message)
+
+    def signal(self, sig: int, ranks: Iterable[int]) -> None:
+        ranks = self.running.intersection(ranks)
+        self._order(ranks, "signal", int(sig), [0])
+        if sig == signal.SIGKILL:
+            self._later(_SILENCE_SECONDS, partial(self._write_off, ranks, -sig))
+        if sig == signal.SIGKILL or sig in ENDING:
+            unborn = ranks - self._links.keys()
+            self._awaited -= unborn
+            self._later(0, partial(self._write_off, unborn, -sig))
+
+    def pause_output(self, is_paused: bool) -> None:
+        if is_paused != self._is_paused:
+            self._is_paused = is_paused
+            self._order(self._links, "pause_output", is_paused)
+
+    def _order(self, ranks: Iterable[int], *order: object) -> None:
+        for rank in self._links.keys() & ranks:
+            self._links[rank].send(pickle.dumps(order))
+            self._watch_link(rank)
+
+    def _watch_link(self, rank: int) -> None:
+        link = self._links[rank]
+        self.watch(link.socket.fileno(), partial(self._hear_wrapper, rank), link.awaited)
+
+    def _accept(self) -> None:
+        with suppress(OSError):
+            connection, _ = self._listener.accept()
+            connection.setblocking(False)
+            self._unproven[connection] = b""
+            self.watch(connection.fileno(), partial(self._hear_greeting, connection))
+        if len(self._unproven) > self.size + 64:  # silent strangers must not use up descriptors
+            self._forget(next(iter(self._unproven))).close()
+
+    def _forget(self, connection: socket.socket) -> socket.socket:
+        del self._unproven[connection]
+        self.unwatch(connection.fileno())
+        return connection
+
+    def _hear_greeting(self, connection: socket.socket) -> None:
+        try:
+            chunk = connection.recv(mpi_link.GREETING_BYTES - len(self._unproven[connection]))
+        except OSError:
+            chunk = b""
+        self._unproven[connection] = greeting = self._unproven[connection] + chunk
+        if chunk and len(greeting) < mpi_link.GREETING_BYTES:
+            return
+        number = mpi_link.check(self._forget(connection), self._contact, greeting)
+        if number is None or number not in self._awaited:
+            connection.close()
+            return
+        mpi_link.welcome(connection, self._contact, number)
+        self._awaited.remove(number)
+        if number == self.size:
+            connection.setblocking(True)
+            mpi_link.carry_input(os.dup(0), connection.detach())
+        else:
+            self._links[number] = channel.LauncherEnd(connection)
+            self._order([number], "pause_output", self._is_paused)
+            for message in self._early:
+                self._order([number], "send", message)
+        if not self._awaited:
+            self._stop_listening()
+
+    def _stop_listening(self) -> None:
+        for connection in list(self._unproven):
+            self._forget(connection).close()
+        if self._listener.fileno() >= 0:
+            self.unwatch(self._listener.fileno())
+            self._listener.close()
+
+    def _hear_wrapper(self, rank: int) -> Iterator[Event]:
+        link = self._links[rank]
+        for report in map(pickle.loads, link.exchange()):
+            match report:
+                case Printed(stream, text):
+                    self._sink(rank, stream, text)
+                case Exited(_, status):
+                    yield from self._end(rank, status)
+                case StartedMpi():
+                    self._in_mpi.add(rank)
+                case Finishing(_, status):
+                    self._finishing[rank] = status
+                    yield Finishing(rank, status)
+                case _:
+                    yield report._replace(rank=rank)
+        self._watch_link(rank)
+        if link.ended:
+            yield from self._write_off([rank], -signal.SIGKILL)
+        yield from self._end_hopeless_waits()
+
+    def _end(self, rank: int, status: int) -> Iterator[Event]:
+        if rank not in self.running:
+            return
+        if self.is_stopping and status < 0:  # the signal only ended its wait for the others
+            status = self._finishing.get(rank, status)
+        if rank not in self._in_mpi:
+            self._absent.append(rank)
+        if status or self.is_stopping:
+            self._is_incomplete = True
+        else:
+            self._released.append(rank)
+            self._order([rank], "release")
+        yield Exited(rank, status)
+
+    def _write_off(self, ranks: Iterable[int], status: int) -> Iterator[Event]:
+        for rank in sorted(ranks):
+            yield from self._end(rank, status)
+
+    def _end_hopeless_waits(self) -> Iterator[Event]:
+        """MPI_Init and MPI_Finalize wait for a rank that has gone, and for no signal handler."""
+        if self._is_given_up or not self.running:
+            return
+        if self._absent and self._in_mpi:
+            self._is_given_up = True
+            if self._absent[0] in self._released:
+                yield Deserted(self._absent[0], "MPI_Init")
+            self.stop()
+        elif self._is_incomplete and self.running <= self._finishing.keys():
+            self._is_given_up = True
+            self.stop()
+
+    def _quote(self, _: int, stream: int, lines: bytes) -> None:
+        if not (self._released or self.is_stopping):  # or it would tell what the launcher knows
+            # Open MPI ends its messages with a NUL.
+            for line in filter(bytes.strip, lines.replace(b"\0", b"").splitlines()):
+                self._say(line.decode(errors="replace"))
+
+    def _hear_mpiexec(self) -> Iterator[Event]:
+        for end in self._process.poll(0):
+            if not isinstance(end, Exited) or not self.running:
+                continue
+            self._lines.finish(0)
+            self._is_incomplete = True
+            if self._released:
+                rank = self._released[0]
+                yield Deserted(rank, "MPI_Finalize" if rank in self._in_mpi else "MPI_Init")
+            else:
+                yield Collapsed(f"{self._mpiexec.vendor}'s mpiexec {end.describe()}", end.status)
+            self.running &= self._links.keys()  # the others will never start
+            yield from self._end_hopeless_waits()

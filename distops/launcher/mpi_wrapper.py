@@ -1,0 +1,182 @@
+"""What mpiexec starts in place of each rank. It runs the rank as the launcher would, and reports.
+
+Only here is it known which cores a host has and how many ranks share them. mpiexec ends a job by
+killing process groups, so it is left only a stand-in to kill. The wrapper moves to a session of its
+own, where it can still deliver the rank's last words and remove MPI's files.
+
+It sends `Printed` and the rank's events, and obeys the name of a method with its arguments.
+"""
+
+import json
+import os
+import pickle
+import signal
+import socket
+import sys
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import NamedTuple, NoReturn
+
+from distops import job, mpi_host
+from distops.errors import DistopsError
+from distops.launcher import channel, mpi_link, placement
+from distops.launcher.events import Event, StartedMpi
+from distops.launcher.local_ranks import LocalRanks
+from distops.launcher.output import STDERR, STDOUT
+from distops.launcher.signals import PASSED_ON
+
+# The rank and the size, in the job and then on the host.
+_OPEN_MPI = [f"OMPI_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")]
+_HYDRA = ["PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"]
+_PMI_DESCRIPTOR = 5  # where the rank finds its line to Hydra
+_READ_BYTES = 1 << 16
+
+
+class Task(NamedTuple):
+    command: list[str]
+    nonce: str
+    channels: bool
+    stdin: bool
+    with_notes: bool
+
+    def command_line(self) -> list[str]:
+        """Return the command that starts a wrapper. mpiexec would cut a bare one at `:`."""
+        start = f"import {__name__} as wrapper; wrapper.main()"
+        return [sys.executable, "-P", "-c", start, json.dumps(self)]
+
+
+class Printed(NamedTuple):
+    stream: int
+    text: bytes
+
+
+class _Wrapper:
+    def __init__(self, launcher: socket.socket, stand_in: socket.socket) -> None:
+        self._launcher = channel.LauncherEnd(launcher)
+        self._stand_in = stand_in
+        self._is_paused = False
+        self._pmi: list[socket.socket] = []  # to Hydra, and to the rank
+        self._files: set[str] = set()
+
+    def run(self, task: Task, place: placement.Place) -> None:
+        """Return when the launcher hangs up."""
+        environment, descriptors = mpi_host.needed_variables(), {}
+        if task.with_notes:
+            environment["DISTOPS_WATCH_MPI"] = "1"
+        near, far = socket.socketpair()
+        if "PMI_FD" in os.environ:
+            self._pmi = [socket.socket(fileno=int(os.environ["PMI_FD"])), near]
+            environment["PMI_FD"] = str(_PMI_DESCRIPTOR)
+            descriptors[_PMI_DESCRIPTOR] = far.fileno()
+        with far:
+            self._rank = rank = LocalRanks(
+                task.command,
+                [place],
+                lambda _, stream, text: self.tell(Printed(stream, text)),
+                channels=task.channels,
+                stdin=True,
+                with_notes=task.with_notes,
+                environment=environment,
+                descriptors=descriptors,
+            )
+        _close_streams(0)
+        try:
+            rank.watch(self._stand_in.fileno(), self._release)
+            for end in self._pmi:
+                rank.watch(end.fileno(), lambda end=end: self._relay_pmi(end))  # type: ignore[misc]
+            while not self._launcher.ended:
+                rank.watch(self._launcher.socket.fileno(), self._obey, self._launcher.awaited)
+                rank.pause_output(self._is_paused or bool(self._launcher.unsent))
+                for event in rank.poll(float("inf")):
+                    self.tell(event)
+        finally:
+            rank.close()
+            mpi_host.remove(self._files)
+
+    def tell(self, report: Printed | Event) -> None:
+        self._launcher.send(pickle.dumps(report))
+
+    def _obey(self) -> None:
+        for name, *arguments in map(pickle.loads, self._launcher.exchange()):
+            if name == "release":
+                self._release()
+            elif name == "pause_output":
+                [self._is_paused] = arguments
+            else:
+                getattr(self._rank, name)(*arguments)
+
+    def _release(self) -> None:
+        """Let mpiexec see the rank go, while its children live on to the end of the job."""
+        for end in (self._stand_in, *self._pmi):
+            if end.fileno() >= 0:
+                self._rank.unwatch(end.fileno())
+                end.close()
+
+    def _relay_pmi(self, source: socket.socket) -> Iterable[Event]:
+        """What passes shows that MPI has started, whatever the program, and names its files."""
+        text = b""
+        with suppress(OSError):
+            if text := source.recv(_READ_BYTES):
+                self._files |= mpi_host.files_named_in(text)
+                self._pmi[source is self._pmi[0]].sendall(text)
+        if not text:
+            self._rank.unwatch(source.fileno())
+        return [StartedMpi(0)] if text.startswith(b"cmd=init ") else []
+
+
+def _close_streams(*streams: int) -> None:
+    with open(os.devnull, "r+b") as nowhere:
+        for stream in streams:
+            os.dup2(nowhere.fileno(), stream)
+
+
+def _leave_a_stand_in() -> socket.socket:
+    """Return in a child, with a socket at whose end the parent exits, and the other way round."""
+    near, far = socket.socketpair()
+    if os.fork() == 0:
+        far.close()
+        os.setsid()
+        return near
+    near.close()
+    if far.recv(1):
+        os.kill(os.getpid(), signal.SIGKILL)  # before MPI_Init, Hydra minds no milder end
+    os._exit(0)
+
+
+def _close_inherited() -> None:
+    """Intel's mpiexec leaks descriptors, and waits for some of them to close."""
+    kept = {0, 1, 2, int(os.environ.get("PMI_FD", 0))}
+    for descriptor in set(map(int, os.listdir("/proc/self/fd"))) - kept:
+        with suppress(OSError):  # the listing's own
+            os.close(descriptor)
+
+
+def main() -> NoReturn:
+    env, task = os.environ, Task(*json.loads(sys.argv[1]))
+    contact = mpi_link.Contact(*json.loads(env.pop(mpi_link.VARIABLE)))
+    # Hydra's variables last: an Open MPI's that are left from an outer job never come with them.
+    names = _HYDRA if "PMI_FD" in env or _OPEN_MPI[0] not in env else _OPEN_MPI
+    rank, size, local_rank, local_size = (int(env[name]) for name in names)
+    for sig in PASSED_ON:  # the launcher decides what reaches the rank. A handler ends at exec
+        signal.signal(sig, lambda *_: None)
+    _close_inherited()
+    stand_in = _leave_a_stand_in()
+    try:
+        _close_streams(0)
+        if task.stdin and rank == 0:
+            ours, theirs = os.pipe()
+            os.dup2(ours, 0)
+            os.close(ours)
+            mpi_link.carry_input(mpi_link.dial(contact, size).detach(), theirs)
+        wrapper = _Wrapper(mpi_link.dial(contact, rank), stand_in)
+    except DistopsError as error:
+        print(f"distops: rank {rank} on {socket.gethostname()} {error}", file=sys.stderr)
+        stand_in.send(b"!")
+        os._exit(1)
+    _close_streams(STDOUT, STDERR)  # or mpiexec would wait for their end
+    try:
+        member = job.Job(task.nonce, rank, size, under_mpi=True)
+        wrapper.run(task, placement.of_rank(member, local_rank, local_size))
+    except Exception as error:
+        wrapper.tell(Printed(STDERR, f"distops: the wrapper of rank {rank}: {error}\n".encode()))
+    os._exit(0)
