@@ -149,6 +149,7 @@ class _Worker:
             return self._refuse(task, self._tests.explain_absence(task.test))
         following = task.following and self._tests.find(task.following)
         session._setupstate.teardown_exact(item)  # in case another test was foretold
+        world.leave()  # the test's file may have called init() as it was imported
         try:
             comm = distops.init(task.settings.transport, timeout=messages.START_SECONDS)
         except (distops.DistopsError, TypeError, ValueError) as error:
