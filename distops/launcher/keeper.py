@@ -34,8 +34,11 @@ else:  # their wrappers, which add only enums here, would double the keeper's st
 PACKET_BYTES = 1 << 16
 
 _OUTLIVED = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
-# A rank answers these and goes on, but they would kill or confuse its children.
-_NOT_FOR_CHILDREN = (signal.SIGURG, signal.SIGUSR1, signal.SIGUSR2)
+# The first three would kill or confuse a rank's children, and the last would kill its janitors.
+_NOT_FOR_CHILDREN = (signal.SIGURG, signal.SIGUSR1, signal.SIGUSR2, signal.SIGKILL)
+# These remove a program's files in /dev/shm once it has died, so they are killed last.
+_JANITORS = (b".resource_tracker import main", b"torch_shm_manager")
+_JANITOR_SECONDS = 2.0
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
@@ -87,14 +90,22 @@ def _children() -> list[int]:
     return found
 
 
+def _is_janitor(pid: int) -> bool:
+    with open(f"/proc/{pid}/cmdline", "rb") as file:
+        command = file.read()
+    return any(name in command for name in _JANITORS)
+
+
 def _kill_descendants(patience: float) -> None:
     """Kill a generation at a time: the children of the dead become ours."""
     due = time.monotonic() + patience
     try:
         while True:
             if os.waitpid(-1, os.WNOHANG)[0] == 0:
-                for pid in _children() if time.monotonic() >= due else ():
-                    os.kill(pid, signal.SIGKILL)
+                overdue = time.monotonic() - due
+                for pid in _children() if overdue >= 0 else ():
+                    if overdue > _JANITOR_SECONDS or not _is_janitor(pid):
+                        os.kill(pid, signal.SIGKILL)
                 time.sleep(0.002)
     except ChildProcessError:
         pass

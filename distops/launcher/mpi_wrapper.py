@@ -8,19 +8,22 @@ It sends `Printed` and the rank's events, and obeys the name of a method with it
 """
 
 import json
+import math
 import os
 import pickle
+import re
 import signal
 import socket
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple, NoReturn
 
 from distops import job, mpi_host
 from distops.errors import DistopsError
 from distops.launcher import channel, mpi_link, placement
-from distops.launcher.events import Event, StartedMpi
+from distops.launcher.events import Aborted, Event, Finishing, StartedMpi
 from distops.launcher.local_ranks import LocalRanks
 from distops.launcher.output import STDERR, STDOUT
 from distops.launcher.signals import PASSED_ON
@@ -83,11 +86,11 @@ class _Wrapper:
         try:
             rank.watch(self._stand_in.fileno(), self._release)
             for end in self._pmi:
-                rank.watch(end.fileno(), lambda end=end: self._relay_pmi(end))  # type: ignore[misc]
+                rank.watch(end.fileno(), partial(self._relay_pmi, end))
             while not self._launcher.ended:
                 rank.watch(self._launcher.socket.fileno(), self._obey, self._launcher.awaited)
                 rank.pause_output(self._is_paused or bool(self._launcher.unsent))
-                for event in rank.poll(float("inf")):
+                for event in rank.poll(math.inf):
                     self.tell(event)
         finally:
             rank.close()
@@ -113,14 +116,18 @@ class _Wrapper:
                 end.close()
 
     def _relay_pmi(self, source: socket.socket) -> Iterable[Event]:
-        """What passes shows that MPI has started, whatever the program, and names its files."""
+        """What passes tells of MPI's start and abort, whatever the program, and names its files."""
         text = b""
         with suppress(OSError):
-            if text := source.recv(_READ_BYTES):
-                self._files |= mpi_host.files_named_in(text)
-                self._pmi[source is self._pmi[0]].sendall(text)
+            text = source.recv(_READ_BYTES)
         if not text:
             self._rank.unwatch(source.fileno())
+        # Hydra would hang up on all ranks, whose errors might then seem to have come first.
+        if abort := re.match(rb"cmd=abort .*?exitcode=(-?\d+)", text):
+            return [Finishing(0, code) if (code := int(abort[1]) % 256) else Aborted(0, 0)]
+        self._files |= mpi_host.files_named_in(text)
+        with suppress(OSError):
+            self._pmi[source is self._pmi[0]].sendall(text)
         return [StartedMpi(0)] if text.startswith(b"cmd=init ") else []
 
 

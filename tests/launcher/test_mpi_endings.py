@@ -71,7 +71,7 @@ def test_the_programs_own_abort_gives_its_code_and_its_last_words(run, scratch):
         if rank == 1:
             print("no such input", file=sys.stderr)
             MPI.COMM_WORLD.Abort(6)
-        time.sleep(600)
+        MPI.COMM_WORLD.Barrier()
     """
     done = run(2, OWN_MPI, NAME_FILES, source, flags=MPI, env=scratch)
     assert done.returncode == 6, done.stderr

@@ -185,6 +185,22 @@ def test_no_orphans_when_the_launcher_is_signalled(start, sig):
     assert_all_end(pids)
 
 
+def test_a_killed_ranks_shared_memory_is_removed(start):
+    source = """
+        from multiprocessing.shared_memory import SharedMemory
+        print((memory := SharedMemory(create=True, size=8)).name)
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        print("deaf")
+        time.sleep(600)
+    """
+    job = start(1, source, flags=["--grace", "0"])
+    path = f"/dev/shm/{job.stdout.readline().strip()}"
+    assert (job.stdout.readline(), os.path.exists(path)) == ("deaf\n", True)
+    job.terminate()
+    job.wait(30)
+    assert not os.path.exists(path)
+
+
 def test_interrupt_runs_finally_blocks(start):
     source = """
         try:
