@@ -6,6 +6,7 @@ from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any, Self
 
+from distops._core import StandardFloatMode
 from distops.comm.callsite import call_site
 from distops.comm.communicator import Communicator
 from distops.comm.world import solo
@@ -290,7 +291,8 @@ class Network:
             )
         try:
             place = as_device(device)
-            plan = simplify(make_plan(self._graph, comm.rank, comm.size), place.is_gpu)
+            with StandardFloatMode():  # folding constants is arithmetic
+                plan = simplify(make_plan(self._graph, comm.rank, comm.size), place.is_gpu)
             plan = replace(plan, constants=place.keep(plan.constants))
         except Exception as error:
             comm._refuse("build", error)

@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 from torch.distributed import ReduceOp
 
+from distops._core import StandardFloatMode
 from distops.arrays import may_overlap
 from distops.comm import in_place
 from distops.comm.communicator import Communicator
+from distops.kernels.floats import working_dtype
 from distops.torch.errors import Refusal
 from distops.torch.moves import agree_on_lists, fill, one_for_each_rank
 from distops.torch.tensors import only, view
@@ -119,6 +121,10 @@ def _operand(tensor: Tensor, op: Any) -> tuple[Any, str]:
     if op.op != ReduceOp.PREMUL_SUM or not tensor.is_floating_point():
         raise Refusal(TypeError(f"{op.op.name} is not supported on {tensor.dtype}. Use SUM."))
     factor = op.factor.reshape(()) if isinstance(op.factor, Tensor) else op.factor
+    if tensor.is_cpu:  # PyTorch's threads would keep their own float modes
+        with StandardFloatMode(), np.errstate(all="ignore"):
+            wide = np.multiply(array, float(factor), dtype=working_dtype(array.dtype))
+            return np.asarray(wide).astype(array.dtype), "sum"
     return view(torch.mul(tensor.detach(), factor)), "sum"
 
 

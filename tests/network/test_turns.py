@@ -176,3 +176,12 @@ def test_layers_ignore_the_threads_float_mode():
     with odd_float_mode():
         y = engine.run({"x": x})["y"]
     assert y.tolist() == [2.0**-149, 1]
+
+
+def test_folded_constants_ignore_the_threads_float_mode():
+    net = Network()
+    constant = net.add_constant((2,), np.array([2.0**-149, 1 + 2.0**-40]))
+    with odd_float_mode():
+        net.mark_output(net.add_cast(constant, "float32"), name="y")
+        engine = net.build()
+    assert engine.run({})["y"].tolist() == [2.0**-149, 1]

@@ -8,6 +8,7 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
+from support.float_mode import odd_float_mode
 from torch.distributed import ReduceOp
 
 from distops.comm import tracing
@@ -86,6 +87,13 @@ def test_reductions_that_gloo_lacks(rank, run):
     ]:
         run(dist.all_reduce, x := of(rank, dtype=torch.float32), op)
         same(x, expected)
+
+
+def test_premultiplying_ignores_the_threads_float_mode(rank):
+    x = torch.tensor([4, 2 * rank], dtype=torch.int32).view(torch.float32)  # denormals
+    with odd_float_mode():
+        dist.all_reduce(x, ReduceOp.PREMUL_SUM(0.5))
+    assert x.view(torch.int32).tolist() == [6, 3]
 
 
 def test_dtypes_and_odd_shapes(rank):
