@@ -23,7 +23,7 @@ from typing import NamedTuple, NoReturn
 from distops import job, mpi_host
 from distops.errors import DistopsError
 from distops.launcher import channel, mpi_link, placement
-from distops.launcher.events import Aborted, Event, Finishing, StartedMpi
+from distops.launcher.events import Aborted, Event, Exited, StartedMpi
 from distops.launcher.local_ranks import LocalRanks
 from distops.launcher.output import STDERR, STDOUT
 from distops.launcher.signals import PASSED_ON
@@ -59,6 +59,7 @@ class _Wrapper:
         self._stand_in = stand_in
         self._is_paused = False
         self._pmi: list[socket.socket] = []  # to Hydra, and to the rank
+        self._abort_code: int | None = None
         self._files: set[str] = set()
 
     def run(self, task: Task, place: placement.Place) -> None:
@@ -91,6 +92,8 @@ class _Wrapper:
                 rank.watch(self._launcher.socket.fileno(), self._obey, self._launcher.awaited)
                 rank.pause_output(self._is_paused or bool(self._launcher.unsent))
                 for event in rank.poll(math.inf):
+                    if isinstance(event, Exited) and self._abort_code is not None:
+                        event = Exited(0, self._abort_code)
                     self.tell(event)
         finally:
             rank.close()
@@ -124,7 +127,9 @@ class _Wrapper:
             self._rank.unwatch(source.fileno())
         # Hydra would hang up on all ranks, whose errors might then seem to have come first.
         if abort := re.match(rb"cmd=abort .*?exitcode=(-?\d+)", text):
-            return [Finishing(0, code) if (code := int(abort[1]) % 256) else Aborted(0, 0)]
+            self._rank.signal(signal.SIGKILL, [0])  # MPICH's would return to the program
+            self._abort_code = int(abort[1]) % 256
+            return [] if self._abort_code else [Aborted(0, 0)]
         self._files |= mpi_host.files_named_in(text)
         with suppress(OSError):
             self._pmi[source is self._pmi[0]].sendall(text)

@@ -49,14 +49,11 @@ class Mpiexec(NamedTuple):
         return words, variables
 
     def exporting(self, added: Iterable[str]) -> list[str]:
-        """Return the options that carry this process's variables, and `added`, to other hosts.
-
-        Hydra carries all by itself.
-        """
-        if self.vendor != OPEN_MPI:
-            return []
+        """Return the options that carry this process's variables, and `added`, to other hosts."""
         local = _OF_A_LOGIN + _OF_A_SLURM_NODE * ("SLURM_JOB_ID" in os.environ)
         names = sorted({*added, *(name for name in os.environ if not name.startswith(local))})
+        if self.vendor != OPEN_MPI:
+            return ["-genvlist", ",".join(names)]
         wanted = [n for n in names if n.isidentifier() and not n.startswith(("OMPI_", "PMIX_"))]
         return [word for name in wanted for word in ("-x", name)]
 

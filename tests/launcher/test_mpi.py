@@ -170,6 +170,19 @@ def test_each_dialect_and_the_mpiexec_beside_python_first(banner, options, tmp_p
     assert mpiexec.command(6, {"a": 4, "b": 2})[0] == [path, "-n", "6", *options.split()]
 
 
+@pytest.mark.parametrize("vendor", [mpiexec.MPICH, mpiexec.OPEN_MPI])
+def test_each_node_of_slurm_keeps_its_own_gpus(vendor, monkeypatch):
+    def exported(*added):
+        return set(",".join(mpiexec.Mpiexec("", vendor, "5").exporting(added)).split(","))
+
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
+    monkeypatch.delenv("SLURM_JOB_ID", raising=False)
+    assert "CUDA_VISIBLE_DEVICES" in exported()
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    assert exported() & {"CUDA_VISIBLE_DEVICES", "SLURM_JOB_ID", "PATH"} == {"PATH"}
+    assert "CUDA_VISIBLE_DEVICES" in exported("CUDA_VISIBLE_DEVICES")
+
+
 def test_a_missing_or_unknown_mpiexec_comes_with_the_cure(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "executable", str(tmp_path / "python"))
     monkeypatch.setenv("PATH", str(tmp_path / "bin"))
