@@ -50,6 +50,18 @@ def test_a_node_keeps_its_old_meaning(first, last, body):
         assert_close(run(model, INPUTS), reference(model, INPUTS))
 
 
+@pytest.mark.parametrize("name", ["Softmax", "LogSoftmax"])
+def test_an_old_softmax_of_no_elements(name):
+    model = parse(f"(float[A,B,C,D] x) => (y) {{ y = {name} <axis = 2> (x) }}", opset=11)
+    for shape in (0, 2, 3, 4), (2, 0, 3, 4), (2, 3, 4, 0):
+        assert run(model, {"x": np.empty(shape, "float32")})["y"].shape == shape
+
+
+def test_an_old_reshape_still_copies_a_length_for_a_0():
+    model = parse("(float[2,3,4] x) => (y) { y = Reshape(x, to) }", 7, to=np.array([0, -1]))
+    assert_close(run(model, INPUTS), {"y": INPUTS["x"].reshape(2, 12)})
+
+
 def test_every_operator_that_is_read_has_a_way_from_opset_7():
     """The converter's own failure would read "cannot convert". Other refusals are not its."""
     converted = 0

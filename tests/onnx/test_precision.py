@@ -1,6 +1,7 @@
 """Every operator of floats that has a function body, in every opset and float, at the extremes."""
 
 from collections import defaultdict
+from fractions import Fraction
 
 import ml_dtypes
 import numpy as np
@@ -189,6 +190,19 @@ def test_reductions_of_integers_are_exact():
     engine = Network.from_onnx(model).build()
     assert engine.run({"x": np.int32([5, -12])}) == {"a": 13, "b": 169}
     assert engine.run({"x": np.int32([300_000_003, 400_000_004])})["a"] == 500_000_005
+
+
+@pytest.mark.parametrize("kind", ["int8", "uint8", "int64", "uint64"])
+@pytest.mark.parametrize(("bias", "lambd"), [(1.0, 1.0), (0.5, 1.5), (-2.0, 2.5), (1.0, 300.0)])
+def test_shrink_of_integers_keeps_fractions_signs_and_all_bits(kind, bias, lambd):
+    limits = np.iinfo(kind)
+    values = [*range(max(limits.min, -4), 5), limits.max - 3 if bias % 1 == 0 else 99]
+    node = f"y = Shrink <bias = {bias}, lambd = {lambd}> (x)"
+    engine = Network.from_onnx(parse(f"({kind}[N] x) => (y) {{ {node} }}", 9)).build()
+    shift = Fraction(bias)
+    wanted = [int(x + shift if x < -lambd else x - shift if x > lambd else 0) for x in values]
+    y = engine.run({"x": np.array(values, kind)})["y"]
+    assert (y.dtype, y.tolist()) == (kind, wanted)
 
 
 def test_the_statistics_of_layer_normalization_keep_their_range():

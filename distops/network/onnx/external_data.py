@@ -36,7 +36,6 @@ def load_external_data(tensors: Iterable[TensorProto], model_path: str) -> None:
             for entry in entries:
                 entry.value = file.name
             load_external_data_for_tensor(tensor, str(file.parent))
-            tensor.data_location = TensorProto.DEFAULT  # older releases leave that to the caller
         except (ValidationError, ValueError, OSError, RuntimeError) as error:
             raise ValueError(
                 f"the external data of {model_path} is missing or truncated, or is not its own: "

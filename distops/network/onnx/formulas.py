@@ -41,6 +41,20 @@ def hard_swish(on: Context, x: Tensor) -> Tensor:
     return on.binary(x, on.binary(gate, 6, "DIV"), "PROD")
 
 
+def shrink(on: Context, x: Tensor, *, bias: float, lambd: float) -> Tensor:
+    """The body casts both numbers to x's type, which for integers loses fractions and signs."""
+    real, shift = x, np.array(bias)
+    if x.dtype.kind in "iu":
+        real = on.cast(x, _DOUBLE)
+        if bias.is_integer():  # then stay with integers, which a double may not hold
+            shift = np.array(int(bias) % 2**64, np.uint64)
+        else:
+            x = real
+    offset, zero = on.constant(shift.astype(x.dtype), x.dtype), on.constant(0, x.dtype)
+    high = on.select(on.binary(real, lambd, "GREATER"), on.binary(x, offset, "SUB"), zero)
+    return on.select(on.binary(real, -lambd, "LESS"), on.binary(x, offset, "SUM"), high)
+
+
 def reduced_by(
     formula: Callable[[Context, Tensor, Along], Tensor],
     on: Context,
@@ -156,5 +170,6 @@ FORMULAS: dict[str, Converter] = {
     "ReduceSumSquare": partial(reduced_by, sum_square),
     "RMSNormalization": normalizing.rms_normalization,
     "Selu": selu,
+    "Shrink": shrink,
     "Softsign": partial(activation, "SOFTSIGN"),
 }

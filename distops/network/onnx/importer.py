@@ -147,7 +147,7 @@ class _Importer:
         """Add the nodes that say the same in a later opset, all under the name of `node`."""
         function = upgraded(node, inputs, outer.opset, opset)
         given = dict(zip(function.input, inputs, strict=True))
-        scope = replace(outer, opset=opset, tensors=ChainMap(given))
+        scope = replace(outer, opset=opset_of(function.opset_import), tensors=ChainMap(given))
         for inner in function.node:
             outputs = self._add_node(inner, scope) or [None] * len(inner.output)
             scope.tensors.update(zip(inner.output, outputs, strict=False))

@@ -14,12 +14,13 @@ from distops.network.handles import Tensor
 
 _Type = tuple[int, int]  # an element type and a number of dimensions
 _FLOATS = (TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.DOUBLE)
+_ALLOWS_ZERO = 14  # the first opset whose Reshape can make a length of 0
 
 
 def upgraded(
     node: NodeProto, inputs: Sequence[Tensor | None], opset: int, later: int
 ) -> FunctionProto:
-    """Return the nodes that mean in opset `later` what `node` means in `opset`."""
+    """Return the nodes that mean what `node` means in `opset`, in an opset from `later` on."""
     bare = NodeProto(
         op_type=node.op_type,
         input=[name and f"input{at}" for at, name in enumerate(node.input)],
@@ -27,7 +28,7 @@ def upgraded(
         attribute=node.attribute,
     )
     types = tuple(x and (helper.np_dtype_to_tensor_dtype(x.dtype), len(x.shape)) for x in inputs)
-    return _convert(bare.SerializeToString(), types, opset, later)
+    return _convert(bare.SerializeToString(), types, opset, max(later, _ALLOWS_ZERO))
 
 
 @lru_cache(maxsize=1024)  # the converter takes milliseconds to start, and models repeat themselves
@@ -51,8 +52,11 @@ def _convert(text: bytes, types: tuple[_Type | None, ...], opset: int, later: in
         raise ValueError(f"onnx cannot convert it from opset {opset} to {later}: {why}") from None
     nodes = [helper.make_node("Constant", [], [x.name], value=x) for x in graph.initializer]
     for each in graph.node:
+        if each.op_type == "Reshape" != node.op_type:  # back to the shape of Softmax's input
+            each.attribute.append(helper.make_attribute("allowzero", 1))
         nodes += _cast_to(given["input0"][0], each, opset)
-    return FunctionProto(input=node.input, output=node.output, node=nodes)
+    imports = [helper.make_opsetid("", later)]
+    return FunctionProto(input=node.input, output=node.output, node=nodes, opset_import=imports)
 
 
 def _cast_to(element_type: int, node: NodeProto, opset: int) -> list[NodeProto]:
