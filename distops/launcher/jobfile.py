@@ -96,6 +96,8 @@ def _environment(table: object) -> dict[str, str]:
         raise TypeError(f'it must be a table such as {{ SEED = "1" }}, not {table!r}')
     variables = {}
     for name, value in table.items():
+        if name in _NEVER_VARIABLES:
+            raise ValueError(f"{name} is a key of the job. Move it above [environment]")
         if not name or "=" in _text(name):
             raise ValueError(f"{name!r} cannot name a variable")
         try:
@@ -120,6 +122,12 @@ _KEYS: dict[str, Callable[[Any], object]] = {
     "mpi": _flag,
     "hosts": _hosts,
     "environment": _environment,
+}
+# Under [environment], these are keys that were added at the file's end, and would be dropped.
+# The set never grows, since a file may already have a variable with the name of a later key.
+_NEVER_VARIABLES = {
+    *("command", "ranks", "timeout", "collective_timeout", "restarts"),
+    *("keep_going", "tag_output", "log_dir", "trace"),
 }
 # As on the command line, each flag has an opposite.
 _OPPOSITES = {f"no_{key}": key for key, check in _KEYS.items() if check is _flag}
@@ -200,10 +208,7 @@ def _would_set(key: str, value: object) -> bool:
 
 
 def _misplaced(names: list[str]) -> str:
-    """Whatever follows [environment] is a variable, so that a new key changes no old file.
-
-    But it is easy to add a key at the end of the file, and that must not pass in silence.
-    """
+    """Point out the variables that may have been meant as keys."""
     return "".join(
         f". Did you mean the job's key {name!r}? Move it above [environment]"
         for name in names

@@ -90,6 +90,8 @@ def test_command_as_one_string_is_split_but_not_expanded(file):
         ("command = ['a.py', 3.10]", "'command': it must be text in quotes or an integer"),
         ("[environment]\nDEBUG = true", "for DEBUG, it must be text in quotes"),
         ("[environment]\nranks = 2", "Move it above [environment]"),
+        ("command = 'a.py'\n[environment]\nrestarts = 2", "restarts is a key of the job"),
+        ("command = 'a.py'\n[environment]\ntrace = 't.json'", "trace is a key of the job"),
         ("[environment]\nkeep_going = true", "Move it above [environment]"),
         ("grace = -1", "'grace': grace must be 0 or more seconds"),
         ("grace = inf", "'grace': grace must be 0 or more seconds, and finite"),
@@ -132,7 +134,7 @@ def test_one_string_is_otherwise_split_as_by_a_shell(file):
             assert load(file, f"command = {json.dumps(text)}")["command"] == expected
 
 
-@pytest.mark.parametrize("name", ["grace", "python", "no_python", "mpi", "hosts", "timeout"])
+@pytest.mark.parametrize("name", ["grace", "python", "no_python", "mpi", "hosts"])
 @pytest.mark.parametrize("value", ['"x"', "5"])
 def test_a_variable_may_have_the_name_of_a_key(file, name, value):
     fields = load(file, f"command = 'a.py'\n[environment]\n{name} = {value}")
@@ -141,10 +143,10 @@ def test_a_variable_may_have_the_name_of_a_key(file, name, value):
 
 
 def test_a_key_that_has_strayed_among_the_variables_is_pointed_out(file, capsys):
-    load(file, "command = 'a.py'\ngrace = 1\n[environment]\ngrace = 5\npython = '3'\ntimeout = '5'")
+    load(file, "command = 'a.py'\ngrace = 1\n[environment]\ngrace = 5\npython = '3'")
     assert capsys.readouterr().err == ""
-    load(file, "command = 'a.py'\n[environment]\nrestarts = 2")
-    assert "key 'restarts'? Move it above [environment]" in capsys.readouterr().err
+    load(file, "command = 'a.py'\n[environment]\ngrace = 2")
+    assert "key 'grace'? Move it above [environment]" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
