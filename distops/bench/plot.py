@@ -3,10 +3,12 @@
 import gzip
 import io
 import re
+import struct
 import zlib
 from pathlib import Path
 from typing import BinaryIO
 
+from matplotlib import rc_context
 from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 from PIL import Image
@@ -18,14 +20,17 @@ from distops.bench.sweep import Row, Sweep
 _INCHES = (10, 4)
 _DPI = 120
 _HEAD_BYTES = 4096
-# How Matplotlib starts a file, up to where it signs it. A PDF is signed at its end, but the bytes
-# of its second line are each writer's own choice.
+_PIXELS = tuple(side * _DPI for side in _INCHES)
+_POINTS = tuple(side * 72 for side in _INCHES)
+# How Matplotlib starts a figure of that size, with its signature. A PDF is signed at its end, but
+# the bytes of its second line are each writer's own choice.
 _SIGNED = (
-    rb"\x89PNG.{,200}Software\0Matplotlib",
-    rb"<\?xml[^>]*>\s*<!DOCTYPE svg.{,1000}<dc:title>Matplotlib v",
-    rb"%PDF-[\d.]+\n%\xac\xdc \xab\xba",
-    rb"%!PS.{,1000}%%Creator: Matplotlib",
-    rb"%% Creator: Matplotlib",
+    rb"\x89PNG.{8}IHDR%b.{,200}Software\0Matplotlib" % re.escape(struct.pack(">II", *_PIXELS)),
+    rb'<\?xml.{,1000} viewBox="0 0 %d %d".{,1000}<dc:title>Matplotlib v' % _POINTS,
+    rb"%%PDF-[\d.]+\n%%\xac\xdc \xab\xba.{,1000}/MediaBox \[ 0 0 %d %d \]" % _POINTS,
+    rb"%%!PS.{,1000}Creator: Matplotlib.{,1000}BoundingBox: (0 0 %d %d|-54 252 666 540)\n"
+    % _POINTS,  # the second is centred on a letter page
+    rb"%%%% Creator: Matplotlib.*\\pgfqpoint\{%d\.0+in\}\{%d\.0+in\}" % _INCHES,
 )
 _CUT_BEFORE_SIGNED = (
     rb"\x89PNG(?!.*IEND).{,200}\Z",
@@ -34,7 +39,7 @@ _CUT_BEFORE_SIGNED = (
 
 
 def _is_plot(file: BinaryIO) -> bool:
-    """A paper or a photograph is no plot, though it has the same format."""
+    """A paper, a photograph or the user's own figure is none, though it has the same format."""
     head = file.read(_HEAD_BYTES)
     file.seek(0)
     if head.startswith(b"\x1f\x8b"):  # .svgz
@@ -45,7 +50,7 @@ def _is_plot(file: BinaryIO) -> bool:
     if any(re.match(pattern, head, re.DOTALL) for pattern in _SIGNED + _CUT_BEFORE_SIGNED):
         return True
     # Other formats are not signed, so go by the number of pixels.
-    width, height = (side * _DPI for side in _INCHES)
+    width, height = _PIXELS
     try:
         image = Image.open(file)
     except (OSError, ValueError, Image.DecompressionBombError):
@@ -89,5 +94,7 @@ def draw(format_: str, sweep: Sweep, hardware: str, rows: list[Row]) -> bytes:
         axes.grid(alpha=0.3)
     time.legend()
     image = io.BytesIO()
-    figure.savefig(image, format=format_, dpi=_DPI)
+    # A plot is known again by its size, which the user's matplotlibrc must not change.
+    with rc_context({"savefig.bbox": "standard", "ps.papersize": "letter"}):
+        figure.savefig(image, format=format_, dpi=_DPI)
     return image.getvalue()

@@ -4,6 +4,8 @@ import subprocess
 import sys
 
 import pytest
+from matplotlib import rc_context
+from matplotlib.figure import Figure
 from matplotlib.image import imread
 from PIL import Image
 
@@ -104,6 +106,12 @@ def picture(format_):
     return file.getvalue()
 
 
+def users_figure(format_):
+    file = io.BytesIO()
+    Figure().savefig(file, format=format_)
+    return file.getvalue()
+
+
 @pytest.mark.parametrize(
     ("option", "name", "content"),
     [
@@ -116,6 +124,7 @@ def picture(format_):
         ("--plot", "thesis.pdf", picture("PDF")),
         ("--plot", "logo.svg", b'<?xml version="1.0"?>\n<!DOCTYPE svg>\n<svg></svg>'),
         ("--plot", "broken.svgz", b"\x1f\x8bno more"),
+        *(("--plot", f"loss.{end}", users_figure(end)) for end in ("png", "svg", "pdf", "eps")),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -128,9 +137,10 @@ def test_another_kind_of_file_is_kept(option, name, content, tmp_path, capsys):
     assert (out, file.read_bytes()) == ("", content)
 
 
-@pytest.mark.parametrize("format_", ["png", "svg", "svgz", "pdf", "eps", "jpg", "rgba"])
+@pytest.mark.parametrize("format_", ["png", "svg", "svgz", "pdf", "eps", "ps", "jpg", "rgba"])
 def test_an_earlier_plot_may_be_replaced(format_, measured):
-    image = plot.draw(format_, *measured)
+    with rc_context({"savefig.bbox": "tight", "ps.papersize": "a4"}):
+        image = plot.draw(format_, *measured)
     for length in (len(image), len(image) // 2):
         assert plot.KIND.matches(io.BytesIO(image[:length]))
 
