@@ -123,6 +123,10 @@ class Origin:
             os.environ[_CLAIMS] = " ".join(f"{_place(each)}={pid}" for each, pid in ranks.items())
         return ranks
 
+    def rank_pid(self) -> int:
+        """Return the process that is the rank: this one, unless it is a child of the rank."""
+        return self.claim()[self.launcher] if self.launcher else os.getpid()
+
     def _holder(self, launcher: Launcher, earlier: str | None) -> int:
         if earlier == str(os.getpid()):
             return os.getpid()

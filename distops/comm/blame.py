@@ -3,7 +3,8 @@
 from collections.abc import Callable, Sequence
 
 from distops import job
-from distops.errors import CollectiveTimeout, PeerLostError, in_call, name_ranks
+from distops.comm import respawn
+from distops.errors import CollectiveTimeout, DistopsError, PeerLostError, in_call, name_ranks
 
 
 def attribute(
@@ -16,7 +17,9 @@ def attribute(
     """Name the call and the rank in `error`, and tell the launcher if a peer is its cause."""
     explain(error)
     in_call(error, call, rank)
-    if isinstance(error, PeerLostError | CollectiveTimeout):
+    if type(error) is DistopsError:  # as are all that a rank's child gets
+        respawn.watch(error)
+    elif isinstance(error, PeerLostError | CollectiveTimeout):
         culprits = [world_ranks[peer] for peer in error.ranks]
         if culprits != error.ranks:
             error.add_note(f"In the whole job, that is {name_ranks(culprits)}.")

@@ -2,25 +2,16 @@
 
 import errno
 import os
-import signal
 import socket
-import sys
-import threading
-import time
-import traceback
 from collections.abc import Callable
-from contextlib import suppress
 from typing import NoReturn, cast
 
-from distops import ancestors, job, origin
+from distops import job, origin
 from distops.comm.communicator import Communicator
 from distops.errors import DistopsError
 from distops.transport.contract import NoExpress, NoExpressLetters, Transport
 
 TRANSPORT = "none"  # of a child's communicator
-
-_GRACE_SECONDS = 30.0  # for a rank that saves its work on SIGTERM
-_PAUSE_SECONDS = 0.05
 
 _locks: dict[job.Job, socket.socket] = {}
 
@@ -32,8 +23,7 @@ def stand_in(place: job.Job, parents: Communicator | None, timeout: float) -> Co
     compute what the rank would from `comm.rank` and `comm.size`. Another program gets an error.
     `parents` is the communicator that a forked child has inherited.
     """
-    found = origin.Origin()
-    rank_pid = found.claim()[found.launcher] if found.launcher else os.getpid()
+    rank_pid = origin.Origin().rank_pid()
     if rank_pid == os.getpid():
         if parents is None or parents.transport == "shm":
             return None
@@ -91,14 +81,11 @@ class _Refuser:
         return self._refuse
 
     def _refuse(self, *arguments: object, **options: object) -> NoReturn:
-        error = DistopsError(
+        raise DistopsError(
             f"this is a child of the rank (process {self._rank_pid}), and cannot use its "
             "communicator. Make the call in the parent. A worker that is spawned runs the top of "
             "the script again, so put calls there under `if __name__ == '__main__':`."
         )
-        if _is_starting_pool_worker():
-            _end_rank(self._rank_pid, error)
-        raise error
 
 
 class _NoMailbox(_Refuser):
@@ -128,37 +115,3 @@ class _NoTransport(_Refuser):
 
     def close(self) -> None:
         """There is nothing to leave."""
-
-
-def _is_starting_pool_worker() -> bool:
-    """Tell whether this is a Pool's worker that is importing the script or in its initializer."""
-    multiprocessing = sys.modules.get("multiprocessing")
-    if multiprocessing is None or "PoolWorker" not in multiprocessing.current_process().name:
-        return False
-    # Pool offers no way to ask, but its loop has a `task` once it has begun.
-    top = sys._current_frames()[cast(int, threading.main_thread().ident)]
-    return not any(
-        frame.f_globals.get("__name__") == "multiprocessing.pool" and "task" in frame.f_locals
-        for frame, _ in traceback.walk_stack(top)
-    )
-
-
-def _end_rank(pid: int, error: DistopsError) -> None:
-    """A Pool replaces for ever the workers that fail as they start, and never tells its owner."""
-
-    def is_running() -> bool:
-        return any(process.pid == pid for process in ancestors.lineage()[1:])
-
-    print(
-        f"{''.join(traceback.format_stack())}distops: {error}\n"
-        "distops: ending the rank, whose Pool would start this worker again for ever.",
-        file=sys.stderr,
-        flush=True,
-    )
-    with suppress(ProcessLookupError):
-        for sig in (signal.SIGTERM, signal.SIGKILL):
-            if is_running():
-                os.kill(pid, sig)
-            deadline = time.monotonic() + _GRACE_SECONDS
-            while is_running() and time.monotonic() < deadline:
-                time.sleep(_PAUSE_SECONDS)

@@ -223,7 +223,8 @@ class Communicator:
         try:
             return self._background.submit(self, self._open_transfers(), method, args, kwargs)
         except Exception as error:
-            raise in_call(error, "submit", self._rank) from None
+            self._attribute(error, "submit")
+            raise
 
     def split(self, color: int | None, key: int = 0) -> "Communicator | None":
         """Return a communicator of the ranks that pass this `color`, in the order of their keys.

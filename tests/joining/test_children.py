@@ -99,7 +99,12 @@ def test_a_worker_is_not_the_rank_though_it_imports_distops_first(start):
     [
         ("ours", "spawn", "meet()", None),
         ("agent", "fork", "", "meet"),
+        ("ours", "fork", "comm = distops.init()", "inherit"),
+        ("ours", "forkserver", "meet_or_exit()", None),
         pytest.param("mpiexec", "forkserver", "", "meet", marks=pytest.mark.mpi),
+        pytest.param(
+            "mpiexec", "fork", "comm = distops.init('mpi')", "inherit", marks=pytest.mark.mpi
+        ),
     ],
 )
 def test_a_pool_whose_workers_cannot_start_ends_the_job(start, launcher, method, top, initializer):
@@ -110,6 +115,15 @@ def test_a_pool_whose_workers_cannot_start_ends_the_job(start, launcher, method,
         def meet():
             distops.init().barrier()
 
+        def inherit():
+            comm.barrier()
+
+        def meet_or_exit():
+            try:
+                meet()
+            except distops.DistopsError:
+                sys.exit(1)
+
         {top}
         if __name__ == "__main__":
             with multiprocessing.get_context("{method}").Pool(1, {initializer}) as pool:
@@ -118,7 +132,40 @@ def test_a_pool_whose_workers_cannot_start_ends_the_job(start, launcher, method,
     done = start.run(getattr(start, launcher)(2), start.python(program))
     assert done.returncode != 0
     assert 1 <= len(re.findall("distops: ending the rank", done.stderr)) <= 2, done.stderr
-    assert "if __name__ == '__main__':" in done.stderr
+    cure = "Make the call in the" if initializer == "inherit" else "if __name__ == '__main__':"
+    assert cure in done.stderr
+
+
+def test_a_pool_whose_workers_catch_the_refusal_goes_on(start):
+    program = """
+        import contextlib, multiprocessing
+        import distops
+        comm, refusals = distops.init(), []
+
+        def meet():
+            for each in (comm, distops.init()):
+                try:
+                    each.barrier()
+                except distops.DistopsError:
+                    refusals.append(each)
+
+        def gather(x):
+            return comm.allgather(x)
+
+        def count():
+            return len(refusals), sys.gettrace()
+
+        meet()
+        if __name__ == "__main__":
+            for method in ("fork", "spawn", "forkserver") * comm.rank:
+                with multiprocessing.get_context(method).Pool(1, meet) as pool:
+                    say(method, *pool.apply(count))
+                    with contextlib.suppress(distops.DistopsError):  # a task may let it out
+                        say(pool.map(gather, [1]))
+            say(comm.allreduce(10**comm.rank))
+    """
+    said = start.said(start.ours(2), start.python(program))
+    assert said == ["11", "11", "fork 2 None", "forkserver 4 None", "spawn 4 None"]
 
 
 def test_the_forked_child_of_a_lone_process_is_a_job_of_its_own(start):
