@@ -4,15 +4,30 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, NoReturn
 
+import numpy as np
+
 from distops import job
 from distops._core import Gate
 from distops.arrays import Array
 from distops.enums import ReduceOperation
 from distops.errors import DistopsError
 from distops.transport import failures
-from distops.transport.contract import Counts
-from distops.transport.mpi_express import MpiExpress
+from distops.transport.contract import Counts, NoExpress
 from distops.transport.pieces import as_bytes
+
+
+class _Express(NoExpress):
+    """With no peer, these collectives are copies. An engine has checked their arguments."""
+
+    def _fill(self, *arguments: object) -> Any:
+        x, out = arguments[0], arguments[-1]
+        if type(x) is not np.ndarray or type(out) is not np.ndarray:
+            return NotImplemented
+        out[...] = x  # a gather's `out` has one more axis, of length 1
+        return out
+
+    allreduce = reduce = reduce_scatter = _fill
+    allgather = gather = broadcast = scatter = alltoall = _fill
 
 
 class Alone:
@@ -25,8 +40,8 @@ class Alone:
         self.key, self.timeout = job.new_nonce(), timeout
         self._failure: Callable[[], DistopsError] | None = None
 
-    def express(self, gate: Gate) -> MpiExpress:
-        return MpiExpress(self, gate)
+    def express(self, gate: Gate) -> _Express:
+        return _Express()
 
     def mailbox(self) -> None:
         """There is nobody to send to."""

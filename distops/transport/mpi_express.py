@@ -1,4 +1,4 @@
-"""The express route in Python: allreduce of plain arrays, without the general route's Python.
+"""The express route over MPI: allreduce of plain arrays, without the general route's Python.
 
 Like that of shared memory, it declines on anything unusual, and on any disagreement or failure.
 """

@@ -36,9 +36,7 @@ class Watch:
         self._in_collective = False
         self._left: dict[int, int] = {}  # how many exchanges each had made
         self._answers: dict[int, tuple[bool, str]] = {}
-        self._watchers = set(
-            neighbours(self.rank, self.size)
-        )  # whom this rank tells when it leaves
+        self._watchers = set(neighbours(self.rank, self.size))  # whom it tells when it leaves
         self._watched: set[int] = set()  # whom it has asked for the same
         post.listen(key, self._read)
 

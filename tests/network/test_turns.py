@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from support.float_mode import odd_float_mode
 
-from distops import CollectiveOperation, DistopsError, Network, PeerLostError
+from distops import CollectiveOperation, Communicator, DistopsError, Network, PeerLostError
 from distops.network.ops import elementwise
 
 
@@ -185,3 +185,19 @@ def test_folded_constants_ignore_the_threads_float_mode():
         net.mark_output(net.add_cast(constant, "float32"), name="y")
         engine = net.build()
     assert engine.run({})["y"].tolist() == [2.0**-149, 1]
+
+
+@pytest.mark.parametrize("shape", [(), (0,), (3,), (2, 0), (2, 3)], ids=str)
+def test_the_collectives_of_one_rank_are_copies_that_skip_the_general_route(monkeypatch, shape):
+    net, cutting = Network(), ("REDUCE_SCATTER", "ALL_TO_ALL", "SCATTER")
+    x = net.add_input("x", "int16", shape)
+    for operation in CollectiveOperation:
+        if shape or operation.name not in cutting:
+            op = "avg" if "REDUCE" in operation.name else "none"
+            net.mark_output(net.add_dist_collective(x, operation, op, 0), name=operation.name)
+    engine, x = net.build(), np.arange(7, 7 + np.prod(shape), dtype="int16").reshape(shape)
+    monkeypatch.delattr(Communicator, "_general")
+    for name, y in engine.run({"x": x}).items():
+        expected = np.atleast_1d(x) if "GATHER" in name else x
+        np.testing.assert_array_equal(y, expected, strict=True)
+        assert not np.shares_memory(x, y)
