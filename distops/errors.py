@@ -43,13 +43,18 @@ def is_secondary(error: BaseException) -> bool:
     A lost peer and a mismatch are such errors, and so is one raised `from` them, unless they arose
     while the rank was handling an error of its own. One that merely arose in their handler is not.
     """
-    unjudged, seen, has_root = [error], set(), False
+    return bool(secondary_roots(error))
+
+
+def secondary_roots(error: BaseException) -> list[BaseException]:
+    """Return the lost peers' and mismatches' errors that make `error` secondary, or none."""
+    unjudged, seen, roots = [error], set(), list[BaseException]()
     while unjudged:
         if id(error := unjudged.pop()) in seen:  # causes can form a loop
             continue
         seen.add(id(error))
         if isinstance(error, PeerLostError | MismatchError):
-            has_root = True
+            roots.append(error)
             # Their own causes and suppressed contexts are the library's business.
             if error.__context__ is not None and not error.__suppress_context__:
                 unjudged.append(error.__context__)
@@ -58,8 +63,8 @@ def is_secondary(error: BaseException) -> bool:
         elif error.__cause__ is not None:
             unjudged.append(error.__cause__)
         else:
-            return False
-    return has_root
+            return []
+    return roots
 
 
 def in_call(error: Exception, call: str, rank: int | None = None) -> Exception:

@@ -48,6 +48,7 @@ class Phase(NamedTuple):
 
     report: dict[str, Any]
     is_secondary: bool  # as `errors.is_secondary` says of what it raised
+    is_mismatch: bool
 
 
 class Warned(NamedTuple):

@@ -109,7 +109,7 @@ class Pool:
         elif isinstance(message, messages.Phase):
             hook = self._config.hook
             report = hook.pytest_report_from_serializable(config=self._config, data=message.report)
-            record.add(rank, report, message.is_secondary)
+            record.add(rank, report, message.is_secondary, message.is_mismatch)
         elif isinstance(message, messages.Warned):
             record.warnings[message] = None
         else:

@@ -14,6 +14,7 @@ from distops.testing import messages
 
 When = Literal["setup", "call", "teardown"]
 _PHASES: tuple[When, ...] = ("setup", "call", "teardown")
+_UNEXPECTED_PASS = ("[XPASS(strict)]", "Unexpected success")  # pytest's words, and unittest's
 _STOPPED = "had not finished and had to be stopped"
 # In the stack of a rank that was stopped, these would bury the few lines that are the test's.
 _RUNNER_FRAME = re.compile(
@@ -26,6 +27,7 @@ class _Entry(NamedTuple):
     rank: int
     report: pytest.TestReport
     is_secondary: bool
+    is_mismatch: bool
 
 
 class _Failure(NamedTuple):
@@ -48,8 +50,10 @@ class Record:
         self.output: dict[tuple[int, int], bytearray] = defaultdict(bytearray)
         self.warnings: dict[messages.Warned, None] = {}  # in order, each once
 
-    def add(self, rank: int, report: pytest.TestReport, is_secondary: bool) -> None:
-        self.entries.append(_Entry(rank, report, is_secondary))
+    def add(
+        self, rank: int, report: pytest.TestReport, is_secondary: bool, is_mismatch: bool
+    ) -> None:
+        self.entries.append(_Entry(rank, report, is_secondary, is_mismatch))
 
     def is_intact(self) -> bool:
         """Tell whether every rank is waiting for another test."""
@@ -75,7 +79,23 @@ def _is_skip(report: pytest.TestReport) -> bool:
 
 def _is_weak(entry: _Entry) -> bool:
     """Tell whether another rank's skip or expected failure would explain this failure."""
-    return entry.is_secondary or str(entry.report.longrepr).startswith("[XPASS(strict)]")
+    is_unexpected_pass = str(entry.report.longrepr).startswith(_UNEXPECTED_PASS)
+    return entry.is_secondary or is_unexpected_pass
+
+
+def _is_excused(entry: _Entry, record: Record) -> bool:
+    """Tell whether a skip or an expected failure does explain this weak failure."""
+    skippers = {
+        e.rank
+        for e in record.entries
+        if e.report.skipped and (e.report.when != "teardown" or entry.report.when == "teardown")
+    }
+    if not entry.is_mismatch:
+        return bool(skippers)
+    # Only if the call met one that a rank made in its teardown, having skipped the rest.
+    return any(
+        e.is_mismatch and e.report.when == "teardown" and e.rank in skippers for e in record.entries
+    )
 
 
 def _describe(entry: _Entry, size: int) -> _Failure:
@@ -109,8 +129,9 @@ def _failures(record: Record, timeout: float) -> list[_Failure]:
     if len(record.struck) == record.size:
         fate = "every rank was killed or frozen on purpose, so none finished the test"
         failures.append(_Failure(record.phase_of(0), fate))
-    if failures or not any(entry.report.skipped for entry in record.entries):
-        failures += [_describe(entry, record.size) for entry in failed if _is_weak(entry)]
+    weak = [entry for entry in failed if _is_weak(entry)]
+    if failures or not all(_is_excused(entry, record) for entry in weak):
+        failures += [_describe(entry, record.size) for entry in weak]
     return failures
 
 

@@ -14,7 +14,7 @@ from _pytest.config import create_terminal_writer
 import distops
 from distops import job
 from distops.comm import departure, world
-from distops.errors import is_secondary
+from distops.errors import secondary_roots
 from distops.launcher.channel import RankEnd
 from distops.testing import faults, messages, neighbours, plugin
 from distops.testing.messages import Address, Invocation, Task
@@ -96,7 +96,7 @@ class _Worker:
         self._invocation = invocation
         self._tests = tests
         self._task: Task | None = None
-        self._is_secondary = False
+        self._error: BaseException | None = None  # of the phase that is being reported
         self._made_by_test: list[distops.Communicator] = []
 
     def _send(self, message: object) -> None:
@@ -153,7 +153,7 @@ class _Worker:
         try:
             comm = distops.init(task.settings.transport, timeout=messages.START_SECONDS)
         except (distops.DistopsError, TypeError, ValueError) as error:
-            self._is_secondary = is_secondary(error)
+            self._error = error
             return self._refuse(task, f"{type(error).__name__}: {error}")
         comm.timeout = task.settings.timeout
         self._send(messages.Started())
@@ -190,16 +190,17 @@ class _Worker:
         self, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
-        error = call.excinfo.value if call.excinfo else None
-        self._is_secondary = error is not None and is_secondary(error)
+        self._error = call.excinfo.value if call.excinfo else None
         return report
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if hasattr(report, "context") and not report.failed:
             return  # a subtest's pass or skip is not the test's
         data = self._config.hook.pytest_report_to_serializable(config=self._config, report=report)
-        self._send(messages.Phase(data, self._is_secondary))
-        self._is_secondary = False
+        error, self._error = self._error, None
+        roots = secondary_roots(error) if error else []
+        is_mismatch = any(isinstance(root, distops.MismatchError) for root in roots)
+        self._send(messages.Phase(data, bool(roots), is_mismatch))
 
     def pytest_warning_recorded(self, warning_message: warnings.WarningMessage, when: str) -> None:
         if when == "runtest":

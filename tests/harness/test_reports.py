@@ -100,6 +100,20 @@ FIRST = """
             pytest.skip()
         time.sleep(600)
 
+    @pytest.fixture
+    def skips_last():
+        yield
+        pytest.skip()
+
+    def test_mismatch_and_skip_in_teardown(comm, skips_last):
+        comm.allreduce([1] * (comm.rank + 1))
+
+    def test_mismatch_and_then_skip(comm):
+        try:
+            comm.allreduce([1] * (comm.rank + 1))
+        finally:
+            comm.rank or pytest.skip()
+
     def test_bad_argument(comm):
         try:
             comm.allreduce(1, "nonsense" if comm.rank else "sum")
@@ -269,6 +283,8 @@ def suite(tmp_path_factory):
         ("test_skip_and_failure", "failure", "rank 0 of 2: KeyError: 'not hidden'"),
         ("test_skip_and_late_failure", "failure", "rank 0 of 2: KeyError: 'late'"),
         ("test_skip_and_hang", "failure", "rank 0 of 2 did not finish within timeout=0.5 s"),
+        ("test_mismatch_and_skip_in_teardown", "failure", "rank "),
+        ("test_mismatch_and_then_skip", "failure", "rank 1 of 2: distops.errors.MismatchError"),
         ("test_bad_argument", "failure", "rank 1 of 2: ValueError: allreduce on rank 1"),
         ("test_kill_uncaught", "failure", "rank 0 of 2: distops.errors.PeerLostError"),
         ("test_kill_never_due", "failure", "rank 1 of 2: Failed: the kill of rank 1 never"),
