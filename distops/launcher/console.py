@@ -8,12 +8,12 @@ from collections.abc import Callable, Iterable
 
 from distops import outputs
 from distops.launcher.output import STDERR, STDOUT
-from distops.launcher.writer import Writer
+from distops.launcher.writer import RETRY_SECONDS, Writer
 
 _PATIENCE_SECONDS = 0.05  # before an unfinished line is shown, since print() writes in pieces
 _HOLD_SECONDS = 2.0  # for which an unfinished line that is showing may hold up the others
 _HELD_BYTES = 8 << 20  # beyond which nothing waits for a line to end
-_PIECE_BYTES = 1 << 16  # of one write, by whose time a reader is judged to have stalled
+_PIECE_BYTES = 1 << 16  # that are tagged and queued at a time
 
 
 def _write_all(stream: int, text: bytes) -> None:
@@ -25,8 +25,8 @@ def _write_all(stream: int, text: bytes) -> None:
 class _Source:
     """One stream of one rank."""
 
-    def __init__(self, stream: int, tag: bytes) -> None:
-        self.stream, self.tag = stream, tag
+    def __init__(self, stream: int, tag: bytes, is_launchers: bool = False) -> None:
+        self.stream, self.tag, self.is_launchers = stream, tag, is_launchers
         self.unshown = bytearray()
         self.whole = 0  # the bytes of `unshown` that are whole lines
         self.is_urgent = False  # `unshown` ends a line, or redraws one
@@ -110,16 +110,20 @@ class _Screen:
         self._owner = source if line else None
 
     def _emit(self, source: _Source, text: bytes) -> None:
-        if source.tag:
-            tagged = bytearray()
-            for piece in text.splitlines(keepends=True):
-                is_start = self._last == b"\n" or (self._last == b"\r" and piece != b"\n")
-                tagged += source.tag + piece if is_start and piece != b"\r" else piece
-                self._last = piece[-1:]
-            text = bytes(tagged)
-        self._last = text[-1:]
         for start in range(0, len(text), _PIECE_BYTES):
-            self.writer.put(source.stream, text[start : start + _PIECE_BYTES])
+            piece = self._tagged(source.tag, text[start : start + _PIECE_BYTES])
+            self._last = piece[-1:]
+            self.writer.put(source.stream, piece, is_vital=source.is_launchers)
+
+    def _tagged(self, tag: bytes, text: bytes) -> bytes:
+        if not tag:
+            return text
+        tagged, last = bytearray(), self._last
+        for line in text.splitlines(keepends=True):
+            is_start = last == b"\n" or (last == b"\r" and line != b"\n")
+            tagged += tag + line if is_start and line != b"\r" else line
+            last = line[-1:]
+        return bytes(tagged)
 
 
 class Console:
@@ -165,6 +169,16 @@ class Console:
         with open(path, "ab") as log:
             log.write(text)
 
+    @property
+    def error(self) -> Exception | None:
+        """Why output cannot be written, if it cannot."""
+        return self._screens[STDOUT].writer.error or self._screens[STDERR].writer.error
+
+    def next_look(self) -> float:
+        """Return the seconds after which `error` may have changed."""
+        is_writing = any(screen.writer.is_busy for screen in self._screens.values())
+        return RETRY_SECONDS if is_writing else math.inf
+
     def has_room(self) -> bool:
         """Tell whether the readers keep up. If not, the ranks should be made to wait."""
         if all(screen.writer.has_room() for screen in self._screens.values()):
@@ -178,11 +192,11 @@ class Console:
         return min(screen.show() for screen in self._screens.values())
 
     def give_way(self) -> None:
-        """From now on, drop what a stalled or departed reader does not take."""
+        """From now on, drop what a slow reader does not take."""
         for screen in self._screens.values():
-            screen.writer.is_lossy = True
+            screen.writer.give_way()
 
-    def drain(self, chore: Callable[[], None]) -> bool:
+    def drain(self, chore: Callable[[], object]) -> bool:
         """Wait for the readers, calling `chore` now and then. Tell whether they got everything."""
         for screen in self._screens.values():
             screen.writer.drain(chore)
@@ -200,5 +214,5 @@ class Console:
         for screen in self._screens.values():
             screen.show(hold=0)
         line = f"{text}\n".encode(errors="backslashreplace")
-        self._screens[STDERR].add(_Source(STDERR, b""), line)
+        self._screens[STDERR].add(_Source(STDERR, b"", is_launchers=True), line)
         self._screens[STDERR].show(hold=0)

@@ -76,6 +76,10 @@ class Supervisor:
     def is_stopping(self) -> bool:
         return self._stopped_at < math.inf
 
+    @property
+    def is_interrupted(self) -> bool:
+        return self._kill_at < math.inf
+
     def _cause(self, failed: list[int]) -> int | None:
         return next(iter([rank for rank in failed if rank not in self._lost] or failed), None)
 
@@ -104,8 +108,7 @@ class Supervisor:
         now = time.monotonic()
         self._kill_at = min(self._kill_at, now + grace, max(self._deadline, now + STEP_SECONDS))
         self._begin_to_stop(0)
-        self._ranks.is_stopping = True
-        self._ranks.signal(sig, self._ranks.running)
+        self._ranks.interrupt(sig)
 
     def _begin_to_stop(self, seconds: float) -> None:
         self._stopped_at = min(self._stopped_at, time.monotonic() + seconds)
@@ -148,9 +151,11 @@ class Supervisor:
                 self._failures_before.setdefault(rank, len(self.failed))
                 if status != 0:
                     self.fail(rank)
-            case Deserted(rank) if rank not in self.failed and self._kill_at == math.inf:
+            case Deserted(rank) if not (
+                self.deserter or rank in self.failed or self.is_interrupted
+            ):
                 self.deserter = event
-                self.failed.insert(self._failures_before[rank], rank)
+                self.failed.insert(self._failures_before.get(rank, len(self.failed)), rank)
                 self._stop_unless_stopping()
             case Collapsed() if not self.is_stopping:
                 self.collapse = event

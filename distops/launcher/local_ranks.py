@@ -24,7 +24,7 @@ class LocalRanks(Ranks):
     """A process for each of `places`, running `command`.
 
     `with_notes` gives `Raised` events and stacks, if it is Python. `descriptors` are passed on, by
-    the numbers that they take there. `patience` and `will` are the keeper's.
+    the numbers that they take there. `keeper.py` explains `patience`, `will` and `blocked`.
     """
 
     def __init__(
@@ -41,6 +41,7 @@ class LocalRanks(Ranks):
         descriptors: Mapping[int, int] = {},
         patience: float = 0.0,
         will: Sequence[str] = (),
+        blocked: Iterable[int] = (),
     ) -> None:
         allow_descriptors(len(places) * _DESCRIPTORS_PER_RANK)
         super().__init__(len(places))
@@ -61,19 +62,21 @@ class LocalRanks(Ranks):
                 self._connect(rank, sink, channels, with_notes, theirs) | dict(descriptors)
                 for rank in range(self.size)
             ]
+            # By descriptor, so that `pkill -f` finds the keeper's witness only with the ranks.
+            own = [theirs.enter_context(open(_KEEPER, "rb")).fileno(), far_link.fileno()]
             self._keeper = subprocess.Popen(
-                [sys.executable, "-I", "-S", _KEEPER, str(far_link.fileno()), *command],
+                [sys.executable, "-I", "-S", f"/proc/self/fd/{own[0]}", str(own[1]), *command],
                 stdin=None if stdin else subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 cwd=directory,
                 env=environment,
-                pass_fds=[far_link.fileno(), *(fd for ends in far_ends for fd in ends.values())],
+                pass_fds=[*own, *(fd for ends in far_ends for fd in ends.values())],
                 # Not only a process group: a background group may not read the terminal.
                 start_new_session=True,
             )
             ours.callback(self._end_keeper)
             theirs.close()
-            self._link.send(marshal.dumps((self.size, patience, list(will))))
+            self._link.send(marshal.dumps((self.size, patience, [*will], [*map(int, blocked)])))
             for place, ends in zip(places, far_ends, strict=True):
                 self._link.send(marshal.dumps((*place, ends)))
             self._resources = ours.pop_all()

@@ -15,8 +15,8 @@ from distops.launcher.local_ranks import LocalRanks
 from distops.launcher.mpi_wrapper import Printed
 from distops.launcher.output import Lines, Sink
 from distops.launcher.placement import Place
-from distops.launcher.ranks import Ranks, allow_descriptors
-from distops.launcher.signals import ENDING
+from distops.launcher.ranks import STEP_SECONDS, Ranks, allow_descriptors
+from distops.launcher.signals import ENDING, PASSED_ON
 
 _CLEAN_UP_SECONDS = 5.0  # for the wrappers and mpiexec to remove their files
 _SILENCE_SECONDS = 5.0  # after SIGKILL, until a wrapper is taken to be cut off
@@ -76,6 +76,7 @@ class MpiRanks(Ranks):
                 directory=directory,
                 environment=variables,
                 patience=_CLEAN_UP_SECONDS,
+                blocked=PASSED_ON,  # or a scheduler that signals all would have it end the job
             )
             resources.enter_context(self._process)
             resources.callback(self._hang_up)
@@ -89,8 +90,6 @@ class MpiRanks(Ranks):
             with suppress(OSError):
                 link.socket.shutdown(socket.SHUT_RDWR)  # a forked child may hold it too
             link.socket.close()
-        if len(self._links) < self.size:  # it may be waiting for a host
-            self._process.signal(signal.SIGTERM, [0])
 
     def send(self, message: bytes) -> None:
         self._early += [message] if self._awaited else []
@@ -179,6 +178,8 @@ class MpiRanks(Ranks):
                 case Finishing(_, status):
                     self._finishing[rank] = status
                     yield Finishing(rank, status)
+                case Deserted() if self.is_stopping or self.size == 1:
+                    pass
                 case _:
                     yield report._replace(rank=rank)
         self._watch_link(rank)
@@ -193,11 +194,14 @@ class MpiRanks(Ranks):
             status = self._finishing.get(rank, status)
         if rank not in self._in_mpi:
             self._absent.append(rank)
-        if status or self.is_stopping:
+        if status or self.is_stopping or rank in self._released:
             self._is_incomplete = True
         else:
             self._released.append(rank)
             self._order([rank], "release")
+            if len(self._released) == self.size and self._process.running:
+                self._later(_SILENCE_SECONDS, partial(self._write_off, [rank], 0))
+                return  # until mpiexec has said whether they all finalised MPI
         yield Exited(rank, status)
 
     def _write_off(self, ranks: Iterable[int], status: int) -> Iterator[Event]:
@@ -212,10 +216,10 @@ class MpiRanks(Ranks):
             self._is_given_up = True
             if self._absent[0] in self._released:
                 yield Deserted(self._absent[0], "MPI_Init")
-            self.stop()
+            self._later(STEP_SECONDS, partial(self.signal, signal.SIGKILL, self._in_mpi))
         elif self._is_incomplete and self.running <= self._finishing.keys():
-            self._is_given_up = True
-            self.stop()
+            self._is_given_up = self.is_stopping = True
+            self._later(STEP_SECONDS, partial(self.signal, signal.SIGTERM, self.running))
 
     def _quote(self, _: int, stream: int, lines: bytes) -> None:
         if not (self._released or self.is_stopping):  # or it would tell what the launcher knows
@@ -229,10 +233,13 @@ class MpiRanks(Ranks):
                 continue
             self._lines.finish(0)
             self._is_incomplete = True
-            if self._released:
+            is_over = len(self._released) == self.size
+            if not self._released:
+                yield Collapsed(f"{self._mpiexec.vendor}'s mpiexec {end.describe()}", end.status)
+            elif not is_over or (end.status and self.size > 1):
                 rank = self._released[0]
                 yield Deserted(rank, "MPI_Finalize" if rank in self._in_mpi else "MPI_Init")
-            else:
-                yield Collapsed(f"{self._mpiexec.vendor}'s mpiexec {end.describe()}", end.status)
+            if is_over:
+                yield from self._write_off(self.running, 0)
             self.running &= self._links.keys()  # the others will never start
             yield from self._end_hopeless_waits()

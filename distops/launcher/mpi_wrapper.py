@@ -23,7 +23,7 @@ from typing import NamedTuple, NoReturn
 from distops import job, mpi_host
 from distops.errors import DistopsError
 from distops.launcher import channel, mpi_link, placement
-from distops.launcher.events import Aborted, Event, Exited, StartedMpi
+from distops.launcher.events import Aborted, Deserted, Event, Exited, StartedMpi
 from distops.launcher.local_ranks import LocalRanks
 from distops.launcher.output import STDERR, STDOUT
 from distops.launcher.signals import PASSED_ON
@@ -60,6 +60,7 @@ class _Wrapper:
         self._is_paused = False
         self._pmi: list[socket.socket] = []  # to Hydra, and to the rank
         self._abort_code: int | None = None
+        self._is_in_mpi = False
         self._files: set[str] = set()
 
     def run(self, task: Task, place: placement.Place) -> None:
@@ -92,15 +93,20 @@ class _Wrapper:
                 rank.watch(self._launcher.socket.fileno(), self._obey, self._launcher.awaited)
                 rank.pause_output(self._is_paused or bool(self._launcher.unsent))
                 for event in rank.poll(math.inf):
-                    if isinstance(event, Exited) and self._abort_code is not None:
-                        event = Exited(0, self._abort_code)
-                    self.tell(event)
+                    for report in self._judge(event) if isinstance(event, Exited) else [event]:
+                        self.tell(report)
         finally:
             rank.close()
             mpi_host.remove(self._files)
 
     def tell(self, report: Printed | Event) -> None:
         self._launcher.send(pickle.dumps(report))
+
+    def _judge(self, end: Exited) -> list[Event]:
+        if self._abort_code is not None:
+            return [Exited(0, self._abort_code)]
+        # Hydra's own code would depend on who else had ended by then.
+        return [Deserted(0, "MPI_Finalize"), end] if self._is_in_mpi and not end.status else [end]
 
     def _obey(self) -> None:
         for name, *arguments in map(pickle.loads, self._launcher.exchange()):
@@ -133,7 +139,9 @@ class _Wrapper:
         self._files |= mpi_host.files_named_in(text)
         with suppress(OSError):
             self._pmi[source is self._pmi[0]].sendall(text)
-        return [StartedMpi(0)] if text.startswith(b"cmd=init ") else []
+        is_start = text.startswith(b"cmd=init ")
+        self._is_in_mpi = is_start or (self._is_in_mpi and b"cmd=finalize" not in text)
+        return [StartedMpi(0)] if is_start else []
 
 
 def _close_streams(*streams: int) -> None:
@@ -169,8 +177,7 @@ def main() -> NoReturn:
     # Hydra's variables last: an Open MPI's that are left from an outer job never come with them.
     names = _HYDRA if "PMI_FD" in env or _OPEN_MPI[0] not in env else _OPEN_MPI
     rank, size, local_rank, local_size = (int(env[name]) for name in names)
-    for sig in PASSED_ON:  # the launcher decides what reaches the rank. A handler ends at exec
-        signal.signal(sig, lambda *_: None)
+    signal.pthread_sigmask(signal.SIG_BLOCK, PASSED_ON)  # the launcher decides what a rank gets
     _close_inherited()
     stand_in = _leave_a_stand_in()
     try:

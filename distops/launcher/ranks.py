@@ -49,6 +49,7 @@ class Ranks(ABC):
         self.is_stopping = False
         self._dumps: dict[int, str] = {}
         self._timers: list[tuple[float, Handler]] = []
+        self._steps: list[Handler] = []
         self._resources = ExitStack()
         self._selector = self._resources.enter_context(selectors.DefaultSelector())
 
@@ -79,7 +80,14 @@ class Ranks(ABC):
         steps = [first, signal.SIGTERM, signal.SIGKILL]
         for step, sig in enumerate(steps[first == signal.SIGTERM :]):
             if sig is not None:
-                self._later(delay + step * STEP_SECONDS, partial(self.signal, sig, self.running))
+                self._steps.append(partial(self.signal, sig, self.running))
+                self._later(delay + step * STEP_SECONDS, self._steps[-1])
+
+    def interrupt(self, sig: int) -> None:
+        """Send `sig` in place of what is left of a `stop`. The caller decides when to kill."""
+        self.is_stopping = True
+        self._timers = [timer for timer in self._timers if timer[1] not in self._steps]
+        self.signal(sig, self.running)
 
     def ask_for_stacks(self, ranks: list[int]) -> None:
         """Have `ranks` write their Python stacks, which `dump` returns after a little `poll`."""

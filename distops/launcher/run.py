@@ -42,16 +42,19 @@ class Launch:
         try:
             code = self._attempts()
         finally:
-            is_whole = self._console.drain(self._await_reader)
+            is_whole = self._console.drain(self._take_signals)
+        if self._console.error and not self._endings:
+            raise self._console.error
         if not is_whole:
             self._say("some output was dropped, since it was not being read")
-            self._console.drain(self._await_reader)
+            self._console.drain(self._take_signals)
         return code if code or is_whole else exit_code(-self._endings[0])
 
     def _attempts(self) -> int:
         for restart in itertools.count():
             job, ranks, is_final = self._attempt(restart)
-            self._report(job, ranks)
+            if job.failed or self._endings or not self._console.error:
+                self._report(job, ranks)
             if is_final:
                 break
             self._say(f"restart {restart + 1} of {self._settings.restarts}")
@@ -77,7 +80,7 @@ class Launch:
                 self._follow(job, ranks)
                 self._take_signals()
                 is_over = self._exit_code(job) == 0 or job.overdue or job.abort or self._endings
-                is_final = bool(is_over) or restart == settings.restarts
+                is_final = bool(is_over or job.is_interrupted) or restart == settings.restarts
             finally:  # before the keeper is dismissed, which would otherwise do it
                 if is_final and settings.trace is not None:
                     self._merge_trace(scratch, settings.trace)
@@ -118,10 +121,6 @@ class Launch:
             self._console.give_way()  # or a rank that prints could not save its work
         return signals
 
-    def _await_reader(self) -> None:
-        if signal.SIGINT in self._take_signals() and self._is_impatient():
-            raise KeyboardInterrupt  # not even a slow reader is waited for
-
     def _is_impatient(self) -> bool:
         return self._endings.count(signal.SIGINT) > 1
 
@@ -132,9 +131,11 @@ class Launch:
             if sig not in ENDING:
                 ranks.signal(sig, ranks.running)
                 continue
-            if not job.is_stopping:
+            if not job.is_interrupted:
                 self._notice_at = now + _NOTICE_SECONDS
             job.interrupt(sig, 0 if self._is_impatient() else grace)
+        if self._console.error and not job.is_stopping:  # as under `| head`, or on a full disk
+            job.interrupt(signal.SIGTERM, grace)
         if now >= self._notice_at:
             self._notice_at, first = math.inf, self._endings[0]
             cure = "Ctrl-C again ends them now" if first == signal.SIGINT else "--grace sets that"
@@ -143,7 +144,7 @@ class Launch:
 
     def _show(self, ranks: Ranks) -> float:
         ranks.pause_output(is_paused := not self._console.has_room())
-        return RETRY_SECONDS if is_paused else self._console.show()
+        return RETRY_SECONDS if is_paused else min(self._console.show(), self._console.next_look())
 
     def _tell(self, job: Supervisor, ranks: Ranks, rank: int) -> None:
         """Report a failure at once if the job goes on, as it may for hours."""
@@ -216,7 +217,7 @@ class Launch:
                 f"{name_ranks(job.stranded)} of {size} caused a CollectiveTimeout and did "
                 f"not finish within {LATE_EXIT_SECONDS:g} s of the other ranks"
             )
-        if job.killed:
+        if job.killed and self._endings:
             killed = f"killed {name_ranks(job.killed)} of {size}"
             if self._is_impatient():
                 return f"{killed} at the second Ctrl-C"

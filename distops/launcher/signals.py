@@ -1,9 +1,12 @@
-"""The signals that `distops run` takes, to pass them on to its ranks."""
+"""The signals that `distops run` and `spawn` take, to pass them on to the ranks."""
 
 import os
 import signal
+import threading
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import NoReturn
 
 ENDING = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM)
 PASSED_ON = (*ENDING, signal.SIGUSR1, signal.SIGUSR2)  # the last two may mean "save and go on"
@@ -33,3 +36,36 @@ class Signals:
         with suppress(BlockingIOError):
             return os.read(self.descriptor, 1 << 16)
         return b""
+
+
+class _Signalled(BaseException):
+    """Holds the number of a signal that would have killed the process."""
+
+
+@contextmanager
+def deferred() -> Iterator[None]:
+    """Unwind this block before the process dies of a signal that it does not handle."""
+
+    def unwind(sig: int, _: object) -> NoReturn:
+        raise _Signalled(sig)
+
+    is_main = threading.current_thread() is threading.main_thread()
+    fatal = [sig for sig in ENDING if is_main and signal.getsignal(sig) == signal.SIG_DFL]
+    try:
+        try:
+            for sig in fatal:
+                signal.signal(sig, unwind)
+            yield
+        finally:
+            for sig in fatal:
+                signal.signal(sig, signal.SIG_DFL)
+    except _Signalled as signalled:
+        signal.raise_signal(*signalled.args)
+        raise SystemExit(128 + signalled.args[0]) from None  # a container's first process lives on
+
+
+def behind(error: BaseException) -> int:
+    """Return the signal that tells the ranks of `error` in their launcher."""
+    if isinstance(error, _Signalled):
+        return int(error.args[0])
+    return signal.SIGINT if isinstance(error, KeyboardInterrupt) else signal.SIGTERM

@@ -2,13 +2,12 @@
 
 import math
 import pickle
-import signal
 import traceback
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 from distops.errors import RankError, in_call, name_ranks
-from distops.launcher import channel, output, placement, report, shipping, spawned
+from distops.launcher import channel, output, placement, report, shipping, signals, spawned
 from distops.launcher.events import Exited, Message, Raised
 from distops.launcher.failures import Supervisor
 from distops.launcher.local_ranks import LocalRanks
@@ -41,16 +40,22 @@ def spawn(
     command = channel.command_for(spawned.__name__)
     places, writer = placement.of_job(size), Writer(output.write_text)
     lines = output.Lines(lambda _, stream, text: writer.put(stream, text))
-    with writer, LocalRanks(command, places, lines.take, channels=True, with_notes=True) as ranks:
+    with (
+        signals.deferred(),
+        writer,
+        LocalRanks(command, places, lines.take, channels=True, with_notes=True) as ranks,
+    ):
         supervisor = Supervisor(ranks, limit)
         try:
             ranks.send(task)
             results, failures = _gather(supervisor, ranks, lines, writer)
-        except KeyboardInterrupt:  # so that the ranks' `finally` blocks run; another ends them
-            writer.is_lossy = True
-            supervisor.interrupt(signal.SIGINT, GRACE_SECONDS)
+        except BaseException as error:  # the ranks may save their work, until there is another
+            writer.give_way()
+            supervisor.interrupt(signals.behind(error), GRACE_SECONDS)
             _gather(supervisor, ranks, lines, writer)
             raise
+    if writer.error:
+        raise writer.error
     stacks = "".join(f"\n\n{stack}" for stack in report.stacks(supervisor, ranks))
     if abort := supervisor.abort:
         raise RankError(f"spawn: rank {abort.rank} of {size} {abort.describe()}", abort.rank)

@@ -12,7 +12,8 @@ RETRY_SECONDS = 0.02  # between looks for room
 
 _QUEUE_BYTES = 1 << 20
 _ENTRY_BYTES = 128  # that an entry of the queue takes beside its text
-_STALL_SECONDS = 2.0  # for one write, after which a lossy writer gives its reader up
+_HOLD_UP_SECONDS = 1.0  # after `give_way`, for which a reader may still hold up the ranks
+_DRAIN_SECONDS = 2.0  # and for which it is waited for at the end
 
 
 def start_helper(work: Callable[[], None]) -> threading.Thread:
@@ -26,20 +27,17 @@ def start_helper(work: Callable[[], None]) -> threading.Thread:
 
 
 class Writer:
-    """A queue before `write`, whose first error comes back from `has_room` and `drain`.
-
-    Once `is_lossy`, errors and a stalled reader cost only the output.
-    """
+    """A queue before `write`, whose first error is kept in `error`."""
 
     def __init__(self, write: Callable[[int, bytes], None]) -> None:
-        self.is_lossy = False
+        self.error: Exception | None = None
         self.has_dropped = False
         self._write = write
         self._changed = threading.Condition()
         self._queue: deque[tuple[int, bytes] | None] = deque()  # the first is being written
         self._bytes = 0
-        self._writing_since = math.inf
-        self._error: Exception | None = None
+        self._drop_from = math.inf
+        self._drain_by = math.inf
         self._thread: threading.Thread | None = None
 
     def __enter__(self) -> Self:
@@ -56,8 +54,16 @@ class Writer:
             if self._thread and is_idle:
                 self._thread.join()
 
-    def put(self, stream: int, text: bytes) -> None:
-        if self._bytes >= _QUEUE_BYTES and self._is_given_up():
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._queue)
+
+    def give_way(self) -> None:
+        """From now on a slow reader costs output, and not the time that ranks have to save."""
+        self._drop_from = min(self._drop_from, time.monotonic() + _HOLD_UP_SECONDS)
+
+    def put(self, stream: int, text: bytes, *, is_vital: bool = False) -> None:
+        if self._bytes >= _QUEUE_BYTES and time.monotonic() >= self._drop_from and not is_vital:
             self.has_dropped = True
             return
         with self._changed:
@@ -67,23 +73,19 @@ class Writer:
         self._thread = self._thread or start_helper(self._work)
 
     def has_room(self) -> bool:
-        return self._wait(lambda: self._bytes < _QUEUE_BYTES)
+        return time.monotonic() >= self._drop_from or self._wait(lambda: self._bytes < _QUEUE_BYTES)
 
-    def drain(self, chore: Callable[[], None] = lambda: None) -> None:
+    def drain(self, chore: Callable[[], object] = lambda: None) -> None:
         """Wait until all is written, calling `chore` now and then."""
-        while not self._wait(lambda: not self._queue):
+        while not self._wait(lambda: not self._queue) and time.monotonic() < self._drain_by:
             chore()
+            if self._drop_from < math.inf:
+                self._drain_by = min(self._drain_by, time.monotonic() + _DRAIN_SECONDS)
         self.has_dropped |= bool(self._queue)
 
     def _wait(self, is_done: Callable[[], bool]) -> bool:
         with self._changed:
-            done = self._is_given_up() or self._changed.wait_for(is_done, RETRY_SECONDS)
-        if self._error and not self.is_lossy:
-            raise self._error
-        return done
-
-    def _is_given_up(self) -> bool:
-        return self.is_lossy and time.monotonic() - self._writing_since > _STALL_SECONDS
+            return self._changed.wait_for(is_done, RETRY_SECONDS)
 
     def _work(self) -> None:
         while True:
@@ -91,12 +93,10 @@ class Writer:
                 self._changed.wait_for(lambda: self._queue)
             if (entry := self._queue[0]) is None:
                 return
-            self._writing_since = time.monotonic()
             try:
                 self._write(*entry)
             except Exception as error:
-                self._error = self._error or error
-            self._writing_since = math.inf
+                self.error = self.error or error
             with self._changed:
                 self._queue.popleft()
                 self._bytes -= len(entry[1]) + _ENTRY_BYTES

@@ -15,7 +15,8 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
+from functools import wraps
+from importlib.util import find_spec
 from typing import Any, NoReturn
 
 from distops import exit_status, job
@@ -30,21 +31,46 @@ Gather = Callable[[Callable[[], bool]], bool]
 
 _gather: Gather | None = None
 _timeout = math.inf
+_is_watching = False
 _is_forked = False  # MPI is the parent's
 
 
-@cache
-def watch() -> None:
-    exit_status.watch()
-    os.register_at_fork(after_in_child=_note_fork)
-    atexit.register(_finish)
+def watch(at_exit: Callable[[Callable[[], None]], object] = atexit.register) -> None:
+    """See to this process's end, once. The later `at_exit` runs its handler, the better."""
+    global _is_watching
+    if not _is_watching:
+        _is_watching = True
+        exit_status.watch()
+        os.register_at_fork(after_in_child=_note_fork)
+        at_exit(_finish)
 
 
-def before_import() -> None:
-    """As `watch`, and tell the launcher if the import of mpi4py's MPI will start MPI."""
-    watch()
+def watch_import(name: str, at_exit: Callable[[Callable[[], None]], object]) -> Any:
+    """As `watch`, and return a spec of mpi4py's MPI that tells the launcher when MPI starts.
+
+    Open MPI's mpiexec misses a rank that exits before another starts MPI.
+    """
+    watch(at_exit)
     if _starts_on_import():
         job.current().report_starting_mpi()
+        return None
+    spec: Any = find_spec(name)
+    execute = spec.loader.exec_module
+
+    def reporting(start: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(start)
+        def call(*arguments: Any, **options: Any) -> Any:
+            job.current().report_starting_mpi()
+            return start(*arguments, **options)
+
+        return call
+
+    def exec_module(mpi: Any) -> None:
+        execute(mpi)
+        mpi.Init, mpi.Init_thread = reporting(mpi.Init), reporting(mpi.Init_thread)
+
+    spec.loader.exec_module = exec_module
+    return spec
 
 
 def _starts_on_import() -> bool:

@@ -13,6 +13,7 @@ pytestmark = pytest.mark.mpi
 MPI = ["--mpi", "--timeout", "50"]
 JOIN = "import distops\ncomm = distops.init()\n"
 OWN_MPI = "from mpi4py import MPI\n"
+BY_HAND = f"import mpi4py\nmpi4py.rc.initialize = False\n{OWN_MPI}MPI.Init()\n"
 NAME_FILES = """
 names = {line.split()[5] for line in open("/proc/self/maps") if " /dev/shm/" in line}
 print(os.getpid(), *names)
@@ -79,7 +80,7 @@ def test_the_programs_own_abort_gives_its_code_and_its_last_words(run, scratch):
     assert_nothing_is_left(done.stdout)
 
 
-@pytest.mark.parametrize("start_up", [JOIN, OWN_MPI], ids=["init", "import"])
+@pytest.mark.parametrize("start_up", [JOIN, OWN_MPI, BY_HAND], ids=["init", "import", "by hand"])
 def test_an_exit_before_init_fails_the_job(run, scratch, start_up):
     leave = "if rank == 1:\n    sys.exit(0)\ntime.sleep(0.3)\n"
     done = run(2, leave, start_up, flags=MPI, env=scratch)
@@ -95,6 +96,12 @@ def test_ranks_may_end_at_different_times(run, scratch, start_up):
     assert (done.returncode, done.stdout, done.stderr) == (0, "done\n" * 2, "")
 
 
+def test_a_job_that_no_rank_finalises_fails(run):
+    done = run(2, OWN_MPI, "MPI.COMM_WORLD.Barrier()\nos._exit(0)", flags=MPI)
+    assert done.returncode == 1
+    assert "without calling MPI_Finalize" in done.stderr
+
+
 def test_a_failing_rank_ends_as_python_does(run, tmp_path):
     source = """
         if rank == 1:
@@ -103,7 +110,9 @@ def test_a_failing_rank_ends_as_python_does(run, tmp_path):
             1 / 0
         time.sleep(600)
     """
-    handler = "import atexit\natexit.register(print, 'handled')\n"
+    handler = (
+        "import atexit\nrank and atexit.register(lambda: time.sleep(1.2) or print('handled'))\n"
+    )
     done = run(2, handler, JOIN, source, flags=MPI)
     assert (done.returncode, done.stdout) == (1, "handled\n")
     assert (tmp_path / "results").read_text() == "a week of work"
@@ -135,7 +144,7 @@ def test_a_killed_mpiexec_is_named(start):
     assert job.stdout.readline() + job.stdout.readline() == "up\nup\n"
     pid = job.pid
     for _ in "keeper", "mpiexec":
-        [pid] = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
+        pid = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()[-1]
     os.kill(int(pid), signal.SIGKILL)
     assert job.wait(30) == 128 + signal.SIGKILL
     assert job.stderr.read().endswith("mpiexec was killed by SIGKILL\n")

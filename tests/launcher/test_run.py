@@ -265,6 +265,12 @@ def test_program_starts_as_under_plain_python(tmp_path, has_customisation):
     assert result.stderr == ""
 
 
+def test_a_wrapper_may_add_to_the_import_path():
+    script = 'PYTHONPATH=/first:$PYTHONPATH exec "$0" -c "import sys; print(sys.path[1])"'
+    result = distops("run", "-n", "1", "--no-python", "sh", "-c", script, sys.executable)
+    assert (result.stdout, result.stderr) == ("/first\n", "")
+
+
 def test_help_explains_every_option():
     text = distops("run", "--help").stdout
     options = ["--timeout", "--tag-output", "--log-dir", "--restarts", "--keep-going", "--trace"]

@@ -1,9 +1,15 @@
 """Pre-emption: signals to the launcher reach the ranks, which get the time to save their work."""
 
+import os
 import signal
+import subprocess
+import sys
 import time
+from contextlib import suppress
+from pathlib import Path
 
 import pytest
+from launcher.jobs import COMMAND
 
 # A rank names each signal that it gets.
 HANDLE = """
@@ -69,6 +75,93 @@ def test_a_slow_checkpoint_outlasts_the_end_of_a_peer(start, tmp_path, either, s
     assert job.wait(30) == 128 + sig
     assert (tmp_path / "checkpoint").read_text() == f"[{sig:d}]"
     assert f"the ranks have up to 600 s to end after {sig.name}" in job.stderr.read()
+
+
+def descendants(pid):
+    children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
+    return [each for child in children for each in (int(child), *descendants(child))]
+
+
+def test_a_signal_to_every_process_reaches_each_rank_once(start, either):
+    source = "while not got: time.sleep(0.01)\ntime.sleep(0.5)\nprint(got, comm.allreduce(1))"
+    job = start(2, HANDLE, JOIN, READY, source, flags=either)
+    expect(job, "ready")
+    for pid in [*descendants(job.pid), job.pid]:
+        with suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGTERM)
+    assert job.communicate(timeout=30)[0] == "[15] 2\n" * 2
+    assert job.returncode == 128 + signal.SIGTERM
+
+
+def test_a_wrapper_and_the_ranks_workers_live_while_it_saves(tmp_path):
+    (tmp_path / "job.py").write_text(
+        f"import os, signal, subprocess, time\n{HANDLE}"
+        f"worker = subprocess.Popen(['sleep', '600'])\n{READY}"
+        "while not got: time.sleep(0.01)\ntime.sleep(0.5)\nprint(worker.poll())"
+    )
+    wrapper = ["sh", "-c", '"$0" job.py; echo wrapped', sys.executable]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    command = [*COMMAND, "run", "-n", "1", "--no-python", *wrapper]
+    with subprocess.Popen(command, cwd=tmp_path, **pipes) as job:
+        expect(job, "ready", 1)
+        job.terminate()
+        assert job.communicate(timeout=60)[0] == "None\nwrapped\n"
+
+
+def test_a_failure_just_before_the_signal_leaves_the_grace(start):
+    source = """
+        if rank:
+            sys.exit(3)
+        from distops import job
+        while not job.current().has_exited(1):
+            time.sleep(0.01)
+        os.write(2, b"alone\\n")
+        time.sleep(2.5)
+        print("saved")
+    """
+    job = start(2, HANDLE, source)
+    expect(job, "alone", 1)
+    job.terminate()
+    assert (job.communicate(timeout=30)[0], job.returncode) == ("saved\n", 3)
+
+
+@pytest.mark.mpi
+def test_a_warning_spares_ranks_that_wait_in_mpi_finalize(start):
+    source = """
+        from mpi4py import MPI
+        if rank == 0:
+            time.sleep(0.5)
+            os.write(2, b"alone\\n")
+            while not got:
+                time.sleep(0.01)
+    """
+    job = start(2, HANDLE, source, flags=["--mpi"])
+    expect(job, "alone", 1)
+    job.send_signal(signal.SIGUSR1)
+    assert job.wait(30) == 0
+
+
+def test_a_signal_cuts_no_write_short(start, tmp_path):
+    source = """
+        signal.signal(signal.SIGUSR1, lambda *_: open("handled", "w"))
+        sys.stdout.write("x" * 20_000_000)
+    """
+    job = start(1, source)
+    assert job.stdout.read(1) == "x"
+    job.send_signal(signal.SIGUSR1)
+    while not (tmp_path / "handled").exists():
+        assert job.poll() is None
+        time.sleep(0.01)
+    assert job.stdout.read().count("x") == 20_000_000 - 1
+
+
+def test_ranks_may_save_when_the_reader_goes(start, tmp_path):
+    job = start(2, HANDLE, READY, "wait_for('closed')\n", SAVE_AMID_OUTPUT)
+    expect(job, "ready")
+    job.stdout.close()
+    (tmp_path / "closed").touch()
+    assert job.wait(30) == 128 + signal.SIGPIPE
+    assert len(list(tmp_path.glob("saved*"))) == 2
 
 
 def test_a_second_ctrl_c_kills(start, either):

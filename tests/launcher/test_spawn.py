@@ -91,6 +91,19 @@ def test_ctrl_c_leaves_ranks_the_time_to_clean_up(tmp_path):
     assert (tmp_path / "saved1").exists()
 
 
+def test_sigterm_reaches_the_ranks_before_it_ends_the_caller():
+    source = """if True:
+        import os, signal, sys, time, distops
+        def work(comm, caller):
+            signal.signal(signal.SIGTERM, lambda *_: sys.exit(print("saved")))
+            os.kill(caller, signal.SIGTERM)
+            time.sleep(600)
+        distops.spawn(work, 1, args=(os.getpid(),))
+    """
+    done = subprocess.run([sys.executable, "-c", source], capture_output=True, timeout=60)
+    assert (done.returncode, done.stdout) == (-signal.SIGTERM, b"saved\n")
+
+
 def test_exception_names_its_rank_and_not_the_echoes():
     def work(comm):
         with comm:

@@ -6,6 +6,7 @@ exactly as `python` would run it. `notes.py` reads what is written here.
 
 from __future__ import annotations  # a wrapper may start an older Python
 
+import atexit
 import faulthandler
 import io
 import os
@@ -13,6 +14,14 @@ import stat
 import sys
 from types import TracebackType
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    import signal
+    from typing import Any
+else:  # these two would slow every rank's start
+    import _signal as signal
+
+_KEPT_CHARACTERS = 1 << 18  # of each end of a traceback
 _RANK_PID = os.getpid()
 _NOTES, _STACK_SIGNAL = map(int, os.environ.pop("DISTOPS_NOTES").split())
 
@@ -37,7 +46,10 @@ def _send(error: BaseException) -> bool:
     try:
         import json
 
-        body = json.dumps([text.getvalue(), type(error).__name__, is_secondary]).encode()
+        report = text.getvalue()
+        if len(report) > 2 * _KEPT_CHARACTERS:
+            report = f"{report[:_KEPT_CHARACTERS]}\n[cut]\n{report[-_KEPT_CHARACTERS:]}"
+        body = json.dumps([report, type(error).__name__, is_secondary]).encode()
         # The program may have closed the descriptor, and its number may be a file's by now.
         if not _NOTES_PIPE or not os.path.samestat(os.fstat(_NOTES), _NOTES_PIPE):
             return False
@@ -50,9 +62,11 @@ def _send(error: BaseException) -> bool:
 
 def _step_aside() -> None:
     """Restore the import path, and run the `sitecustomize` that this one hid, if any."""
-    folder, _, theirs = os.environ.pop("PYTHONPATH").partition(os.pathsep)
-    if theirs:
-        os.environ["PYTHONPATH"] = theirs
+    folder = os.path.dirname(__file__)  # a wrapper may have put others before it
+    if theirs := [
+        each for each in os.environ.pop("PYTHONPATH").split(os.pathsep) if each != folder
+    ]:
+        os.environ["PYTHONPATH"] = os.pathsep.join(theirs)
     sys.path.remove(folder)
     ours = sys.modules.pop(__name__)
     try:
@@ -65,36 +79,64 @@ def _step_aside() -> None:
 
 
 def _find_notes() -> os.stat_result | None:
-    """A Python that a wrapper script runs is not the rank, and its end need not be the rank's."""
     try:
         status = os.fstat(_NOTES)
-    except OSError:
+    except OSError:  # a wrapper has closed it
         return None
-    return status if stat.S_ISFIFO(status.st_mode) and os.getpgrp() == _RANK_PID else None
+    return status if stat.S_ISFIFO(status.st_mode) else None
+
+
+def _complete_writes(raw: Any) -> None:
+    """Unbuffered, Python drops the rest of a write that a signal cuts short."""
+    once, view_of, length = raw.write, memoryview, len  # builtins are gone late in the exit
+
+    def write(data: bytes) -> int:
+        done, view = once(data), view_of(data).cast("B")
+        while done is not None and done < length(view):
+            done += once(view[done:])
+        return done  # type: ignore[no-any-return]
+
+    raw.write = write
 
 
 class _MpiWatch:
-    """Finds no module, but sees a program that uses MPI before it imports distops, or without."""
+    """Sees a program that uses MPI before it imports distops, or without."""
 
-    def find_spec(self, name: str, *_: object) -> None:
-        if name == "mpi4py.MPI":
-            try:
-                from distops.transport import mpi_exit
-            except ImportError:  # a wrapper has started another Python
-                return
-            mpi_exit.before_import()
+    def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
+        if name != "mpi4py.MPI":
+            return None
+        sys.meta_path.remove(self)
+        try:
+            from distops.transport import mpi_exit
+        except ImportError:  # a wrapper has started another Python
+            return None
+        return mpi_exit.watch_import(name, _last_handlers.append)
 
 
+def _at_the_very_end() -> None:
+    # Python is about to drop their handlers, and they ask nothing of a rank that has finished.
+    for sig in (signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(sig, signal.SIG_IGN)
+    for handler in _last_handlers:
+        handler()
+
+
+_last_handlers: list[Any] = []
+atexit.register(_at_the_very_end)
+for _stream in (sys.stdout, sys.stderr):
+    if isinstance(getattr(_stream, "buffer", None), io.FileIO):
+        _complete_writes(_stream.buffer)
 _NOTES_PIPE = _find_notes()
 if _NOTES_PIPE:
     os.set_inheritable(_NOTES, False)
     # These handlers are in C, so they work while the rank holds the GIL in C code.
-    faulthandler.enable(_NOTES)
     faulthandler.register(_STACK_SIGNAL, _NOTES)
 try:
     _step_aside()
 finally:
-    if _NOTES_PIPE:
+    # The end of a Python that a wrapper script runs need not be the rank's.
+    if _NOTES_PIPE and os.getpgrp() == _RANK_PID:
+        faulthandler.enable(_NOTES)
         sys.excepthook = _on_exception
     if os.environ.pop("DISTOPS_WATCH_MPI", None):
         sys.meta_path.insert(0, _MpiWatch())
