@@ -1,6 +1,7 @@
 """The environment that launchers write and `init()` reads."""
 
 import os
+import signal
 import socket
 from collections.abc import Iterable
 from contextlib import suppress
@@ -11,6 +12,8 @@ from distops.errors import BackendUnavailable
 from distops.origin import Origin
 
 MAX_RANKS = 1024  # on one host; csrc/shm/segment.h sizes its tables by this
+ENDING = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM)  # the signals that ask a job to end
+GRACE_SECONDS = 30.0  # from one of them until its ranks are killed
 
 _REPORT_SECONDS = 1.0  # how long a report waits for room in the launcher's queue
 

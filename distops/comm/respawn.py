@@ -8,10 +8,9 @@ from contextlib import suppress
 from types import FrameType
 from typing import Any
 
-from distops import ancestors
+from distops import ancestors, job
 from distops.origin import Origin
 
-_GRACE_SECONDS = 30.0  # for a rank that saves its work on SIGTERM
 _PAUSE_SECONDS = 0.05
 
 
@@ -74,6 +73,6 @@ def _end_rank(pid: int, refusal: Exception, error: BaseException) -> None:
         for sig in (signal.SIGTERM, signal.SIGKILL):
             if is_running():
                 os.kill(pid, sig)
-            deadline = time.monotonic() + _GRACE_SECONDS
+            deadline = time.monotonic() + job.GRACE_SECONDS
             while is_running() and time.monotonic() < deadline:
                 time.sleep(_PAUSE_SECONDS)

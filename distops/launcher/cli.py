@@ -8,11 +8,11 @@ from typing import Any
 
 from distops import outputs
 from distops.errors import DistopsError
+from distops.job import GRACE_SECONDS
 from distops.launcher import executable
 from distops.launcher.hostfile import parse_hosts
 from distops.launcher.run import Launch
 from distops.launcher.settings import (
-    GRACE_SECONDS,
     Settings,
     check_grace,
     check_restarts,

@@ -16,7 +16,7 @@ from distops.launcher.mpi_wrapper import Printed
 from distops.launcher.output import Lines, Sink
 from distops.launcher.placement import Place
 from distops.launcher.ranks import STEP_SECONDS, Ranks, allow_descriptors
-from distops.launcher.signals import ENDING, PASSED_ON
+from distops.launcher.signals import PASSED_ON
 
 _CLEAN_UP_SECONDS = 5.0  # for the wrappers and mpiexec to remove their files
 _SILENCE_SECONDS = 5.0  # after SIGKILL, until a wrapper is taken to be cut off
@@ -27,8 +27,8 @@ class MpiRanks(Ranks):
 
     `say` takes the lines that mpiexec itself prints.
 
-    mpiexec kills a job as soon as it sees a rank go, so it sees only those that exit with 0. Then
-    it alone knows whether they had finalised MPI.
+    mpiexec kills a job as soon as it sees a rank go, so it sees only those that exit with 0. Open
+    MPI's then tells whether they had finalised MPI, which under Hydra the wrapper sees itself.
     """
 
     def __init__(
@@ -100,7 +100,7 @@ class MpiRanks(Ranks):
         self._order(ranks, "signal", int(sig), [0])
         if sig == signal.SIGKILL:
             self._later(_SILENCE_SECONDS, partial(self._write_off, ranks, -sig))
-        if sig == signal.SIGKILL or sig in ENDING:
+        if sig == signal.SIGKILL or sig in job.ENDING:
             unborn = ranks - self._links.keys()
             self._awaited -= unborn
             self._later(0, partial(self._write_off, unborn, -sig))

@@ -10,6 +10,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from distops.errors import name_ranks
+from distops.job import ENDING
 from distops.launcher import placement
 from distops.launcher.console import Console
 from distops.launcher.events import Exited, Raised, exit_code
@@ -18,7 +19,7 @@ from distops.launcher.local_ranks import LocalRanks
 from distops.launcher.output import STDERR
 from distops.launcher.ranks import Ranks
 from distops.launcher.settings import Settings
-from distops.launcher.signals import ENDING, Signals
+from distops.launcher.signals import Signals
 from distops.launcher.writer import RETRY_SECONDS
 
 _TIMED_OUT = 124  # as timeout(1) exits

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from distops import job
 
-GRACE_SECONDS = 30.0  # from a signal that asks the job to end until its ranks are killed
 MAX_TOTAL_RANKS = 65_536  # over all hosts; the launcher keeps the state of each rank's output
 
 
@@ -16,7 +15,7 @@ class Settings(NamedTuple):
     command: Sequence[str]  # a script, "-m" and a module, or an executable; then arguments
     ranks: int
     timeout: float = math.inf
-    grace: float = GRACE_SECONDS
+    grace: float = job.GRACE_SECONDS
     restarts: int = 0
     keep_going: bool = False
     tag_output: bool = False

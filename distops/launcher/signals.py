@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import NoReturn
 
-ENDING = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM)
+from distops.job import ENDING
+
 PASSED_ON = (*ENDING, signal.SIGUSR1, signal.SIGUSR2)  # the last two may mean "save and go on"
 
 # timeout(1), or a parent that forwards what the terminal also sent, delivers one signal twice.

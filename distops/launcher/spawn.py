@@ -7,12 +7,13 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 from distops.errors import RankError, in_call, name_ranks
+from distops.job import GRACE_SECONDS
 from distops.launcher import channel, output, placement, report, shipping, signals, spawned
 from distops.launcher.events import Exited, Message, Raised
 from distops.launcher.failures import Supervisor
 from distops.launcher.local_ranks import LocalRanks
 from distops.launcher.ranks import Ranks
-from distops.launcher.settings import GRACE_SECONDS, check_size, check_timeout
+from distops.launcher.settings import check_size, check_timeout
 from distops.launcher.writer import RETRY_SECONDS, Writer
 
 Result = TypeVar("Result")

@@ -55,6 +55,8 @@ def watch_import(name: str, at_exit: Callable[[Callable[[], None]], object]) -> 
         job.current().report_starting_mpi()
         return None
     spec: Any = find_spec(name)
+    if spec is None:  # the import is about to say so
+        return None
     execute = spec.loader.exec_module
 
     def reporting(start: Callable[..., Any]) -> Callable[..., Any]:
@@ -155,7 +157,7 @@ def _meet_unless_stopped() -> bool:
     if _gather is None:
         return True
     signals: list[int] = []
-    for sig in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
+    for sig in job.ENDING:
         signal.signal(sig, lambda number, _: signals.append(number))
     return _gather(lambda: bool(signals))
 
