@@ -4,6 +4,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from distops.enums import (
+    ANY_SOURCE,
+    ANY_TAG,
     ActivationType,
     CollectiveOperation,
     DataType,
@@ -31,6 +33,8 @@ __version__ = "0.1.0"
 _Origin().claim()  # now, so that a child that is started before init() is not taken for the rank
 
 __all__ = [
+    "ANY_SOURCE",
+    "ANY_TAG",
     "ActivationType",
     "BackendUnavailable",
     "CollectiveOperation",

@@ -1,22 +1,25 @@
 """The one door for arrays: inputs become NumPy or CuPy views, and results go back in kind."""
 
-import ctypes
 import sys
 from functools import cache
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn, get_args
 
 import numpy as np
 
 from distops import cuda, dtypes
+from distops._core import array_at, check_out
 from distops.dtypes import DType
 
 Array = np.ndarray[Any, Any]  # for the GPU kinds a cupy.ndarray, which has most of its interface
 Shape = tuple[int, ...]
 # A scalar is NumPy's, and a number is Python's.
-Kind = Literal["numpy", "torch", "scalar", "number", "cupy", "torch-cuda"]
+Kind = Literal["numpy", "scalar", "number", "torch", "cupy", "torch-cuda"]
+KINDS = get_args(Kind)
 GPU_KINDS = ("cupy", "torch-cuda")
 
 _NUMPY_TYPES = (np.ndarray, np.generic)
+_NUMBER, _PLACE, _DTYPE, _SHAPE, _READ_ONLY, _BROADCAST = range(1, 7)
+_PLAIN_ARITHMETIC = np.ndarray.__array_ufunc__
 _DLPACK_HOST_DEVICES = (1, 3)  # the CPU, and pinned host memory
 _DLPACK_CUDA_DEVICES = (2, 13)  # device memory, and managed memory
 
@@ -31,6 +34,31 @@ def as_array(value: Any, argument: str = "x") -> tuple[Array, Kind]:
             "numeric dtype, or use broadcast_object or allgather_object."
         )
     return array, kind
+
+
+def as_operand(value: Any, argument: str = "x") -> tuple[Array, Kind]:
+    """As `as_array`, for a reduction between ranks, which sees only the bare numbers."""
+    if isinstance(value, np.ndarray) and type(value).__array_ufunc__ is not _PLAIN_ARITHMETIC:
+        raise TypeError(
+            f"{argument} is a {type(value).__name__}, which has arithmetic of its own, such as "
+            f"units. Convert it on every rank alike, and pass numpy.asarray({argument})."
+        )
+    return as_array(value, argument)
+
+
+def describe(value: Any, free_axis: int | None = None) -> str:
+    """Return the dtype, the shape and the place. The length of `free_axis` is shown as -1."""
+    array, kind = as_array(value)
+    shape = tuple(-1 if axis == free_axis else n for axis, n in enumerate(array.shape))
+    return f"{dtypes.encode(array.dtype)} {shape}" + " on a GPU" * (kind in GPU_KINDS)
+
+
+def empty_on_gpu(shape: Shape, dtype: DType) -> Any:
+    return cuda.load().empty(shape, dtype)
+
+
+def copy(dst: Array, src: Any) -> None:
+    module_of(dst).copyto(dst, as_array(src)[0])
 
 
 def as_kind(array: Array, kind: Kind) -> Any:
@@ -109,36 +137,31 @@ def is_plain(array: Array) -> bool:
 def as_out(out: Any, shape: Shape, dtype: DType, argument: str = "out", gpu: bool = False) -> Array:
     """Return a writable view of `out`, which must have the result's shape, dtype and place."""
     array, kind = as_array(out, argument)
-    if kind in ("scalar", "number"):
+    check_out(out, array, kind, shape, dtypes.native(dtype), argument, gpu)
+    return array
+
+
+def refuse_out(
+    reason: int, out: Any, shape: Shape, dtype: DType, argument: str, gpu: bool
+) -> NoReturn:
+    """Word the core's `Unfit`: see csrc/comm/buffer.h."""
+    array = as_array(out, argument)[0]
+    if reason == _NUMBER:
         raise TypeError(
             f"{argument} is the number {out!r}, which cannot be written. Pass an array."
         )
-    if gpu != (kind in GPU_KINDS):
-        raise TypeError(
-            f"{argument} is {place_name(not gpu)}, but the result is {place_name(gpu)}. "
-            "Pass an array that is there, or leave it out."
-        )
-    if dtypes.native(array.dtype) != dtypes.native(dtype):
-        raise TypeError(
-            f"{argument} has dtype {array.dtype}, but the result has dtype {dtypes.native(dtype)}. "
-            "Pass an array of that dtype, or leave it out."
-        )
-    if array.shape != shape:
-        raise ValueError(
-            f"{argument} has shape {array.shape}, but the result has shape {shape}. "
-            "Pass an array of that shape, or leave it out."
-        )
-    is_tensor = kind in ("torch", "torch-cuda")
-    if not (gpu or array.flags.writeable) or (is_tensor and (out.is_conj() or out.is_neg())):
-        raise ValueError(f"{argument} is read-only. Pass a writable array, or leave it out.")
-    if array.size and any(n > 1 and not step for n, step in zip(shape, array.strides, strict=True)):
-        raise ValueError(
-            f"{argument} is a broadcast view, with strides {array.strides}, so its elements share "
-            "memory. Pass an array of its own, or leave it out."
-        )
-    if is_tensor:  # so that autograd refuses a backward pass that needs the old values
-        sys.modules["torch"].autograd.graph.increment_version(out)
-    return array
+    problem, cure = {
+        _PLACE: (f"is {place_name(not gpu)}, but the result is {place_name(gpu)}", "that is there"),
+        _DTYPE: (f"has dtype {array.dtype}, but the result has dtype {dtype}", "of that dtype"),
+        _SHAPE: (f"has shape {array.shape}, but the result has shape {shape}", "of that shape"),
+        _READ_ONLY: ("is read-only", "that is writable"),
+        _BROADCAST: (
+            f"is a broadcast view, with strides {array.strides}, so its elements share memory",
+            "of its own",
+        ),
+    }[reason]
+    kind = TypeError if reason in (_PLACE, _DTYPE) else ValueError
+    raise kind(f"{argument} {problem}. Pass an array {cure}, or leave it out.")
 
 
 def place_name(gpu: bool) -> str:
@@ -166,13 +189,24 @@ def _convert(value: Any, argument: str) -> tuple[Array, Kind]:
     if cupy is not None and isinstance(value, cupy.ndarray):
         cuda.load(f"{argument}, a GPU array,")
         return value, "cupy"
+    jax = sys.modules.get("jax")
+    if jax is not None and isinstance(value, jax.core.Tracer):
+        raise TypeError(
+            f"{argument} is a JAX tracer, which has no values yet. Make the call outside jit, grad "
+            "and vmap, or through jax.experimental.io_callback with ordered=True."
+        )
     if hasattr(value, "__dlpack__"):
         device = value.__dlpack_device__()[0]
         if device in _DLPACK_CUDA_DEVICES:
             return cuda.load(f"{argument}, a GPU array,").from_dlpack(value), "cupy"
         if device not in _DLPACK_HOST_DEVICES:
             raise _elsewhere(argument, f"a device of DLPack type {int(device)}")
-        return np.from_dlpack(value), "numpy"
+        try:
+            return np.from_dlpack(value), "numpy"
+        except (BufferError, RuntimeError):  # NumPy's DLPack has no bfloat16 or 8-bit floats
+            if not hasattr(value, "__array__"):
+                raise
+            return np.asarray(value), "numpy"
     if hasattr(value, "__cuda_array_interface__"):
         return cuda.load(f"{argument}, a GPU array,").asarray(value), "cupy"
     try:
@@ -214,13 +248,6 @@ def dtype_of_tensor(dtype: Any) -> DType:
         ) from None
 
 
-class _Memory(ctypes.Array[ctypes.c_char]):
-    """All memory from a tensor's first element on. It keeps the tensor alive for its array."""
-
-    _type_, _length_ = ctypes.c_char, sys.maxsize // 2
-    tensor: Any
-
-
 def view_of_tensor(tensor: Any, dtype: DType) -> Array:
     """Like `Tensor.numpy()`, but that forbids resizing the storage for good, as FSDP must."""
     if not (start := tensor.data_ptr()):
@@ -228,12 +255,8 @@ def view_of_tensor(tensor: Any, dtype: DType) -> Array:
             kind = type(tensor).__name__
             raise TypeError(f"this {kind} has no memory of its own. Pass a plain tensor.")
         return np.empty(tensor.shape, dtype)
-    memory: Any = _Memory.from_address(start)
-    memory.tensor = tensor
-    if tensor.is_contiguous():
-        return np.ndarray(tensor.shape, dtype, memory)
     strides = [step * dtype.itemsize for step in tensor.stride()]
-    return np.ndarray(tensor.shape, dtype, memory, strides=strides)
+    return array_at(start, dtype, tensor.shape, strides, tensor)
 
 
 def _to_torch(array: Array) -> Any:

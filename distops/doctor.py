@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 
 import distops
 from distops import cuda, job
-from distops.cores import cpu_quota
 from distops.launcher import mpiexec
+from distops.system.cores import cpu_quota
 
 _REQUIRED = ("numpy", "ml_dtypes", "cloudpickle")
 _OPTIONAL = {
@@ -122,10 +122,10 @@ def _trial() -> Iterator[Finding]:
 
 def _mpi() -> Iterator[Finding]:
     """Lacking MPI is a problem only if it is asked for. Having two that do not match always is."""
-    from distops.transport import mpi_library  # imports NumPy
+    from distops.transport.mpi import library  # imports NumPy
 
     try:
-        vendor = mpi_library.vendor()
+        vendor = library.vendor()
         yield Finding("mpi", f"mpi4py loads {vendor}")
         launcher = mpiexec.find()
     except distops.BackendUnavailable as error:

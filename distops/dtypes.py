@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from distops.enums import DataType, ReduceOperation
+from distops.enums import BitwiseOperation, DataType, ReduceOperation, Reduction
 
 DType = np.dtype[Any]
 
@@ -54,6 +54,10 @@ def code(dtype: DType) -> int:
     return ARITHMETIC.index(dtype.name)
 
 
+def of_code(number: int) -> DType:
+    return as_dtype(ARITHMETIC[number])
+
+
 def check_arithmetic(dtype: DType, argument: str = "x") -> None:
     try:
         code(dtype)
@@ -64,9 +68,11 @@ def check_arithmetic(dtype: DType, argument: str = "x") -> None:
         ) from None
 
 
-def check_reducible(dtype: DType, op: ReduceOperation, argument: str = "x") -> None:
+def check_reducible(dtype: DType, op: Reduction, argument: str = "x") -> None:
     """Raise TypeError unless `op` is defined on `dtype`."""
     check_arithmetic(dtype, argument)
+    if isinstance(op, BitwiseOperation) and dtype.kind not in "biu":
+        raise TypeError(f"{argument} is {dtype}, which has no {op.name}. Pass integers or bools.")
     if dtype.kind == "b" and op is ReduceOperation.AVG:
         raise TypeError(f"{argument} is bool, which has no AVG. Convert it to a float dtype first.")
     if dtype.kind == "c" and op in (ReduceOperation.MAX, ReduceOperation.MIN):
@@ -76,8 +82,10 @@ def check_reducible(dtype: DType, op: ReduceOperation, argument: str = "x") -> N
         )
 
 
-def empty_value(dtype: DType, op: ReduceOperation) -> float:
+def empty_value(dtype: DType, op: Reduction) -> float:
     """Return what reducing no elements gives."""
+    if isinstance(op, BitwiseOperation):
+        return np.invert(dtype.type(0)).item() if op is BitwiseOperation.BAND else 0
     lowest: float = -np.inf
     highest: float = np.inf
     mean: float = np.nan

@@ -1,6 +1,6 @@
 """The operations and types, with the names and numbers of TensorRT and MIOpen."""
 
-from enum import IntEnum
+from enum import Enum, IntEnum
 from functools import cache
 from typing import TypeVar
 
@@ -153,6 +153,30 @@ class GatherMode(IntEnum):
     ND = kND = 2
 
 
+class BitwiseOperation(IntEnum):
+    """Collectives take these by name. They are not TensorRT's, so not in `ReduceOperation`."""
+
+    BAND = 6
+    BOR = 7
+    BXOR = 8
+
+
+Reduction = ReduceOperation | BitwiseOperation
+REDUCTIONS = (*ReduceOperation, *BitwiseOperation)  # by number
+
+
+class Wildcard(Enum):
+    """For the `src` and the `tag` of a receive."""
+
+    ANY_SOURCE = "src"
+    ANY_TAG = "tag"
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+ANY_SOURCE, ANY_TAG = Wildcard.ANY_SOURCE, Wildcard.ANY_TAG
+
 Member = TypeVar("Member", bound=IntEnum)
 
 
@@ -198,6 +222,16 @@ def as_reduction(value: object, argument: str = "op") -> ReduceOperation:
             "not reduce. Use SUM, PROD, MAX, MIN or AVG."
         )
     return op
+
+
+def as_collective_reduction(value: object) -> Reduction:
+    if isinstance(value, str) and value.upper() in BitwiseOperation.__members__:
+        return BitwiseOperation[value.upper()]
+    try:
+        return as_reduction(value)
+    except (TypeError, ValueError) as error:
+        error.args = (f"{error} Collectives also take band, bor, bxor and functions.",)
+        raise
 
 
 def _choices(enum: type[IntEnum]) -> str:

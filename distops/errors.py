@@ -25,6 +25,9 @@ class CollectiveTimeout(_AbsentRanksError, TimeoutError):
     """`ranks` did not arrive within the timeout. The communicator is broken."""
 
 
+BROKEN = (PeerLostError, CollectiveTimeout)
+
+
 class BackendUnavailable(DistopsError):
     """A library or device that the call needs is missing. The message gives the cure."""
 
@@ -72,7 +75,9 @@ def in_call(error: Exception, call: str, rank: int | None = None) -> Exception:
 
     Checks describe only the value and the rule, so that any call can share them.
     """
-    if type(error) in (ValueError, TypeError) or isinstance(error, DistopsError):
+    if type(error) in (ValueError, TypeError, OverflowError, MemoryError) or isinstance(
+        error, DistopsError
+    ):
         place = call if rank is None else f"{call} on rank {rank}"
         error.args = (f"{place}: {error}",)
     return error

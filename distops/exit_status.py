@@ -59,6 +59,12 @@ def uncaught() -> BaseException | None:
     return sys.last_value
 
 
+def fail() -> None:
+    """An exit handler has found that the program failed after all."""
+    global _requested
+    _requested = 1
+
+
 def code() -> int:
     if _requested is not None:
         return _requested

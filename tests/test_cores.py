@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from distops.cores import cpu_quota
+from distops.system.cores import cpu_quota
 
 V2, V1 = "0::/jobs/one\n", "4:memory:/other\n2:cpu,cpuacct:/jobs\n"
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from distops.memory import available_bytes
+from distops.system.memory import available_bytes
 
 V1, V2 = "sys/fs/cgroup/memory/job", "sys/fs/cgroup/job"
 

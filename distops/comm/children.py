@@ -9,7 +9,7 @@ from typing import NoReturn, cast
 from distops import job, origin
 from distops.comm.communicator import Communicator
 from distops.errors import DistopsError
-from distops.transport.contract import NoExpress, NoExpressLetters, Transport
+from distops.transport.contract import Transport
 
 TRANSPORT = "none"  # of a child's communicator
 
@@ -73,9 +73,17 @@ def _local_place(comm: Communicator) -> tuple[int, int]:
     return comm.local_rank, comm.local_size
 
 
-class _Refuser:
-    def __init__(self, rank_pid: int) -> None:
-        self._rank_pid = rank_pid
+class _NoTransport:
+    name = key = TRANSPORT
+    local_peers = ()
+    channel = None
+    only_thread = short_bytes = 0
+
+    def __init__(
+        self, rank_pid: int, rank: int, size: int, local: tuple[int, int], timeout: float
+    ) -> None:
+        self._rank_pid, self.rank, self.size, self.timeout = rank_pid, rank, size, timeout
+        self.local_rank, self.local_size = local
 
     def __getattr__(self, name: str) -> Callable[..., NoReturn]:
         return self._refuse
@@ -87,30 +95,7 @@ class _Refuser:
             "the script again, so put calls there under `if __name__ == '__main__':`."
         )
 
-
-class _NoMailbox(_Refuser):
-    def express(self, *arguments: object) -> NoExpressLetters:
-        return NoExpressLetters()
-
-
-class _NoTransport(_Refuser):
-    name = key = TRANSPORT
-    sharers = ()
-
-    def __init__(
-        self, rank_pid: int, rank: int, size: int, local: tuple[int, int], timeout: float
-    ) -> None:
-        super().__init__(rank_pid)
-        self.rank, self.size, self.timeout = rank, size, timeout
-        self.local_rank, self.local_size = local
-
-    def express(self, gate: object) -> NoExpress:
-        return NoExpress()
-
-    def mailbox(self) -> _NoMailbox:
-        return _NoMailbox(self._rank_pid)
-
-    def abandon(self, *, aborting: bool = False) -> None:
+    def fail(self, fault: object, ranks: object) -> None:
         """There is nothing to break."""
 
     def close(self) -> None:

@@ -1,77 +1,63 @@
-"""The Communicator.
-
-The body of a method marked `express_first` runs only when `_express` has declined the call.
-"""
+"""The Communicator. The core takes the calls of its `native` methods: see csrc/comm."""
 
 import os
-from collections.abc import Callable, Iterable, Sequence
-from functools import partial
-from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeVar
-from weakref import WeakSet
+import threading
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn, Self
+from weakref import WeakSet, proxy
 
-from distops import cuda, job
-from distops._core import Gate, express_first
-from distops.arguments import as_int
-from distops.comm import departure, empty, groups, moves, reductions
-from distops.comm.background import Background, second_thread
+from distops import _core, cuda, job
+from distops.arguments import as_int, as_rank
+from distops.arrays import Kind
+from distops.comm import empty, groups, messages, objects, shutdown, user_ops
 from distops.comm.blame import attribute
-from distops.comm.call import Call, Deliver
 from distops.comm.gpus import Gpus
+from distops.comm.native import native
+from distops.comm.probed import Probed
 from distops.comm.timeouts import as_timeout
-from distops.comm.transfers import Transfers
-from distops.enums import ReduceExtremeOperation, ReduceOperation
-from distops.errors import DistopsError, in_call
-from distops.transport.alone import Alone
-from distops.transport.contract import NoExpress, Transport
+from distops.enums import ANY_SOURCE, ANY_TAG, ReduceExtremeOperation, ReduceOperation, Wildcard
+from distops.errors import in_call
+from distops.transport import contract
+from distops.transport.contract import Transport
 
 if TYPE_CHECKING:
-    from concurrent.futures import Future
+    from distops.transport.gpu.rendezvous import Rendezvous
+    from distops.transport.gpu.streams import Placement
 
-T = TypeVar("T")
-Op = ReduceOperation | str
+Op = ReduceOperation | str | user_ops.Function
 Counts = Sequence[int] | None
+Source = int | Wildcard | None
+Tag = int | Wildcard
+
+_STOP_SECONDS = 1.0  # for a helper to notice that its transport is broken
 
 
-class Communicator:
+class Communicator(_core.Communicator):
     """A set of ranks that make the same collective calls in the same order.
 
     Get one from `distops.init()`. Inputs are never modified. `out` must have the result's shape
     and dtype, may be or overlap the input, and is what the call returns.
     """
 
+    _successor: "Communicator | None" = None  # what shrink() made of it
+    _inner_groups: "WeakSet[Communicator] | None" = None  # which end with this one
+
     def __init__(
         self, transport: Transport, world_ranks: Iterable[int], exact_order: bool = False
     ) -> None:
-        self._transport: Transport | None = transport
-        self._rank, self._size, self._name = transport.rank, transport.size, transport.name
+        super().__init__(transport)
+        self._name, self._timeout = transport.name, transport.timeout
         self._local_rank, self._local_size = transport.local_rank, transport.local_size
-        self._timeout = transport.timeout
         self._world_ranks = tuple(world_ranks)
-        self._gate = Gate()
-        self._express = transport.express(self._gate)
-        self._gpus = Gpus(transport, self._gate, exact_order)
-        self._attribute = partial(
-            attribute, rank=self._rank, world_ranks=self._world_ranks, explain=self._gpus.explain
-        )
-        mailbox = transport.mailbox()
-        self._transfers = None if mailbox is None else Transfers(transport, mailbox, self._gpus)
-        self._engines_groups: WeakSet[Communicator] = WeakSet()  # which end with this one
-        self._background = Background(self._gate, self._attribute)
-        self._id = transport.key
-        self._successor: Communicator | None = None  # what shrink() made of it
-        departure.enrol(self)
-        if "DISTOPS_TRACE" in os.environ:
+        self._gpus = Gpus(transport, exact_order)
+        shutdown.enrol(self)
+        if folder := os.environ.get("DISTOPS_TRACE"):
             from distops.comm import tracing
 
-            tracing.attach(self)
-
-    @property
-    def rank(self) -> int:
-        return self._rank
-
-    @property
-    def size(self) -> int:
-        return self._size
+            member = tracing.Membership(
+                transport.key, self._world_ranks, self._world_ranks[self.rank]
+            )
+            self._observers.append(tracing.Tracer(folder, member))
 
     @property
     def local_rank(self) -> int:
@@ -89,7 +75,7 @@ class Communicator:
         try:
             return self._local_rank % int(cuda.load("it").cuda.runtime.getDeviceCount())
         except Exception as error:
-            raise in_call(error, "device_index", self._rank) from None
+            raise in_call(error, "device_index", self.rank) from None
 
     @property
     def world_ranks(self) -> list[int]:
@@ -114,129 +100,139 @@ class Communicator:
         try:
             self._open().timeout = self._timeout = as_timeout(seconds)
         except Exception as error:
-            raise in_call(error, "timeout", self._rank) from None
+            raise in_call(error, "timeout", self.rank) from None
 
-    @express_first
+    @native
     def allreduce(self, x: Any, op: Op = "sum", *, out: Any = None) -> Any:
         """Return the reduction over all ranks of an array, a number, or a list or dict of them."""
-        if (on_gpus := self._gpus.express) is not None:
-            try:
-                if (result := on_gpus.allreduce(x, op, out)) is not NotImplemented:
-                    return result
-            except Exception as error:
-                self._attribute(error, "allreduce")
-                raise
-        return self._general(reductions.allreduce, x, op, out)
 
-    @express_first
+    @native
     def reduce(self, x: Any, op: Op = "sum", *, root: int = 0, out: Any = None) -> Any:
         """Return what `allreduce` would on `root`, and None elsewhere."""
-        return self._general(reductions.reduce, x, op, root, out)
 
-    @express_first
+    @native
     def reduce_scatter(
         self, x: Any, op: Op = "sum", *, axis: int = 0, counts: Counts = None, out: Any = None
     ) -> Any:
         """Return this rank's piece of the reduction, cut by `counts` or as `numpy.array_split`."""
-        return self._general(reductions.reduce_scatter, x, op, axis, counts, out)
 
-    @express_first
+    @native
     def scan(self, x: Any, op: Op = "sum", *, exclusive: bool = False, out: Any = None) -> Any:
         """Return the fold of the ranks up to this one, or with `exclusive` of those before it."""
-        return self._general(reductions.scan, x, op, exclusive, out)
 
+    @native
     def reduce_extreme(self, x: Any, dim: int, op: ReduceExtremeOperation | str) -> Any:
         """Return `distops.reduce_extreme` of the inputs joined along `dim`, with int64 indices."""
         from distops.comm import extreme  # with the kernels, it would slow every start
 
-        return self._general(extreme.reduce_extreme, x, dim, op)
+        return extreme.reduce_extreme(self._inner, x, dim, op)
 
-    @express_first
+    @native
     def allgather(self, x: Any, *, axis: int = 0, stack: bool = False, out: Any = None) -> Any:
         """Return the inputs joined along `axis` in rank order, or stacked on a new `axis`."""
-        return self._general(moves.allgather, x, axis, stack, out)
 
-    @express_first
+    @native
     def gather(
         self, x: Any, *, root: int = 0, axis: int = 0, stack: bool = False, out: Any = None
     ) -> Any:
         """Return what `allgather` would on `root`, and None elsewhere."""
-        return self._general(moves.gather, x, root, axis, stack, out)
 
-    @express_first
+    @native
     def broadcast(self, x: Any, *, root: int = 0, out: Any = None) -> Any:
         """Return the root's array, number, or list or dict of them. Others may pass None."""
-        return self._general(moves.broadcast, x, root, out)
 
-    @express_first
+    @native
     def scatter(
         self, x: Any, *, root: int = 0, axis: int = 0, counts: Counts = None, out: Any = None
     ) -> Any:
         """Return this rank's piece of the root's `x`. Others may pass None."""
-        return self._general(moves.scatter, x, root, axis, counts, out)
 
-    @express_first
+    @native
     def alltoall(self, x: Any, *, counts: Counts = None, out: Any = None) -> Any:
         """Send piece `r` of an array or a list to rank `r`, and return the pieces received."""
-        return self._general(moves.alltoall, x, counts, out)
 
-    @express_first
+    @native
     def barrier(self) -> None:
         """Return once every rank has called it."""
-        self._general(moves.barrier)
 
+    @native
     def broadcast_object(self, obj: Any, *, root: int = 0) -> Any:
         """Return the root's object, which travels pickled."""
-        return self._general(moves.broadcast_object, obj, root)
+        return objects.broadcast(self._inner, obj, root)
 
+    @native
     def allgather_object(self, obj: Any) -> list[Any]:
         """Return every rank's object in rank order. They travel pickled."""
-        return list(self._general(moves.allgather_object, obj))
+        return objects.gather(self._inner, obj, None)
 
+    @native
+    def gather_object(self, obj: Any, *, root: int = 0) -> list[Any] | None:
+        """Return what `allgather_object` would on `root`, and None elsewhere."""
+        return objects.gather(self._inner, obj, as_rank(root, self.size)) or None
+
+    @native
+    def scatter_object(self, objs: Iterable[Any] | None, *, root: int = 0) -> Any:
+        """Return this rank's item of the root's list. Others may pass None."""
+        return objects.scatter(self._inner, objs, root)
+
+    @native
     def empty(self, shape: int | Sequence[int], dtype: Any) -> Any:
         """Return a new NumPy array that the host's ranks map, so that collectives copy it less.
 
         Every rank calls this with the same arguments, and gets an array of its own.
         """
-        return self._general(empty.empty, shape, dtype)
+        return empty.empty(self._inner, self._open(), shape, dtype)
 
+    @native
     def send(self, x: Any, dst: int | None, *, tag: int = 0) -> None:
         """Send an array or a number to rank `dst`. This may wait for its `recv`."""
-        self._transfer("send", x, dst, None, tag, None)
 
-    def recv(self, src: int | None, *, tag: int = 0, out: Any = None) -> Any:
+    @native
+    def recv(self, src: Source, *, tag: Tag = 0, out: Any = None) -> Any:
         """Return the next array or number that rank `src` sent with this `tag`."""
-        return self._transfer("recv", None, None, src, tag, out)
 
+    @native
     def sendrecv(
-        self, x: Any, dst: int | None, src: int | None, *, tag: int = 0, out: Any = None
+        self, x: Any, dst: int | None, src: Source, *, tag: int = 0, out: Any = None
     ) -> Any:
         """Send and receive at once, so that a ring of ranks cannot deadlock."""
-        return self._transfer("sendrecv", x, dst, src, tag, out)
 
-    def submit(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "Future[Any]":
-        """Run a bound method, such as `comm.allreduce`, in the background.
+    @native
+    def send_object(self, obj: Any, dst: int | None, *, tag: int = 0) -> None:
+        """Send an object, pickled, to rank `dst`. This may wait for its `recv_object`."""
 
-        Leave its arrays alone until the future is done. Collectives run in the order they were
-        made, blocking ones included. Sends and receives progress independently.
+    @native
+    def recv_object(self, src: Source, *, tag: Tag = 0) -> Any:
+        """Return the next object that rank `src` sent with this `tag`."""
+
+    @native
+    def probe(
+        self, src: Source = ANY_SOURCE, *, tag: Tag = ANY_TAG, wait: bool = True
+    ) -> Probed | None:
+        """Return the `src`, `tag`, `shape` and `dtype` of the message that a receive would get.
+
+        The message stays. With `wait=False`, return None if none has come.
         """
-        try:
-            return self._background.submit(self, self._open_transfers(), method, args, kwargs)
-        except Exception as error:
-            self._attribute(error, "submit")
-            raise
 
+    @native
     def split(self, color: int | None, key: int = 0) -> "Communicator | None":
         """Return a communicator of the ranks that pass this `color`, in the order of their keys.
 
         Every rank calls this. A `color` of None gives None.
         """
-        members = self._general(groups.split, color, key)
-        return None if members is None else self._subgroup("split", members)
+        members = groups.split(self._inner, color, key)
+        return None if members is None else self._child(self._open().subgroup(members), members)
 
     def group(self, ranks: Iterable[int]) -> "Communicator":
         """Return a communicator of `ranks`, numbered in that order. Only they call this."""
-        return self._subgroup("group", ranks)
+        try:
+            members = groups.as_members(ranks, self.rank, self.size)
+            self._await_turn()
+            return self._child(self._open().subgroup(members), members)
+        except Exception as error:
+            self._attribute(error, "group")
+            self._note_given(error)
+            raise
 
     def shrink(self) -> "Communicator":
         """After a PeerLostError, return a communicator of the survivors in their old order.
@@ -246,12 +242,13 @@ class Communicator:
         PeerLostError there.
         """
         try:
-            transport, members = self._open().shrink(self._background.has_collectives)
+            transport, members = self._open().shrink(self._has_collectives)
         except Exception as error:
             self._attribute(error, "shrink")
             raise
         self._successor = self._child(transport, members)
-        self._background.finish()
+        self._has_given_failure = self._is_ending = True
+        self._finish_submitted()
         self._drop()
         # Some may have gone during the call, unseen by any collective.
         job.current().report_lost(set(self._world_ranks) - set(self._successor._world_ranks))
@@ -264,20 +261,27 @@ class Communicator:
             if not 0 <= (code := as_int(code, "code")) <= 255:
                 raise ValueError(f"code is {code}, but an exit code is from 0 to 255.")
         except Exception as error:
-            raise in_call(error, "abort", self._rank) from None
-        departure.abort(code, self._transport)
+            raise in_call(error, "abort", self.rank) from None
+        shutdown.abort(code, self._transport)
 
     def close(self) -> None:
-        """Wait for submitted calls and enqueued GPU work, and leave. Closing twice does nothing."""
+        """Wait for submitted calls and enqueued GPU work, and leave. Closing twice does nothing.
+
+        Raise the error of a submitted call whose future nobody has read.
+        """
+        if self._transport is None:
+            return
         try:
-            self._background.finish()
-            for comm in self._with_engines_groups():
+            self._finish_submitted()
+            for comm in self._with_inner_groups():
                 comm._gpus.finish()
         except Exception as error:
             self._attribute(error, "close")
+            self._note_given(error)
             raise
         finally:
             self._drop()
+        shutdown.raise_unread(self)
 
     def __enter__(self) -> Self:
         return self
@@ -290,119 +294,74 @@ class Communicator:
 
     def __repr__(self) -> str:
         state = "closed" if self.closed else self._name
-        return f"<distops.Communicator rank {self._rank} of {self._size}, {state}>"
+        return f"<distops.Communicator rank {self.rank} of {self.size}, {state}>"
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a Communicator belongs to its process. Call distops.init() in the other.")
 
     def _open(self) -> Transport:
-        if self._transport is None:
-            raise _closed()
-        return self._transport
+        if (transport := self._transport) is None:
+            raise messages.closed()
+        return transport
 
-    def _open_transfers(self) -> Transfers:
-        if self._transfers is None:
-            raise _closed()
-        return self._transfers
-
-    def _drop(self, gpu_seconds: float = departure.HASTY_SECONDS) -> None:
+    def _drop(self, gpu_seconds: float = shutdown.HASTY_SECONDS) -> None:
         """Close without waiting for any peer. Submitted calls that are unfinished fail."""
-        if (transport := self._transport) is not None:
-            self._background.stop(self._abandon)
-            self._transport, self._transfers, self._express = None, None, NoExpress()
-            try:
-                for group in self._with_engines_groups()[1:]:
-                    group._drop(gpu_seconds)
-                self._gpus.close(gpu_seconds)
-            finally:
-                transport.close()
+        if (transport := self._transport) is None:
+            return
+        self._is_ending = True
+        helpers: list[threading.Thread] = []
+        try:
+            if self._has_unfinished():
+                self._abort()
+            helpers = self._disconnect(_STOP_SECONDS)
+            for group in self._inner_groups or ():
+                group._drop(gpu_seconds)
+            self._gpus.close(gpu_seconds)
+        finally:
+            transport.close()
+        for thread in helpers:
+            if thread is not threading.current_thread():
+                thread.join(_STOP_SECONDS)
 
-    def _with_engines_groups(self) -> list["Communicator"]:
-        return [self, *self._engines_groups]
+    def _adopt(self, group: "Communicator") -> None:
+        if self._inner_groups is None:
+            self._inner_groups = WeakSet()
+        self._inner_groups.add(group)
 
-    def _abandon(self) -> None:
-        """Release the peers, since this rank will not make a call that they count on."""
-        for comm in self._with_engines_groups():
-            if comm._transport is not None:
-                comm._transport.abandon()
+    def _with_inner_groups(self) -> list["Communicator"]:
+        return [self, *(self._inner_groups or ())]
+
+    def _abort(self) -> None:
+        for comm in self._with_inner_groups():
+            if (transport := comm._transport) is not None:
+                contract.abort(transport)
+
+    def _await_turn(self) -> None:
+        try:
+            self._finish_earlier()
+        except BaseException:
+            self._abort()
+            raise
+
+    def _attribute(self, error: Exception, call: str) -> None:
+        attribute(error, call, self.rank, self._world_ranks, self._gpus.explain)
+
+    def _child(self, transport: Transport, members: Iterable[int]) -> "Communicator":
+        world_ranks = [self._world_ranks[rank] for rank in members]
+        return Communicator(transport, world_ranks, self._gpus.exact_order)
 
     def _has_used_gpus(self) -> bool:
         return self._gpus.started is not None
 
-    def _await_turn(self) -> None:
-        """Let the collectives that were submitted earlier run first."""
-        if self._gate.reserved_for:
-            try:
-                self._background.finish_collectives()
-            except BaseException:
-                self._abandon()
-                raise
+    def _place_on_gpu(self, kind: Kind, arrays: list[tuple[Any, Kind]], hint: Any) -> "Placement":
+        return self._gpus.transport().place(kind, arrays, hint)
 
-    def _in_one_turn(self, name: str, run: Callable[[], T]) -> T:
-        """Make `run`, with all its collectives, one call in this communicator's order."""
-        self._await_turn()
-        if self.closed:
-            raise in_call(_closed(), name, self._rank)
-        return self._background.turn.hold(run, name, self._rank)
-
-    def _group_for_engine(self, ranks: Sequence[int]) -> "Communicator":
-        group = self.group(ranks) if len(ranks) > 1 else self._child(Alone(self._timeout), ranks)
-        self._engines_groups.add(group)
-        return group
-
-    def _subgroup(self, call: str, ranks: Iterable[int]) -> "Communicator":
-        try:
-            members = groups.as_members(ranks, self._rank, self._size)
-            self._await_turn()
-            transport = self._open().subgroup(members)
-        except Exception as error:
-            self._attribute(error, call)
-            raise
-        return self._child(transport, members)
-
-    def _child(self, transport: Transport, members: Iterable[int]) -> "Communicator":
-        world_ranks = (self._world_ranks[rank] for rank in members)
-        return Communicator(transport, world_ranks, self._gpus.exact_order)
-
-    def _transfer(self, call: str, x: Any, dst: Any, src: Any, tag: Any, out: Any) -> Any:
-        try:
-            return self._open_transfers().run(call, x, dst, src, tag, out)
-        except Exception as error:
-            self._attribute(error, call)
-            raise
-
-    def _general(self, collective: Callable[..., Deliver], *arguments: Any, name: str = "") -> Any:
-        name = name or collective.__name__
-        try:
-            self._await_turn()
-            call = Call(self._open(), name, self._gpus)
-            if not self._gate.enter():
-                raise second_thread()
-            try:
-                return call.run(collective, *arguments)
-            finally:
-                self._gate.leave()
-        except Exception as error:
-            self._attribute(error, name)
-            raise
-
-    def _as_one_call(self, name: str, route: Callable[..., Any], /, *arguments: Any) -> Any:
-        """Run a collective that chooses its own route. A tracer takes this method's place."""
-        return route(*arguments)
-
-    def _sums_in_rank_order(self, on_gpu: bool) -> bool:
-        """Return whether float sums are sure to be the fold in rank order."""
-        return self._gpus.exact_order or (not on_gpu and self._local_size == self._size)
-
-    def _refuse(self, call: str, error: Exception) -> NoReturn:
-        """Raise `error`, after making the peers' next collective raise a MismatchError about it."""
-
-        def fail(_: Call) -> Deliver:
-            raise error
-
-        self._general(fail, name=call)
-        raise error
-
-
-def _closed() -> DistopsError:
-    return DistopsError("the communicator is closed. distops.init() gives a new one.")
+    def _rendezvous(self) -> "Rendezvous":
+        comm = proxy(self)
+        return self._gpus.rendezvous(
+            lambda *message: comm._send_control(*message),
+            lambda *message: comm._recv_control(*message),
+        )

@@ -8,20 +8,20 @@ from typing import Any
 import numpy as np
 
 from distops import dtypes
-from distops._core import DIRECT_LEAST_BYTES
+from distops._core import DIRECT_LEAST_BYTES, InnerCalls
 from distops.arguments import as_int
 from distops.arrays import Array
-from distops.comm.call import Call, Deliver
 from distops.errors import name_ranks
-from distops.memory import available_bytes
-from distops.transport.regions import RegionSetup
+from distops.system.memory import available_bytes
+from distops.transport.contract import Transport
+from distops.transport.shm.regions import RegionSetup
 
 
 class _Shortage(Exception):
     """Some rank could not do its part. Every rank gets this, from the same exchange."""
 
 
-def empty(call: Call, shape: Any, dtype: Any) -> Deliver:
+def empty(call: InnerCalls, transport: Transport, shape: Any, dtype: Any) -> Array:
     shape, dtype = _as_shape(shape), dtypes.as_dtype(dtype)
     if dtype.hasobject:
         raise TypeError(
@@ -30,14 +30,15 @@ def empty(call: Call, shape: Any, dtype: Any) -> Deliver:
         )
     call.sign({"shape": shape, "dtype": dtypes.encode(dtype)})
     try:
-        array = _allocate(call, shape, dtype)
+        array = _allocate(call, transport, shape, dtype)
     except _Shortage as shortage:
-        message = (
+        call.finish()
+        raise MemoryError(
             f"empty on rank {call.rank}: no room for shape {shape} of {dtype} on {shortage}. Ask "
             "for less or drop other arrays; the communicator is usable."
-        )
-        return partial(_raise_memory_error, message)
-    return lambda: array
+        ) from None
+    call.finish()
+    return array
 
 
 def _as_shape(value: Any) -> tuple[int, ...]:
@@ -50,18 +51,20 @@ def _as_shape(value: Any) -> tuple[int, ...]:
     return shape
 
 
-def _allocate(call: Call, shape: tuple[int, ...], dtype: dtypes.DType) -> Array:
-    nbytes, sharers = prod(shape) * dtype.itemsize, call.transport.sharers
+def _allocate(
+    call: InnerCalls, transport: Transport, shape: tuple[int, ...], dtype: dtypes.DType
+) -> Array:
+    nbytes, local_peers = prod(shape) * dtype.itemsize, transport.local_peers
     if nbytes < DIRECT_LEAST_BYTES:  # no collective would use the mapping
         call.agree()
         return np.empty(shape, dtype)
 
-    _together(call, partial(_check_room, nbytes * call.transport.local_size))
+    _together(call, partial(_check_room, nbytes * transport.local_size))
     arrays: list[Array] = []
-    with RegionSetup(call.rank, sharers) as setup:
+    with RegionSetup(call.rank, local_peers) as setup:
 
         def attach() -> None:
-            buffer = setup.attach(nbytes) if len(sharers) > 1 else None
+            buffer = setup.attach(nbytes) if len(local_peers) > 1 else None
             arrays.append(np.ndarray(shape, dtype, buffer))
 
         notes = _together(call, setup.prepare)
@@ -76,7 +79,7 @@ def _check_room(nbytes: int) -> None:
         raise MemoryError(f"the host's ranks need {nbytes:,} bytes, and {room:,} are available")
 
 
-def _together(call: Call, step: Callable[[], Any]) -> list[Any]:
+def _together(call: InnerCalls, step: Callable[[], Any]) -> list[Any]:
     """Return what `step` gave on each rank, once all have taken it."""
     note, trouble = None, None
     try:
@@ -87,7 +90,3 @@ def _together(call: Call, step: Callable[[], Any]) -> list[Any]:
     if short := [rank for rank, each in enumerate(troubles) if each is not None]:
         raise _Shortage(f"{name_ranks(short)}: {troubles[short[0]]}")
     return list(notes)
-
-
-def _raise_memory_error(message: str) -> None:
-    raise MemoryError(message)

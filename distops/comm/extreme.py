@@ -9,17 +9,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from distops import dtypes
+from distops import cuda, dtypes
+from distops._core import InnerCalls
 from distops.arguments import as_axis
-from distops.arrays import Array, as_kind, module_for
-from distops.comm.call import Call, Deliver
-from distops.comm.operands import Layout, Operand
-from distops.comm.results import copy
+from distops.arrays import GPU_KINDS, Array, as_kind, as_operand, describe, module_for
 from distops.enums import ReduceExtremeOperation, ReduceOperation, as_member
 from distops.kernels.extreme import reduce_extreme as local_extreme
 
 _LONGEST_RUN = 2**31 - 1  # the kernel's indices are int32
 _INDEX = np.dtype(np.int32)
+
+
+_Shared = tuple[list[int], Array, Array]
 
 
 class _Run(NamedTuple):
@@ -30,21 +31,22 @@ class _Run(NamedTuple):
     indices: Array
 
 
-def reduce_extreme(call: Call, x: Any, dim: Any, op: Any) -> Deliver:
+def reduce_extreme(call: InnerCalls, x: Any, dim: Any, op: Any) -> Any:
     op = as_member(ReduceExtremeOperation, op, "op")
     with_values = ReduceExtremeOperation[op.name.removeprefix("ARG")]
-    operand = Operand.of(x)
-    dtype, shape, kind = operand.layout
+    array, kind = as_operand(x)
+    dtype, shape = dtypes.native(array.dtype), array.shape
     dim = as_axis(dim, len(shape), "dim")
     dtypes.check_reducible(dtype, ReduceOperation[with_values.name])
-    call.sign({"x": operand.describe(dim), "dim": dim, "op": op.name}, {"x": operand.describe()})
-    call.place([kind], x, None)
     kept = shape[:dim] + shape[dim + 1 :]
-    own = _best_of_runs(operand.array, dim, with_values)
-    share = _share_on_gpus if operand.layout.on_gpu else _share
-    lengths, candidates, places = share(call, own, operand.layout._replace(shape=(prod(kept),)))
-
-    def deliver() -> Any:
+    call.sign({"pieces": describe(array, dim), "dim": dim, "op": op.name})
+    with cuda.beside(array, kind):
+        own = _best_of_runs(array, dim, with_values)
+        if kind in GPU_KINDS:
+            lengths, candidates, places = _share_on_gpus(call, own, dtype, prod(kept))
+        else:
+            lengths, candidates, places = _share(call, own, dtype, prod(kept))
+        call.finish()
         if not lengths:
             raise ValueError(
                 f"x has shape {shape}, and dim {dim} is empty on every rank, so there is no "
@@ -59,9 +61,7 @@ def reduce_extreme(call: Call, x: Any, dim: Any, op: Any) -> Deliver:
             as_kind(each.reshape(kept), "scalar" if kind == "numpy" else kind)
             for each in (best, indices)
         )
-        return results if op is with_values else results[1]
-
-    return deliver
+    return results if op is with_values else results[1]
 
 
 def _best_of_runs(x: Array, dim: int, op: ReduceExtremeOperation) -> list[_Run]:
@@ -73,29 +73,23 @@ def _best_of_runs(x: Array, dim: int, op: ReduceExtremeOperation) -> list[_Run]:
     return runs
 
 
-def _share(call: Call, own: list[_Run], row: Layout) -> tuple[list[int], Array, Array]:
+def _share(call: InnerCalls, own: list[_Run], dtype: dtypes.DType, width: int) -> _Shared:
     """Return the lengths of all ranks' runs, and their values and indices with a row for each."""
     notes = call.agree([(run.length, run.values.tobytes(), run.indices.tobytes()) for run in own])
     runs = [run for note in notes for run in note]
-    shape = len(runs), *row.shape
-    values = np.frombuffer(b"".join(run[1] for run in runs), row.dtype).reshape(shape)
+    shape = len(runs), width
+    values = np.frombuffer(b"".join(run[1] for run in runs), dtype).reshape(shape)
     indices = np.frombuffer(b"".join(run[2] for run in runs), _INDEX).reshape(shape)
     return [run[0] for run in runs], values, indices
 
 
-def _share_on_gpus(call: Call, own: list[_Run], row: Layout) -> tuple[list[int], Array, Array]:
+def _share_on_gpus(call: InnerCalls, own: list[_Run], dtype: dtypes.DType, width: int) -> _Shared:
     """As `_share`, without reading the device."""
-    notes = call.agree([run.length for run in own])
-    lengths = [length for note in notes for length in note]
-
-    def gather(rows: list[Array], dtype: dtypes.DType) -> Array:
-        layout = Layout(dtype, (len(lengths), *row.shape), row.kind)
-        src, dst = layout.along(0, len(rows)).empty(), layout.empty()
-        for at, each in enumerate(rows):
-            copy(src[at], each.reshape(row.shape))
-        counts = layout.nbytes(0, [len(note) for note in notes])
-        call.exchange(call.carrier(src).allgather, src, dst, counts, None)
-        return dst
-
-    values = gather([run.values for run in own], row.dtype)
-    return lengths, values, gather([run.indices for run in own], _INDEX)
+    cupy = cuda.load()
+    values, indices = (cupy.empty((len(own), width), each) for each in (dtype, _INDEX))
+    for at, run in enumerate(own):
+        cupy.copyto(values[at], run.values.reshape(width))
+        cupy.copyto(indices[at], run.indices.reshape(width))
+    lengths = np.array([run.length for run in own], np.int64)
+    lengths, values, indices = call.allgather([lengths, values, indices])
+    return lengths.tolist(), values, indices

@@ -1,40 +1,50 @@
 """A communicator's GPU side, which is imported and started by its first GPU call."""
 
 import threading
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from distops._core import Gate
-from distops.errors import CollectiveTimeout, DistopsError, PeerLostError
+from distops.comm import messages
+from distops.errors import BROKEN, PeerLostError
 from distops.transport.contract import Transport
 
 if TYPE_CHECKING:
-    from distops.transport.gpu import GpuTransport
+    from distops.transport.gpu.rendezvous import Control, Rendezvous
+    from distops.transport.gpu.transport import GpuTransport
+
+_starting = threading.RLock()  # a collective and a transfer may both be the first
 
 
 class Gpus:
-    def __init__(self, host: Transport, gate: Gate, exact_order: bool) -> None:
+    started: "GpuTransport | None" = None
+    _rendezvous: "Rendezvous | None" = None
+    _has_raised = False  # whether a call has said that the communicator is broken
+
+    def __init__(self, host: Transport, exact_order: bool) -> None:
         self._host: Transport | None = host
-        self._gate, self.exact_order = gate, exact_order
-        self._lock = threading.Lock()  # a collective and a transfer may both be the first
-        self.started: GpuTransport | None = None
-        self.express: Any = None
-        self._has_raised = False  # whether a call has said that the communicator is broken
+        self.exact_order = exact_order
 
     def transport(self) -> "GpuTransport":
-        with self._lock:
-            if self._host is None:
-                raise DistopsError("the communicator was closed during the call.")
-            if self.started is None:
-                from distops.comm.gpu_express import GpuExpress
-                from distops.transport.gpu import GpuTransport
+        if started := self.started:
+            return started
+        from distops.transport.gpu.transport import GpuTransport
 
-                self.started = GpuTransport(self._host, self.exact_order)
-                self.express = GpuExpress(self.started, self._gate)
+        with _starting:
+            if self._host is None:
+                raise messages.closed_during_call()
+            self.started = self.started or GpuTransport(self._host, self.exact_order)
             return self.started
+
+    def rendezvous(self, send: "Control", recv: "Control") -> "Rendezvous":
+        from distops.transport.gpu.rendezvous import Rendezvous
+
+        gpu = self.transport()
+        with _starting:
+            self._rendezvous = self._rendezvous or Rendezvous(gpu, send, recv)
+            return self._rendezvous
 
     def explain(self, error: Exception) -> None:
         """The host knows only that this rank broke the communicator. Say why it did."""
-        if self.started and isinstance(error, PeerLostError | CollectiveTimeout):
+        if self.started and isinstance(error, BROKEN):
             watchdog, self._has_raised = self.started.watchdog, True
             if watchdog.cause and isinstance(error, PeerLostError):
                 error.args = (
@@ -50,6 +60,6 @@ class Gpus:
                 self.started.watchdog.check()
 
     def close(self, patience: float) -> None:
-        started, self._host, self.started, self.express = self.started, None, None, None
+        started, self._host, self.started, self._rendezvous = self.started, None, None, None
         if started:
             started.watchdog.close(patience)

@@ -5,18 +5,19 @@ from typing import Any
 
 import numpy as np
 
-from distops.arguments import as_int
-from distops.comm.call import Call, Deliver, as_rank
+from distops._core import InnerCalls
+from distops.arguments import as_int, as_rank
 
 
-def split(call: Call, color: Any, key: Any) -> Deliver:
-    """Deliver the ranks of this one's color, or None."""
+def split(call: InnerCalls, color: Any, key: Any) -> list[int] | None:
+    """Return the ranks of this one's color."""
     color = None if color is None else as_int(color, "color")
-    key = as_int(key, "key")
-    call.sign({})
-    choices = call.agree((color, key))
-    alike = [rank for rank, (theirs, _) in enumerate(choices) if theirs == color]
-    return lambda: None if color is None else sorted(alike, key=lambda rank: choices[rank][1])
+    choices = call.agree((color, as_int(key, "key")))
+    call.finish()
+    if color is None:
+        return None
+    alike = sorted((key, rank) for rank, (theirs, key) in enumerate(choices) if theirs == color)
+    return [rank for _, rank in alike]
 
 
 def as_members(ranks: Iterable[int], own: int, size: int) -> list[int]:

@@ -9,18 +9,14 @@ import json
 import os
 import struct
 import threading
-from collections.abc import Callable, Hashable
-from functools import cache, partial
+from collections.abc import Hashable
+from functools import cache
 from pathlib import Path
 from time import monotonic_ns
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from distops import job
-from distops.comm.callsite import call_site
-from distops.comm.intercept import Intercepted, intercept
-
-if TYPE_CHECKING:
-    from distops.comm.communicator import Communicator
+from distops.comm.observers import TRANSFERS, End
 
 KEPT_CALLS = 50_000  # by each process; later calls overwrite the oldest
 
@@ -45,25 +41,6 @@ class Entry(NamedTuple):
     start: int  # in nanoseconds of the monotonic clock, which a host's processes share
     end: int | None  # None if the process ended inside the call
     error: str
-
-
-def attach(comm: "Communicator") -> None:
-    """Record `comm`'s collectives in the folder that DISTOPS_TRACE names."""
-    tracer = _Tracer(comm, _writer(os.environ["DISTOPS_TRACE"], os.getpid()))
-    intercept(comm, tracer.around)
-    # A refusal meets a collective of the peers, so it has a place in the order of calls.
-    vars(comm)["_refuse"] = Intercepted(comm, tracer.around, "refusal", comm._refuse)
-    general = comm._general
-
-    def as_one_call(name: str, route: Callable[..., Any], /, *arguments: Any) -> Any:
-        return Intercepted(comm, tracer.around, name, route)(*arguments)
-
-    def traced_general(collective: Callable[..., Any], *arguments: Any, name: str = "") -> Any:
-        route = partial(general, collective, name=name)
-        return as_one_call(name or collective.__name__, route, *arguments)
-
-    # The PyTorch backend enters by these. Inside a call that is being recorded, they add nothing.
-    vars(comm).update(_as_one_call=as_one_call, _general=traced_general)
 
 
 class _Writer:
@@ -91,42 +68,35 @@ class _Writer:
 _writer = cache(_Writer)
 
 
-class _Tracer:
-    def __init__(self, comm: "Communicator", writer: _Writer) -> None:
-        self._writer = writer
-        ranks = tuple(comm.world_ranks)
-        self._member = writer.note(Membership(comm._id, ranks, ranks[comm.rank]))
-        self._order = 0
-        self._inside = threading.Lock()
+class Tracer:
+    """An observer, which records a communicator's collectives in `folder`."""
 
-    def around(self, name: str, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        # The communicator turns away a forked child and a second thread, unseen by the peers.
-        # A call inside another is part of it.
-        if os.getpid() != self._writer.pid or not self._inside.acquire(blocking=False):
-            return method(*args, **kwargs)
-        try:
-            return self._traced(name, method, args, kwargs)
-        finally:
-            self._inside.release()
+    def __init__(self, folder: str, member: Membership) -> None:
+        from distops._core import call_site
 
-    def _traced(self, name: str, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        writer, order, raised = self._writer, self._order, ""
+        self._writer, self._call_site = _writer(folder, os.getpid()), call_site
+        self._member = self._writer.note(member)
+        self._order = itertools.count()
+
+    def __call__(self, name: str, first: Any) -> End | None:
+        writer = self._writer
+        # The communicator turns away a forked child, unseen by the peers.
+        if os.getpid() != writer.pid or name in TRANSFERS:
+            return None
         note, slot = writer.shared_note, next(writer.slots)
-        nbytes = getattr(args[0] if args else kwargs.get("x"), "nbytes", 0)
-        nbytes = nbytes if isinstance(nbytes, int) else 0
-        facts = note((name, call_site())), threading.get_native_id(), nbytes, monotonic_ns()
-        writer.record(slot, self._member, order, *facts, 0, note(raised))
-        try:
-            return method(*args, **kwargs)
-        except BaseException as error:
-            raised = type(error).__name__
-            traceback = error.__traceback__
-            if isinstance(error, TypeError) and traceback and not traceback.tb_next:
-                order = -1  # Python rejected the arguments, so the peers saw no call
-            raise
-        finally:
-            self._order += order >= 0
-            writer.record(slot, self._member, order, *facts, monotonic_ns(), note(raised))
+        nbytes = getattr(first, "nbytes", 0)
+        facts = (
+            self._member,
+            next(self._order),
+            note((name, self._call_site())),
+            threading.get_native_id(),
+            nbytes if isinstance(nbytes, int) else 0,
+            monotonic_ns(),
+        )
+        writer.record(slot, *facts, 0, note(""))
+        return lambda error: writer.record(
+            slot, *facts, monotonic_ns(), note("" if error is None else type(error).__name__)
+        )
 
 
 class Log(NamedTuple):
@@ -152,7 +122,7 @@ class Log(NamedTuple):
 
         entries = []
         for member, order, call, thread, nbytes, start, end, error in records:
-            if start and order >= 0:  # a thread may die between taking a slot and filling it
+            if start:  # a thread may die between taking a slot and filling it
                 name, site = notes[call]
                 facts = name, site, thread, nbytes, start, end or None, notes[error]
                 entries.append(Entry(membership(member), order, *facts))

@@ -1,125 +1,36 @@
-"""Nested lists, tuples and dicts of arrays and numbers."""
+"""What csrc/comm/tree.cpp leaves to Python of nested inputs: unusual keys and containers."""
 
 import copy
 import marshal
-from collections import OrderedDict, namedtuple
-from collections.abc import Iterable, Iterator, Mapping
-from itertools import pairwise
+from collections import namedtuple
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
+from distops._core import rebuild as rebuild
+from distops._core import walk as walk
+
 CONTAINERS = (dict, list, tuple)
-# Of containers inside one another. `walk` checks it, which keeps the recursion of the rest safe.
-MAX_DEPTH = 100
-
-
-def walk(tree: Any, argument: str = "x") -> Iterator[tuple[str, Any]]:
-    """Yield every node with its path, such as "['w'][0]", in an order that ignores dicts' own."""
-    return _walk(tree, "", argument, {})
-
-
-def _walk(node: Any, path: str, argument: str, above: dict[int, str]) -> Iterator[tuple[str, Any]]:
-    """`above` has the paths of the containers that `node` lies in, by their ids."""
-    yield path, node
-    if isinstance(node, CONTAINERS):
-        if id(node) in above:
-            raise ValueError(
-                f"{argument}{path} is {argument}{above[id(node)]}, so that {container_name(node)} "
-                "holds itself. Take that item out, or use broadcast_object or allgather_object."
-            )
-        if len(above) == MAX_DEPTH:
-            raise ValueError(
-                f"{argument} is nested more than {MAX_DEPTH} deep, which is the limit, under "
-                f"{argument}{list(above.values())[3]}. Flatten it."
-            )
-        above[id(node)] = path
-        children = _children(node)
-        if isinstance(node, dict):
-            children = sorted(children, key=lambda child: child[0])
-            for (step, _), (following, _) in pairwise(children):
-                if step == following:
-                    raise TypeError(
-                        f"two keys of one dict both print as {step}, so ranks cannot match them. "
-                        "Use strings or numbers as keys."
-                    )
-        for step, child in children:
-            yield from _walk(child, path + step, argument, above)
-        del above[id(node)]
 
 
 def leaves(tree: Any, argument: str = "x") -> dict[str, Any]:
+    """Return the leaves by path, in the order that `rebuild` takes them."""
     return {path: node for path, node in walk(tree, argument) if not isinstance(node, CONTAINERS)}
 
 
-def places(tree: Any) -> dict[str, tuple[Any, Any]]:
-    """Return the container and the key of every node but the top, by path."""
-    containers = ((path, node) for path, node in walk(tree) if isinstance(node, CONTAINERS))
-    return {path + _step(key): (node, key) for path, node in containers for key, _ in _items(node)}
-
-
 def container_name(node: Any) -> str:
-    return next(kind.__name__ for kind in CONTAINERS if isinstance(node, kind))
+    name = next(kind.__name__ for kind in CONTAINERS if isinstance(node, kind))
+    return f"{name} of {', '.join(node._fields)}" if hasattr(node, "_fields") else name
 
 
-def rebuild(template: Any, values: Mapping[str, Any], path: str = "") -> Any:
-    """Return containers like those of `template` around `values`, which are by path."""
-    if not isinstance(template, CONTAINERS):
-        return values[path]
-    children = [rebuild(child, values, path + step) for step, child in _children(template)]
-    if isinstance(template, dict):
-        fresh = copy.copy(template)  # keeps a subclass and its attributes
-        for key, child in zip(template, children, strict=True):
-            fresh[key] = child
-        return fresh
-    if hasattr(template, "_make"):
-        return template._make(children)
-    return children if isinstance(template, list) else tuple(children)
+def builtin_key(key: Any) -> Any:
+    """A time's `item()` would be a bare number in some units."""
+    return key.item() if isinstance(key, np.generic) and key.dtype.kind not in "mM" else key
 
 
-def outline(tree: Any) -> Any:
-    """Return the containers of `tree` as plain data, for ranks that do not have it."""
-    if not isinstance(tree, CONTAINERS):
-        return None
-    children = [outline(child) for _, child in _children(tree)]
-    if isinstance(tree, dict):
-        kind = "OrderedDict" if isinstance(tree, OrderedDict) else "dict"
-        return kind, children, [_portable(_builtin(key)) for key in tree]
-    if hasattr(tree, "_fields"):
-        return "namedtuple", children, (type(tree).__name__, tree._fields)
-    return container_name(tree), children, None
-
-
-def from_outline(data: Any) -> Any:
-    """Return a template for `rebuild`."""
-    if data is None:
-        return None
-    kind, children, names = data
-    children = [from_outline(child) for child in children]
-    if kind == "namedtuple":
-        return namedtuple(*names, rename=True)(*children)
-    if names is None:
-        return children if kind == "list" else tuple(children)
-    return (dict if kind == "dict" else OrderedDict)(zip(names, children, strict=True))
-
-
-def _children(node: Any) -> Iterable[tuple[str, Any]]:
-    return [(_step(key), child) for key, child in _items(node)]
-
-
-def _items(node: Any) -> Iterable[tuple[Any, Any]]:
-    return node.items() if isinstance(node, dict) else enumerate(node)
-
-
-def _step(key: Any) -> str:
-    return f"[{_builtin(key)!r}]"
-
-
-def _builtin(key: Any) -> Any:
-    return key.item() if isinstance(key, np.generic) else key
-
-
-def _portable(key: Any) -> Any:
+def portable_key(key: Any) -> Any:
+    key = builtin_key(key)
     try:
         if repr(marshal.loads(marshal.dumps(key))) == repr(key):
             return key
@@ -129,3 +40,22 @@ def _portable(key: Any) -> Any:
         f"the dict key {key!r} cannot be sent. Use strings, numbers or tuples of them as keys, "
         "or use broadcast_object."
     )
+
+
+def dict_like(like: dict[Any, Any], items: dict[Any, Any]) -> dict[Any, Any]:
+    """Return `items` in a dict of the subclass of `like`, with its attributes."""
+    fresh, attributes = copy.copy(like), getattr(like, "__dict__", {})
+    for key, value in items.items():
+        fresh[key] = value
+    # Many such dicts mirror their keys as attributes, which must not keep the inputs.
+    if attributes is like:
+        fresh.__dict__ = fresh
+    for key in attributes.keys() & items.keys():
+        if attributes[key] is like[key]:
+            vars(fresh)[key] = items[key]
+    return fresh
+
+
+@lru_cache(maxsize=256)
+def named_tuple(names: tuple[str, tuple[str, ...]]) -> type:
+    return namedtuple(*names, rename=True)

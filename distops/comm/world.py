@@ -5,19 +5,21 @@ import sys
 import threading
 from collections import Counter
 from collections.abc import Iterable
+from functools import partial
 from typing import Any, NamedTuple
 
 from distops import job
 from distops.arguments import as_flag
-from distops.comm import children, departure
+from distops.comm import children, shutdown
 from distops.comm.blame import attribute
 from distops.comm.communicator import Communicator
 from distops.comm.timeouts import DEFAULT_TIMEOUT, as_timeout, default_timeout
 from distops.errors import BackendUnavailable, in_call
 from distops.origin import SLURM, Origin
 from distops.transport.alone import Alone
-from distops.transport.rendezvous import Meeting, agree_on_settings
-from distops.transport.shm import SharedMemory
+from distops.transport.contract import share
+from distops.transport.shm.bootstrap import Bootstrap, agree_on_settings
+from distops.transport.shm.transport import SharedMemory
 
 _TRANSPORTS = ("auto", "shm", "mpi")
 _VARIABLE = "DISTOPS_TRANSPORT"
@@ -74,7 +76,7 @@ def from_mpi(
 
     It works on a private duplicate, so the program's own MPI calls are not disturbed.
     """
-    from distops.transport import mpi_library
+    from distops.transport.mpi import library
 
     rank = job.current().rank
     try:
@@ -82,7 +84,7 @@ def from_mpi(
         mpi = sys.modules.get("mpi4py.MPI")
         if mpi is None or not isinstance(comm, mpi.Intracomm) or not comm:
             raise TypeError(f"comm is {comm!r}. Pass an mpi4py intracommunicator, not COMM_NULL.")
-        world = mpi_library.load().COMM_WORLD
+        world = library.load().COMM_WORLD
         rank = comm.rank
         groups = comm.Get_group(), world.Get_group()
         world_ranks = groups[0].Translate_ranks(None, groups[1])
@@ -107,7 +109,7 @@ def leave() -> None:
 
 
 def solo() -> Communicator:
-    """Return a communicator of this process alone, for blocking collectives only."""
+    """Return a communicator of this process alone, for engines."""
     return Communicator(Alone(DEFAULT_TIMEOUT), [0])
 
 
@@ -119,10 +121,10 @@ def _latest() -> Communicator | None:
 
 
 def _over_mpi(comm: Any, settings: _Settings, world_ranks: Iterable[int]) -> Communicator:
-    from distops.transport import placement
+    from distops.transport import select
 
-    departure.guard_mpi()
-    return Communicator(placement.join(comm, *settings), world_ranks, settings.exact_order)
+    shutdown.guard_mpi()
+    return Communicator(select.join(comm, *settings), world_ranks, settings.exact_order)
 
 
 def _join(place: job.Job, settings: _Settings) -> Communicator:
@@ -140,9 +142,11 @@ def _join(place: job.Job, settings: _Settings) -> Communicator:
     children.occupy(place)
     _joins[place.nonce] += 1
     key = f"{place.nonce}#{_joins[place.nonce]}"
-    shared = SharedMemory(Meeting(key, place.rank, place.size, settings.timeout, place.is_lost))
+    shared = SharedMemory.join(
+        Bootstrap(key, place.rank, place.size, settings.timeout, place.is_lost)
+    )
     try:
-        agree_on_settings(shared.agree, settings.transport, settings.exact_order)
+        agree_on_settings(partial(share, shared, "init"), settings.transport, settings.exact_order)
         if wants_mpi:
             raise _no_mpiexec()
     except BaseException:
@@ -152,9 +156,9 @@ def _join(place: job.Job, settings: _Settings) -> Communicator:
 
 
 def _over_world(place: job.Job, settings: _Settings) -> Communicator:
-    from distops.transport import mpi_library
+    from distops.transport.mpi import library
 
-    return _over_mpi(mpi_library.world(place.size, settings.timeout), settings, range(place.size))
+    return _over_mpi(library.world(place.size, settings.timeout), settings, range(place.size))
 
 
 def _no_mpiexec() -> BackendUnavailable:

@@ -7,7 +7,8 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 find_package(Threads REQUIRED)
 
 set(csrc ${CMAKE_CURRENT_LIST_DIR})
-file(GLOB core_sources CONFIGURE_DEPENDS ${csrc}/*.cpp ${csrc}/shm/*.cpp ${csrc}/kernels/*.cpp)
+file(GLOB core_sources CONFIGURE_DEPENDS ${csrc}/*.cpp ${csrc}/shm/*.cpp ${csrc}/kernels/*.cpp
+  ${csrc}/transport/*.cpp)
 add_library(distops_core STATIC ${core_sources})
 target_include_directories(distops_core PUBLIC ${csrc})
 target_compile_options(distops_core PUBLIC -Wall -Wextra)

@@ -22,8 +22,8 @@ enum class DType {
   Complex128,
 };
 
-// ReduceOperation, less NONE.
-enum class ReduceOp { Sum, Prod, Max, Min, Avg };
+// ReduceOperation, less NONE, and then BitwiseOperation.
+enum class ReduceOp { Sum, Prod, Max, Min, Avg, BitAnd = 6, BitOr, BitXor };
 
 constexpr unsigned itemsize(DType dtype) {
   constexpr unsigned sizes[] = {1, 1, 2, 4, 8, 1, 2, 4, 8, 2, 2, 4, 8, 8, 16};

@@ -180,6 +180,20 @@ struct Prod : Operation<T> {
   }
 };
 
+// These take integers of any width as bytes, and bools as such.
+template <class T>
+struct BitAnd : Operation<T> {
+  static u8 apply(u8 a, u8 b) { return a & b; }
+};
+template <class T>
+struct BitOr : Operation<T> {
+  static u8 apply(u8 a, u8 b) { return a | b; }
+};
+template <class T>
+struct BitXor : Operation<T> {
+  static u8 apply(u8 a, u8 b) { return a ^ b; }
+};
+
 template <class T, bool kLargest>
 struct Extreme : Operation<T> {
   template <class A>

@@ -4,7 +4,7 @@ import math
 import os
 
 from distops import _core
-from distops.cores import cpu_quota
+from distops.system.cores import cpu_quota
 
 _MAX_THREADS = 1024
 

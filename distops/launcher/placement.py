@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from distops import job
-from distops.cores import cpu_quota
+from distops.system.cores import cpu_quota
 
 _BLAS_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 _THREAD_VARIABLES = (*_BLAS_VARIABLES, "DISTOPS_NUM_THREADS")

@@ -8,7 +8,8 @@ from typing import Any, TypeVar
 
 from distops.errors import RankError, in_call, name_ranks
 from distops.job import GRACE_SECONDS
-from distops.launcher import channel, output, placement, report, shipping, signals, spawned
+from distops import shipping
+from distops.launcher import channel, output, placement, report, signals, spawned
 from distops.launcher.events import Exited, Message, Raised
 from distops.launcher.failures import Supervisor
 from distops.launcher.local_ranks import LocalRanks

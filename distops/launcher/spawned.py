@@ -7,10 +7,12 @@ import traceback
 from typing import Any, NamedTuple
 
 import distops
+from distops import shipping
 from distops.errors import is_secondary
-from distops.launcher import shipping
 from distops.launcher.channel import RankEnd
 from distops.launcher.events import Raised
+
+_SHUTDOWN = "distops.comm.shutdown"  # the launcher imports this file too, and needs no NumPy
 
 
 class Returned(NamedTuple):
@@ -22,6 +24,7 @@ def main() -> None:
     try:
         function, arguments = pickle.loads(launcher.receive())
         result = function(distops.init(), *arguments)
+        sys.modules[_SHUTDOWN].finish_submitted()
         launcher.send(shipping.dumps(Returned(result)))
     except BaseException as error:
         if os.getpid() != pid:  # a child that the function forked
@@ -32,5 +35,5 @@ def main() -> None:
     finally:
         launcher.close()
         # Threads that the function left may keep the process alive, but the rank is done.
-        if departure := sys.modules.get("distops.comm.departure"):
-            departure.close_all()
+        if shutdown := sys.modules.get(_SHUTDOWN):
+            shutdown.close_all()

@@ -6,8 +6,8 @@ from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any, Self
 
-from distops._core import StandardFloatMode
-from distops.comm.callsite import call_site
+from distops._core import StandardFloatMode, call_site
+from distops.comm import extension
 from distops.comm.communicator import Communicator
 from distops.comm.world import solo
 from distops.dtypes import as_dtype
@@ -295,8 +295,8 @@ class Network:
                 plan = simplify(make_plan(self._graph, comm.rank, comm.size), place.is_gpu)
             plan = replace(plan, constants=place.keep(plan.constants))
         except Exception as error:
-            comm._refuse("build", error)
-        in_order = comm._sums_in_rank_order(place.is_gpu)
+            extension.refuse(comm, "build", error)
+        in_order = extension.sums_in_rank_order(comm, place.is_gpu)
         by_rank = comm.allgather_object(exchanges(plan, place.is_gpu, in_order))
         check_exchanges(by_rank)
         return Engine(schedule(plan, by_rank, place.is_gpu), comm, place)

@@ -11,6 +11,7 @@ import numpy as np
 
 from distops._core import StandardFloatMode
 from distops.arrays import Array, as_kind
+from distops.comm import extension
 from distops.comm.communicator import Communicator
 from distops.errors import DistopsError, MismatchError, in_call
 from distops.network.bindings import bind_inputs, bind_out, check_out_names
@@ -40,13 +41,14 @@ class Engine:
         # Made in the order of first use, in which build has shown that all members arrive. A group
         # of one is always the engine's own, so that a local run keeps no thread out of `comm`.
         self._subgroups = {
-            members: comm._group_for_engine(members)
+            members: extension.inner_group(comm, members)
             for members in _groups(plan.steps)
             if len(members) == 1 or members != tuple(range(comm.size))
         }
         with_peers = (at for at, step in enumerate(plan.steps) if len(step.op.members) > 1)
         self._last_exchange = max(with_peers, default=None)
-        self._takes_turns_in = comm._background if comm.size > 1 else None  # for any `submit`
+        if comm.size > 1:
+            extension.take_turns(self, comm)
         self._programs: dict[int, Program] = {}
         self._one_run = threading.Lock()  # as local runs share buffers
 
@@ -72,14 +74,14 @@ class Engine:
         comm, progress = self._comm, _Progress()
         run = partial(self._run, inputs, {} if out is None else out, progress)
         if self._last_exchange is None:
-            comm._await_turn()
+            extension.await_turn(comm)
             with self._one_run:
                 return run()
         try:
-            return comm._in_one_turn(_CALL, run)
+            return extension.in_one_turn(comm, _CALL, run)
         except BaseException as error:
             if not isinstance(error, Exception) and progress.done < self._last_exchange:
-                comm._abandon()  # as Ctrl-C does inside a collective
+                extension.abort(comm)  # as Ctrl-C does inside a collective
             raise
 
     def to_dot(self) -> str:
@@ -180,7 +182,7 @@ class Engine:
         for members in _groups(abandoned):
             reason = ValueError(f"rank {self._plan.rank} of the network stopped: {error}")
             with suppress(ValueError, DistopsError):
-                self._subgroups.get(members, self._comm)._refuse(_CALL, reason)
+                extension.refuse(self._subgroups.get(members, self._comm), _CALL, reason)
 
     def _mismatch(self, step: Node, spec: Spec, error: Exception) -> MismatchError:
         numbering = " Below, ranks count within that group." * (step.op.members in self._subgroups)

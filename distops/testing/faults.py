@@ -10,10 +10,10 @@ from numbers import Real
 from typing import Any
 
 from distops import job
-from distops.arguments import as_int
-from distops.comm.call import as_rank
+from distops.arguments import as_int, as_rank
+from distops.comm import extension
 from distops.comm.communicator import Communicator
-from distops.comm.intercept import COLLECTIVES, intercept
+from distops.comm.observers import COLLECTIVES, TRANSFERS
 from distops.errors import in_call
 
 _THAW_CHECK_SECONDS = 0.02
@@ -27,7 +27,7 @@ before_loss: list[Callable[[], None]] = []
 def kill(comm: Communicator, rank: int, *, call: str | None = None, after: int = 0) -> None:
     """Let `rank` make `after` more calls on `comm`, and kill it with SIGKILL as it begins the next.
 
-    `call` names the one collective that counts, such as "allreduce"; by default all do.
+    `call` names the one call that counts, such as "allreduce" or "send"; by default all collectives do.
     """
     _plan("kill", _die, comm, rank, call, after)
 
@@ -60,15 +60,14 @@ class Fault:
         self._strike, self._call, self._after = strike, call, after
         self._made = 0
 
-    def __call__(self, name: str, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, name: str, first: Any) -> None:
         __tracebackhide__ = True
-        if self in pending and self._call in (None, name):
+        if self in pending and (name == self._call if self._call else name in COLLECTIVES):
             self._made += 1
             if self._made > self._after:
                 pending.remove(self)
                 print(f"distops.testing: {self._title} at {name}", file=sys.stderr, flush=True)
                 self._strike()
-        return method(*args, **kwargs)
 
     def explain_absence(self) -> str:
         return (
@@ -88,15 +87,15 @@ def _plan(
     try:
         check_communicator(comm)
         rank = as_rank(rank, comm.size, "rank")
-        if call is not None and call not in COLLECTIVES:
-            raise ValueError(f"call is {call!r}. Use one of the names: {', '.join(COLLECTIVES)}.")
+        if call is not None and call not in (names := COLLECTIVES + TRANSFERS):
+            raise ValueError(f"call is {call!r}. Use one of the names: {', '.join(names)}.")
         if as_int(after, "after") < 0:
             raise ValueError(f"after is {after}. Pass the number of calls to let by, 0 or more.")
     except (TypeError, ValueError) as error:
         raise in_call(error, kind, getattr(comm, "rank", None)) from None
     if rank == comm.rank:
         pending.append(Fault(kind, strike, rank, call, after))
-        intercept(comm, pending[-1])
+        extension.observe(comm, pending[-1])
 
 
 def _announce_loss() -> None:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from distops.arrays import Array, as_array, plain
-from distops.comm import trees
+from distops.comm import extension, trees
 from distops.comm.communicator import Communicator
 from distops.errors import in_call, name_ranks
 from distops.testing.faults import check_communicator
@@ -32,21 +32,24 @@ def assert_same(comm: Communicator, value: Any) -> None:
         check_communicator(comm)
     except TypeError as error:
         raise in_call(error, "assert_same") from None
-    try:
-        nodes = dict(_nodes(value))
-    except (TypeError, ValueError) as error:
-        comm._refuse("assert_same", error)
-    # Calls go through the class, so that planned faults do not count them.
-    everyone = Communicator.allgather_object(comm, {p: _summarise(n) for p, n in nodes.items()})
+    # One call, which planned faults do not count.
+    if difference := extension.run(comm, "assert_same", _compare, value):
+        raise AssertionError(difference)
+
+
+def _compare(call: extension.InnerCalls, value: Any) -> str | None:
+    nodes = dict(_nodes(value))
+    own = {path: tuple(_summarise(node)) for path, node in nodes.items()}
+    everyone = [{path: _Summary(*it) for path, it in each.items()} for each in call.agree(own)]
     paths = dict.fromkeys(path for summaries in everyone for path in summaries)
     by_path = {path: [each.get(path, _Summary("nothing")) for each in everyone] for path in paths}
     differing = [path for path, summaries in by_path.items() if len(set(summaries)) > 1]
     if not differing:
-        return
+        return None
     path, *others = differing
     place, held = f"value{path}", [summary.form for summary in by_path[path]]
     if len(set(held)) == 1:
-        where, held = _first_difference(comm, nodes[path])
+        where, held = _first_difference(call, nodes[path])
         place += where
     holders = defaultdict(list)
     for rank, text in enumerate(held):
@@ -57,12 +60,12 @@ def assert_same(comm: Communicator, value: Any) -> None:
         rest = len(others) - _OTHER_PATHS_SHOWN
         more = f" and {rest} more" if rest > 0 else ""
         lines.append(f"They also differ at {', '.join(others[:_OTHER_PATHS_SHOWN])}{more}.")
-    raise AssertionError("\n".join(lines))
+    return "\n".join(lines)
 
 
 def _nodes(value: Any) -> Iterator[tuple[str, Array | str]]:
     """Yield each path with its array, or with words that tell all about what is there."""
-    for path, node in trees.walk(value, "value"):
+    for path, node in sorted(trees.walk(value, "value"), key=lambda each: each[0]):
         if isinstance(node, trees.CONTAINERS):
             yield path, f"a {trees.container_name(node)}"
         elif isinstance(node, str | bytes | None) or (type(node) is int and abs(node) >= 2**63):
@@ -101,11 +104,11 @@ def _show(element: Array) -> str:
     return f"{element[()]!s} (0x{_bits(element)[0, ::-1].tobytes().hex()})"
 
 
-def _first_difference(comm: Communicator, array: Any) -> tuple[str, list[str]]:
+def _first_difference(call: extension.InnerCalls, array: Any) -> tuple[str, list[str]]:
     """Return where arrays of one dtype and shape first differ, and what each rank has there."""
     bits = _bits(array)
-    unlike_root = (bits != Communicator.broadcast(comm, bits)).any(axis=1)
-    differs = Communicator.allreduce(comm, unlike_root, "max")
+    unlike_root = (bits != call.broadcast(bits)).any(axis=1)
+    differs = call.allreduce(unlike_root, "max")
     index = np.unravel_index(differs.argmax(), array.shape)
     where = f"[{', '.join(map(str, index))}] ({differs.sum()} of {array.size} elements differ)"
-    return where, Communicator.allgather_object(comm, _show(array[(*index, ...)]))
+    return where, call.agree(_show(array[(*index, ...)]))

@@ -13,7 +13,7 @@ from _pytest.config import create_terminal_writer
 
 import distops
 from distops import job
-from distops.comm import departure, world
+from distops.comm import shutdown, world
 from distops.errors import secondary_roots
 from distops.launcher.channel import RankEnd
 from distops.testing import faults, messages, neighbours, plugin
@@ -165,13 +165,13 @@ class _Worker:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self) -> Generator[None, None, None]:
-        earlier = set(departure.enrolled)
+        earlier = set(shutdown.enrolled)
         try:
             yield
         finally:
             self._made_by_test += (
                 comm
-                for comm in set(departure.enrolled) - earlier
+                for comm in set(shutdown.enrolled) - earlier
                 if isinstance(comm, distops.Communicator) and comm.size > 1
             )
         if faults.pending:

@@ -1,10 +1,7 @@
 """A ProcessGroup over a Communicator: which thread makes a call, and how long the group lives."""
 
-import math
 import os
-import threading
 from collections.abc import Callable
-from concurrent.futures import Future
 from copy import copy
 from datetime import timedelta
 from types import SimpleNamespace
@@ -16,10 +13,11 @@ from torch import Tensor
 from torch._C import _distributed_c10d as c10d
 from torch.distributed.distributed_c10d import _world
 
+from distops.comm import extension
 from distops.comm.communicator import Communicator
-from distops.comm.letters import AnySource
-from distops.cores import cpu_quota
+from distops.enums import ANY_SOURCE, Wildcard
 from distops.errors import in_call
+from distops.system.cores import cpu_quota
 from distops.torch import joining, moves, profiling, reductions
 from distops.torch.errors import Refusal, for_torch
 from distops.torch.tensors import only, view
@@ -46,7 +44,7 @@ def _method(collective: Collective, options: type | None = None) -> Callable[...
             return getattr(dist.ProcessGroup, name)(self, *arguments, **named)
         if in_background and not self._is_better_at_once():
             arguments = _snapshot(*arguments)
-            return Submitted(self._submit(name, arguments, self._run, collective, arguments))
+            return self._submit(name, arguments, None, self._run, collective, arguments)
         if profiling.is_on():
             with profiling.blocking(name, arguments):
                 return Finished(self._run(collective, arguments))
@@ -115,8 +113,8 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         self._run(moves.barrier, (opts,))
 
     def send(self, tensors: list[Tensor], dst: int, tag: int = 0) -> Submitted:
-        x = self._letter("send", tensors)
-        return Submitted(self._submit("send", tensors, self._comm.send, x, dst, tag=tag), tensors)
+        x = self._message("send", tensors)
+        return self._submit("send", tensors, tensors, self._comm.send, x, dst, tag=tag)
 
     def recv(self, tensors: list[Tensor], src: int, tag: int = 0) -> Submitted:
         return self._recv("recv", tensors, src, tag)
@@ -125,20 +123,19 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         if not all(tensor.is_cpu for tensor in tensors):
             error = TypeError("receiving from any rank is not supported on a GPU. Pass src.")
             raise in_call(error, "recv", self.rank())
-        src = self.size() - 1 - self.rank() if self.size() <= 2 else AnySource()
-        return self._recv("recvAnySource", tensors, src, tag)
+        return self._recv("recvAnySource", tensors, ANY_SOURCE, tag)
 
     def set_timeout(self, timeout: timedelta) -> None:
         self._comm.timeout = timeout.total_seconds()
 
     def shutdown(self) -> None:
         """Finish the collectives, but not the transfers, since a receive may never be answered."""
-        self._comm._await_turn()
-        self._comm._drop(gpu_seconds=math.inf)
+        extension.await_turn(self._comm)
+        extension.drop(self._comm, waits_for_gpus=True)
         self.abort()
 
     def abort(self) -> None:
-        self._comm._drop()
+        extension.drop(self._comm)
         if self._origin:
             self._origin.close()
 
@@ -163,20 +160,21 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     def setGroupDesc(self, description: str) -> None:
         self._description = description
 
-    def _recv(self, call: str, tensors: list[Tensor], src: int | AnySource, tag: int) -> Submitted:
-        out = self._letter("recv", tensors)
-        future = self._submit(call, tensors, self._comm.recv, src, tag=tag, out=out)
-        return Submitted(future, tensors, src)
+    def _recv(self, call: str, tensors: list[Tensor], src: int | Wildcard, tag: int) -> Submitted:
+        out = self._message("recv", tensors)
+        return self._submit(call, tensors, tensors, self._comm.recv, src, tag=tag, out=out)
 
-    def _submit(self, call: str, tensors: Any, *job: Any, **named: Any) -> Future[Any]:
-        if not profiling.is_on():
-            return self._comm.submit(*job, **named)
-        event = profiling.begin(call, tensors)
-        return profiling.end_with(event, self._comm.submit(*job, **named))
+    def _submit(
+        self, call: str, shown: Any, outputs: list[Tensor] | None, *job: Any, **named: Any
+    ) -> Submitted:
+        event = profiling.begin(call, shown) if profiling.is_on() else None
+        request = self._comm.submit(*job, **named)
+        future = request if event is None else profiling.end_with(event, request)
+        return Submitted(future, outputs, request)
 
     def _is_better_at_once(self) -> bool:
         """Whether a call with async_op should be made in the caller's thread after all."""
-        if self._comm._gate.reserved_for == threading.get_ident():
+        if extension.has_turn(self._comm):
             return True  # a callback that waits for its call, as PowerSGD's, would wait for itself
         # Without a core for the thread, DistributedDataParallel's buckets overlap with nothing.
         # Its ranks reach them in step, unless there are other groups to wait in.
@@ -188,11 +186,11 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
             try:
                 return collective(self._comm, *arguments)
             except Refusal as refusal:
-                self._comm._refuse(collective.__name__, refusal.error)
+                extension.refuse(self._comm, collective.__name__, refusal.error)
         except Exception as error:
             raise for_torch(error) from None
 
-    def _letter(self, call: str, tensors: list[Tensor]) -> Any:
+    def _message(self, call: str, tensors: list[Tensor]) -> Any:
         try:
             return view(only(tensors))
         except Refusal as refusal:

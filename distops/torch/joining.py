@@ -12,11 +12,11 @@ from distops.comm import world
 from distops.comm.communicator import Communicator
 from distops.comm.timeouts import as_timeout
 from distops.errors import BackendUnavailable, in_call, name_ranks
+from distops.system.host import identity
 from distops.torch.launchers import NO_STORE
 from distops.transport import failures
-from distops.transport.machine import socket_space
-from distops.transport.rendezvous import Meeting
-from distops.transport.shm import SharedMemory
+from distops.transport.shm.bootstrap import Bootstrap
+from distops.transport.shm.transport import SharedMemory
 
 _PAUSE_SECONDS = 0.002  # between looks at the store, whose own waits ignore Ctrl-C
 
@@ -40,8 +40,8 @@ def _from_store(store: Any, rank: int, world_ranks: Sequence[int], timeout: floa
         if size > job.MAX_RANKS:
             roll.dismiss(key)
         job.check_ranks_on_host(size)
-        meeting = Meeting(key, rank, size, timeout, has_left=lambda rank: False)
-        return Communicator(SharedMemory(meeting), world_ranks)
+        meeting = Bootstrap(key, rank, size, timeout, has_left=lambda rank: False)
+        return Communicator(SharedMemory.join(meeting), world_ranks)
     place = job.launched()
     if place and place.under_mpi and place.size == size:
         return _from_launcher(rank, timeout)
@@ -85,7 +85,7 @@ class _RollCall:
             return bool(store.check([f"{key}/host/{rank}"]))
 
         self._await(self._others, has_come)
-        own = socket_space().encode()
+        own = identity().encode()
         elsewhere = [rank for rank in self._others if store.get(f"{key}/host/{rank}") != own]
         store.set(f"{key}/elsewhere", json.dumps(elsewhere))
         return key, elsewhere
@@ -94,7 +94,7 @@ class _RollCall:
         nonce = job.new_nonce()
         self._store.set(f"here/{self._rank}", nonce)
         key = self._read(f"{nonce}/key", [0])
-        self._store.set(f"{key}/host/{self._rank}", socket_space())
+        self._store.set(f"{key}/host/{self._rank}", identity())
         return key, json.loads(self._read(f"{key}/elsewhere", []))
 
     def dismiss(self, key: str) -> None:

@@ -7,9 +7,10 @@ from typing import Any
 
 from torch import Tensor
 
-from distops.arrays import Shape
-from distops.comm import in_place
+from distops.arrays import Shape, describe
+from distops.comm import extension
 from distops.comm.communicator import Communicator
+from distops.torch import in_place
 from distops.torch.errors import Refusal
 from distops.torch.tensors import only, view
 
@@ -18,7 +19,7 @@ _COPIED_BYTES = 4096  # up to here, copying into a list costs less than an excha
 
 def barrier(comm: Communicator, opts: Any) -> list[Tensor]:
     usual, seconds = comm.timeout, opts.timeout.total_seconds()
-    comm._await_turn()  # earlier calls keep their own timeout
+    extension.await_turn(comm)  # earlier calls keep their own timeout
     comm.timeout = seconds if seconds > 0 else usual
     try:
         comm.barrier()
@@ -28,13 +29,8 @@ def barrier(comm: Communicator, opts: Any) -> list[Tensor]:
 
 
 def broadcast(comm: Communicator, tensors: list[Tensor], opts: Any) -> list[Tensor]:
-    comm._as_one_call("broadcast", _broadcast, view(only(tensors)), comm, opts.rootRank)
+    extension.run(comm, "broadcast", in_place.broadcast, view(only(tensors)), opts.rootRank)
     return tensors
-
-
-def _broadcast(array: Any, comm: Communicator, root: int) -> None:
-    if comm._express.broadcast(array, root, array) is NotImplemented:
-        comm._general(in_place.broadcast, array, root)
 
 
 def allgather(
@@ -110,18 +106,10 @@ def all_to_all_single(
     input_splits: list[int],
     opts: Any,
 ) -> list[Tensor]:
-    comm._as_one_call(
-        "alltoall", _all_to_all, view(tensor), view(output), comm, input_splits, output_splits
-    )
+    x, out = view(tensor), view(output)
+    sent, received = _cut(comm, x, input_splits, "input"), _cut(comm, out, output_splits, "output")
+    _swap(comm, "alltoall", sent, received)
     return [output]
-
-
-def _all_to_all(
-    x: Any, out: Any, comm: Communicator, input_splits: list[int], output_splits: list[int]
-) -> None:
-    if input_splits or output_splits or comm._express.alltoall(x, None, out) is NotImplemented:
-        sent = _cut(comm, x, input_splits, "input")
-        _swap(comm, "alltoall", sent, _cut(comm, out, output_splits, "output"))
 
 
 def fill(output: Tensor, shape: Shape, collective: Callable[..., Any]) -> None:
@@ -158,8 +146,8 @@ def agree_on_lists(
         raise Refusal(
             ValueError(f"there are {len(inputs)} inputs and {min(lengths)} outputs. Pair them up.")
         )
-    forms = ", ".join(in_place.describe(view(tensor)) for tensor in inputs)
-    comm._general(in_place.agree, {"x": f"[{forms}]"}, name=call)
+    forms = ", ".join(describe(view(tensor)) for tensor in inputs)
+    extension.run(comm, call, in_place.agree, {"x": f"[{forms}]"})
 
 
 def _is_like(a: Any, b: Any) -> bool:
@@ -195,4 +183,4 @@ def _swap(
     received: dict[int, Any],
     root: int | None = None,
 ) -> None:
-    comm._general(in_place.swap, sent, received, root, name=call)
+    extension.run(comm, call, in_place.swap, sent, received, root)

@@ -10,7 +10,6 @@ from torch.distributed import ReduceOp
 
 from distops._core import StandardFloatMode
 from distops.arrays import may_overlap
-from distops.comm import in_place
 from distops.comm.communicator import Communicator
 from distops.kernels.floats import working_dtype
 from distops.torch.errors import Refusal
@@ -24,11 +23,9 @@ _OPS = {
     hash(ReduceOp(ReduceOp.PRODUCT)): "prod",
     hash(ReduceOp(ReduceOp.MIN)): "min",
     hash(ReduceOp(ReduceOp.MAX)): "max",
-}
-_BITWISE = {
-    ReduceOp.BAND: np.bitwise_and,
-    ReduceOp.BOR: np.bitwise_or,
-    ReduceOp.BXOR: np.bitwise_xor,
+    hash(ReduceOp(ReduceOp.BAND)): "band",
+    hash(ReduceOp(ReduceOp.BOR)): "bor",
+    hash(ReduceOp(ReduceOp.BXOR)): "bxor",
 }
 
 
@@ -37,8 +34,6 @@ def allreduce(comm: Communicator, tensors: list[Tensor], opts: Any) -> list[Tens
     array = view(tensor)
     if name := _OPS.get(hash(op)):
         comm.allreduce(array, name, out=array)
-    elif op.op in _BITWISE:
-        array[...] = _bitwise(comm, "allreduce", tensor, op)
     else:
         comm.allreduce(*_operand(tensor, op), out=array)
     return tensors
@@ -86,12 +81,8 @@ def reduce_scatter_single(
                 f"input {comm.size} times as many elements as output."
             )
         )
-    if op.op in _BITWISE:
-        whole = _bitwise(comm, "reduce_scatter", tensor, op)
-        view(output)[...] = whole.reshape(shape)[comm.rank]
-    else:
-        x, name = _operand(tensor, op)
-        fill(output, (1, *output.shape), partial(comm.reduce_scatter, x.reshape(shape), name))
+    x, name = _operand(tensor, op)
+    fill(output, (1, *output.shape), partial(comm.reduce_scatter, x.reshape(shape), name))
     return [output]
 
 
@@ -105,12 +96,7 @@ def reduce_scatter_single_coalesced(
 
 
 def _reduce(comm: Communicator, tensor: Tensor, op: Any, root: int, out: Any) -> None:
-    if op.op not in _BITWISE:
-        comm.reduce(*_operand(tensor, op), root=root, out=out)
-        return
-    result = _bitwise(comm, "reduce", tensor, op, root=root)
-    if comm.rank == root:
-        out[...] = result
+    comm.reduce(*_operand(tensor, op), root=root, out=out)
 
 
 def _operand(tensor: Tensor, op: Any) -> tuple[Any, str]:
@@ -126,17 +112,3 @@ def _operand(tensor: Tensor, op: Any) -> tuple[Any, str]:
             wide = np.multiply(array, float(factor), dtype=working_dtype(array.dtype))
             return np.asarray(wide).astype(array.dtype), "sum"
     return view(torch.mul(tensor.detach(), factor)), "sum"
-
-
-def _bitwise(comm: Communicator, call: str, tensor: Tensor, op: Any, **facts: int) -> Any:
-    """The communicator has no such reductions, so every rank folds all the inputs."""
-    array = view(tensor)
-    if not tensor.is_cpu or array.dtype.kind not in "biu":
-        raise Refusal(
-            TypeError(
-                f"{op.op.name} is not supported on {tensor.dtype} on {tensor.device}. Pass "
-                "integers or bools on the CPU."
-            )
-        )
-    comm._general(in_place.agree, {"op": op.op.name, **facts}, name=call)
-    return _BITWISE[op.op].reduce(comm.allgather(array, stack=True), axis=0, dtype=array.dtype)

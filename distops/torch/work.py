@@ -8,7 +8,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from distops.comm.letters import AnySource
 from distops.torch.errors import CollectiveTimeout, for_torch
 
 
@@ -43,14 +42,9 @@ class Finished(dist.Work):  # type: ignore[misc]
 class Submitted(dist.Work):  # type: ignore[misc]
     """A call in the background. Its outputs are the future's, unless they are given."""
 
-    def __init__(
-        self,
-        future: Future[Any],
-        outputs: list[Tensor] | None = None,
-        source: int | AnySource | None = None,
-    ) -> None:
+    def __init__(self, future: Future[Any], outputs: list[Tensor] | None, request: Any) -> None:
         super().__init__()
-        self._future, self._outputs, self._source = future, outputs, source
+        self._future, self._outputs, self._request = future, outputs, request
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         seconds = timeout.total_seconds() if timeout else None  # zero is PyTorch's "no limit"
@@ -80,7 +74,7 @@ class Submitted(dist.Work):  # type: ignore[misc]
         return self._future.result() if self._outputs is None else self._outputs
 
     def _source_rank(self) -> int | None:
-        return self._source.rank if isinstance(self._source, AnySource) else self._source
+        return self._request.src  # type: ignore[no-any-return]
 
     source_rank = _source_rank
 

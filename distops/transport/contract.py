@@ -1,62 +1,28 @@
-"""What the communicator needs from a way of moving bytes."""
+"""What the communicator needs of a way of moving bytes: fourteen methods.
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Protocol
+Every transport is a `Transport`, with five. The other nine move the data. The core has them for
+shared memory and for a lone rank (csrc/transport/transport.h), and a transport that is written in
+Python is a `Carrier`, which the core reaches through csrc/comm/adapter.cpp.
+"""
 
-from distops._core import Gate
+import struct
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Protocol
+
+import numpy as np
+
+from distops._core import Channel, Fault, Presence
 from distops.arrays import Array
-from distops.enums import ReduceOperation
+from distops.enums import Reduction
+from distops.transport.pieces import cut
 
 Counts = Sequence[int]
-Ranks = Callable[
-    [], list[int]
-]  # asked anew each time, since a rank that has done its part may leave
 
-
-class Mailbox(Protocol):
-    """Carries letters to other ranks, in order for each pair and apart from the collectives.
-
-    `send`, `open` and `receive` move what they can and never wait. One thread at a time calls them,
-    and repeats a call until it succeeds before it makes the next for that peer and direction.
-    """
-
-    def send(self, dst: int, label: bytes, data: Array, /) -> bool:
-        """Return whether the letter has left, so that `data` may change."""
-
-    def open(self, src: int, /) -> bytes | None:
-        """Return the label of the next letter, once it has come."""
-
-    def receive(self, src: int, data: Array, /) -> bool:
-        """Return whether `data`, which has the size of the opened letter's, is filled."""
-
-    def express(self, label_for: Callable[..., bytes], room_for: Callable[..., Any]) -> Any:
-        """Return a shortcut for whole letters of NumPy arrays, like `NoExpressLetters`.
-
-        `label_for(tag, dtype, shape)` gives their label. `room_for(label, tag)` gives a fresh array
-        for such a letter, and None for any other.
-        """
-
-    def check(self) -> None:
-        """Raise PeerLostError or CollectiveTimeout if the transport is broken."""
-
-    def check_threads(self) -> None:
-        """Raise DistopsError unless several threads may use the transport at once."""
-
-    def wait(self, done: Callable[[], bool], peers: Ranks, needed: Ranks) -> None:
-        """Call `done` whenever letters may be able to move, until it is true.
-
-        Raise as `check` does, after breaking the transport if the timeout passes, which `peers` are
-        blamed for, or if a rank that is `needed` is lost. Any number of threads may wait.
-        """
+HEADER = struct.Struct("<3Q")  # a signature, a length, and one word for the collective
 
 
 class Transport(Protocol):
-    """Sees only checked, contiguous arrays in native order. Counts are in bytes, by rank.
-
-    Every exchange first compares the ranks' signatures. If they differ, it returns False (or None)
-    on all ranks, whatever exchange each was in, with nothing written. It raises PeerLostError or
-    CollectiveTimeout once the transport is broken. `dst` is either `src` or apart from it.
-    """
+    """A set of ranks. Once it is broken, for all of them, `poll` and every exchange say why."""
 
     name: str
     key: str  # equal on all members, and on no other transport of the job
@@ -64,47 +30,19 @@ class Transport(Protocol):
     size: int
     local_rank: int  # among the members on this host
     local_size: int
-    sharers: Sequence[int]  # the members that this rank reaches through shared memory, itself too
+    local_peers: Sequence[int]  # the members that share memory with this rank, itself too
     timeout: float
+    only_thread: int  # the one that may make transfers, or 0 for any
 
-    def express(self, gate: Gate) -> Any:
-        """Return a shortcut for whole collectives, with the methods of `NoExpress`."""
+    @property
+    def channel(self) -> Channel | None:
+        """The core's own, if it is wholly on shared memory."""
 
-    def mailbox(self) -> Mailbox | None:
-        """Every member calls this once, straight after the transport is made.
+    def poll(self, peers: Iterable[int]) -> Mapping[int, Presence]:
+        """Raise if it is broken. Return those of `peers` that will send nothing more.
 
-        None is for an engine's transport, which makes only blocking collectives.
+        It never waits, and any thread may ask.
         """
-
-    def enter(self, call: str) -> None:
-        """Record that a call begins, for the report of a timeout."""
-
-    def agree(self, signature: bytes, note: bytes) -> list[bytes] | None:
-        """Return every rank's note. This is also the barrier."""
-
-    def allreduce(self, signature: bytes, src: Array, dst: Array, op: ReduceOperation) -> bool: ...
-
-    def scan(
-        self, signature: bytes, src: Array, dst: Array, op: ReduceOperation, exclusive: bool
-    ) -> bool:
-        """An exclusive scan leaves rank 0's `dst` alone."""
-
-    def reduce_scatter(
-        self, signature: bytes, src: Array, dst: Array, op: ReduceOperation, counts: Counts
-    ) -> bool:
-        """With one count that is not 0, this is reduce."""
-
-    def allgather(
-        self, signature: bytes, src: Array, dst: Array | None, counts: Counts, root: int | None
-    ) -> bool:
-        """With a `root`, which alone has a `dst`, this is gather."""
-
-    def broadcast(self, signature: bytes, src: Array | None, dst: Array, root: int) -> bool: ...
-
-    def alltoall(
-        self, signature: bytes, src: Array | None, sent: Counts, dst: Array, received: Counts
-    ) -> bool:
-        """With `src` on one rank only, this is scatter."""
 
     def subgroup(self, members: Sequence[int]) -> "Transport":
         """Join the given ranks, in that order. Only they call it."""
@@ -116,39 +54,102 @@ class Transport(Protocol):
         from this transport in which one of them waits for it.
         """
 
-    def abandon(self, *, aborting: bool = False) -> None:
-        """Break the transport for all: this rank left an exchange half-way, or ends the job."""
-
-    def look_out(self, peers: Iterable[int]) -> None:
-        """Raise if the transport is broken or one of `peers` is known to have died. Never wait.
-
-        A rank that has closed is not missed: it finished its part first. Any thread may ask.
-        """
-
-    def give_up(self) -> None:
-        """Break the transport for all, because work that the ranks agreed on has timed out."""
+    def fail(self, fault: Fault, ranks: Sequence[int]) -> None:
+        """Break it for all, unless it is broken already."""
 
     def close(self) -> None:
         """Leave without waiting for any peer."""
 
 
-class NoExpress:
-    """Declines every collective, which sends it by the general route."""
+class Engine(Protocol):
+    """Moves the data of calls that the ranks have agreed on.
 
-    def _decline(self, *arguments: object) -> Any:
-        return NotImplemented
+    Arrays are contiguous, and may be empty. Counts are in bytes, by rank. A rank's own piece of
+    `dst` is either its own piece of `src` or apart from `src`.
+    """
 
-    allreduce = reduce = reduce_scatter = scan = barrier = _decline
-    allgather = gather = broadcast = scatter = alltoall = _decline
+    def allreduce(self, src: Array, dst: Array, op: Reduction) -> None: ...
+
+    def scan(self, src: Array, dst: Array, op: Reduction, exclusive: bool) -> None:
+        """An exclusive scan leaves rank 0's `dst` alone."""
+
+    def reduce_scatter(self, src: Array, dst: Array, op: Reduction, counts: Counts) -> None:
+        """With one count that is not 0, this is reduce."""
+
+    def allgather(
+        self, src: Array, dst: Array, counts: Counts, sender: int | None, receiver: int | None
+    ) -> None:
+        """With a `sender` this is broadcast. With a `receiver`, which alone has counts, gather."""
+
+    def alltoall(self, src: Array, sent: Counts, dst: Array, received: Counts) -> None:
+        """With `src` on one rank only, this is scatter."""
 
 
-class NoExpressLetters:
-    """Declines every letter. The arguments are the user's, unchecked."""
+class Agreeing(Engine, Protocol):
+    size: int
+    short_bytes: int  # of data that may follow the header in a record
 
-    allowed = True  # False while earlier transfers are unfinished, which must not be overtaken
+    def exchange(self, call: str, record: bytes) -> bytes:
+        """Return every rank's record. Each collective begins here, whichever one each rank is in."""
 
-    def send(self, x: Any, dst: Any, src: Any, tag: Any) -> bool:
-        return False
 
-    def recv(self, src: Any, tag: Any, out: Any) -> Any:
-        return NotImplemented
+class Carrier(Transport, Agreeing, Protocol):
+    """Messages keep their order for each pair, apart from the collectives.
+
+    These never wait. One thread at a time calls them, and repeats a call until it succeeds before
+    it makes the next for that peer and direction.
+    """
+
+    def try_send(self, peer: int, envelope: bytes, data: Array) -> bool:
+        """Return whether the message has left, so that `data` may change."""
+
+    def probe(self, peer: int) -> bytes | None:
+        """Return the envelope of the next message, once it has come."""
+
+    def try_recv(self, peer: int, data: Array) -> bool:
+        """Return whether `data`, which has the size of that message's, is filled."""
+
+
+class _Sharing(Protocol):
+    size: int
+    short_bytes: int
+
+    def exchange(self, call: str, record: bytes) -> bytes: ...
+
+    def allgather(
+        self, src: Array, dst: Array, counts: Counts, sender: int | None, receiver: int | None
+    ) -> None: ...
+
+
+def share(among: _Sharing, call: str, data: bytes) -> list[bytes]:
+    """Return every rank's `data`, while they join or start something together."""
+    stride = HEADER.size + among.short_bytes
+    records = among.exchange(call, HEADER.pack(0, len(data), 0).ljust(stride, b"\0"))
+    counts = [HEADER.unpack_from(records, at)[1] for at in range(0, len(records), stride)]
+    joined = np.empty(sum(counts), np.uint8)
+    among.allgather(np.frombuffer(data, np.uint8), joined, counts, None, None)
+    return [piece.tobytes() for piece in cut(joined, counts)]
+
+
+def abort(transport: Transport) -> None:
+    """Break it for all, since this rank leaves a call half-way."""
+    transport.fail(Fault.ABANDONED, [transport.rank])
+
+
+def check(transport: Transport, peers: Iterable[int] = ()) -> None:
+    """Raise if it is broken, or one of `peers` has died. One that has closed did its part first."""
+    gone = transport.poll(peers)
+    blame(transport, gone, [rank for rank in gone if gone[rank] is Presence.DEAD])
+
+
+def blame(transport: Transport, gone: Mapping[int, Presence], needed: Iterable[int]) -> None:
+    """Break it and raise, if a rank that is `needed` is among those that `poll` gave."""
+    if missing := sorted(gone.keys() & needed):
+        lost = [rank for rank in missing if gone[rank] is not Presence.SHRINKING]
+        transport.fail(Fault.LOST if lost else Fault.ABANDONED, lost or missing)
+        transport.poll(())
+
+
+def time_out(transport: Transport, late: Sequence[int]) -> None:
+    transport.fail(Fault.TIMEOUT, late)
+    transport.poll(())

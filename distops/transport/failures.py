@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 
-from distops._core import Activity, Presence
+from distops._core import Activity, Fault, Presence
 from distops.errors import CollectiveTimeout, DistopsError, PeerLostError, name_ranks
-from distops.transport import mpi_library
+from distops.transport.mpi import library
 
 _BROKEN = "The communicator is broken"
 
@@ -14,6 +14,14 @@ _FATES = {
     Presence.CLOSED: "closed the communicator or exited",
     Presence.DEAD: "died or exited",
 }
+
+
+def of(fault: Fault, ranks: Sequence[int], seconds: float) -> PeerLostError | CollectiveTimeout:
+    if fault is Fault.TIMEOUT:
+        return timed_out(ranks, seconds)
+    if fault is Fault.LOST:
+        return lost(dict.fromkeys(ranks, Presence.CLOSED))
+    return aborted(ranks) if fault is Fault.ABORTED else abandoned(ranks)
 
 
 def lost(presences: Mapping[int, Presence]) -> PeerLostError:
@@ -45,7 +53,7 @@ def timed_out(
     ranks: Sequence[int], seconds: float, doings: Sequence[str] = ()
 ) -> CollectiveTimeout:
     """`doings` says what each rank last did, where that is known."""
-    mpi_library.note_failure()  # on any transport: a frozen rank would never reach MPI_Finalize
+    library.note_failure()  # on any transport: a frozen rank would never reach MPI_Finalize
     ranks_by_doing: dict[str, list[int]] = {}
     for rank, doing in enumerate(doings):
         ranks_by_doing.setdefault(doing, []).append(rank)

@@ -9,7 +9,7 @@ from typing import Protocol
 
 from distops.arrays import Array
 from distops.dtypes import DType
-from distops.enums import ReduceOperation
+from distops.enums import Reduction
 
 _ALIGNMENT = 64  # a multiple of every element's size
 _SMALL_BYTES = 32 << 10  # in all, up to which one exchange of everything beats two of shares
@@ -24,11 +24,11 @@ class Swaps(Protocol):
 class Folds(ABC):
     """Takes arrays of bytes. `ranks` are those that take part, in the order of the fold."""
 
-    def __init__(self, wire: Swaps, ranks: Sequence[int], scratch_bytes: int) -> None:
-        self._wire, self._ranks, self._place = wire, ranks, ranks.index(wire.rank)
+    def __init__(self, channel: Swaps, ranks: Sequence[int], scratch_bytes: int) -> None:
+        self._channel, self._ranks, self._place = channel, ranks, ranks.index(channel.rank)
         self._piece = max(scratch_bytes // len(ranks) // _ALIGNMENT, 1) * _ALIGNMENT
 
-    def allreduce(self, src: Array, dst: Array, dtype: DType, op: ReduceOperation) -> None:
+    def allreduce(self, src: Array, dst: Array, dtype: DType, op: Reduction) -> None:
         size = len(self._ranks)
         if len(src) * size <= _SMALL_BYTES:
             return self._fold([src] * size, size, dst, dtype, op)
@@ -39,20 +39,18 @@ class Folds(ABC):
             mine = dst[spans[self._place]]
             self._fold([src[span] for span in spans], size, mine, dtype, op)
             theirs = {rank: dst[span] for rank, span in zip(self._ranks, spans, strict=True)}
-            del theirs[self._wire.rank]
-            self._wire.swap(dict.fromkeys(theirs, mine), theirs)
+            del theirs[self._channel.rank]
+            self._channel.swap(dict.fromkeys(theirs, mine), theirs)
         return None
 
     def reduce_scatter(
-        self, pieces: Sequence[Array], dst: Array, dtype: DType, op: ReduceOperation
+        self, pieces: Sequence[Array], dst: Array, dtype: DType, op: Reduction
     ) -> None:
         for at in range(0, max(map(len, pieces)), self._piece):
             span = slice(at, at + self._piece)
             self._fold([piece[span] for piece in pieces], len(pieces), dst[span], dtype, op)
 
-    def scan(
-        self, src: Array, dst: Array, dtype: DType, op: ReduceOperation, exclusive: bool
-    ) -> None:
+    def scan(self, src: Array, dst: Array, dtype: DType, op: Reduction, exclusive: bool) -> None:
         for at in range(0, len(src), self._piece):
             span = slice(at, at + self._piece)
             pieces = [
@@ -62,6 +60,6 @@ class Folds(ABC):
 
     @abstractmethod
     def _fold(
-        self, pieces: Sequence[Array], senders: int, dst: Array, dtype: DType, op: ReduceOperation
+        self, pieces: Sequence[Array], senders: int, dst: Array, dtype: DType, op: Reduction
     ) -> None:
         """Send each rank its piece, and fold what the first `senders` send here."""

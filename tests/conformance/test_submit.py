@@ -10,7 +10,7 @@ from support.collectives import assert_result, assert_usable
 from support.inputs import every_rank, values
 
 from distops import CollectiveTimeout, DistopsError, MismatchError, PeerLostError
-from distops.comm.intercept import intercept
+from distops.comm import extension
 
 LONG = 300_007  # more float32 values than any transport holds on their way
 
@@ -116,16 +116,14 @@ def test_bad_methods_raise_at_once_and_bad_arguments_in_the_future(comm):
 
 @pytest.mark.host_only("no array moves")
 @pytest.mark.ranks(2)
-def test_wrappers_see_the_calls_one_at_a_time_and_in_order(comm):
+def test_observers_see_the_calls_one_at_a_time_and_in_order(comm):
     seen = []
 
-    def around(name, method, *args, **kwargs):
+    def observer(name, first):
         seen.append(name)
-        result = method(*args, **kwargs)
-        seen.append("done")
-        return result
+        return lambda error: seen.append("done")
 
-    intercept(comm, around)
+    extension.observe(comm, observer)
     time.sleep(0.05 * comm.rank)
     total, part = comm.submit(comm.allreduce, 1), comm.submit(comm.split, comm.rank)
     comm.barrier()

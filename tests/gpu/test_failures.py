@@ -108,7 +108,7 @@ def test_a_call_that_blocks_after_a_pause_is_watched(comm, gpu, rig, call, monke
     def is_watched():
         return any(thread.name == "distops watchdog" for thread in threading.enumerate())
 
-    monkeypatch.setattr("distops.transport.watchdog._LINGER_SECONDS", 0)
+    monkeypatch.setattr("distops.transport.gpu.watchdog._LINGER_SECONDS", 0)
     x, seen = gpu.asarray(values(comm.rank)), []
     getattr(comm, call)(x).get()
     while is_watched():

@@ -87,7 +87,7 @@ def test_exact_order_is_the_fold_in_rank_order_in_groups_too(comm, gpu):
 
 @pytest.mark.ranks(3)
 def test_folds_larger_than_the_scratch_go_in_pieces(comm, gpu, monkeypatch):
-    monkeypatch.setattr("distops.transport.nccl.SCRATCH_BYTES", 40_000)
+    monkeypatch.setattr("distops.transport.gpu.nccl.SCRATCH_BYTES", 40_000)
     rows = np.random.default_rng(0).integers(-999, 999, (3, 25_001), "int32")
     x = gpu.asarray(rows[comm.rank])
     np.testing.assert_array_equal(comm.scan(x).get(), rows.cumsum(0)[comm.rank])

@@ -2,12 +2,10 @@
 
 import copy
 import itertools
-import sys
 import threading
 from collections import defaultdict
 from concurrent.futures import Future
 from contextlib import contextmanager
-from contextvars import copy_context
 from functools import cache
 from typing import NamedTuple
 
@@ -15,7 +13,8 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from distops import Communicator
-from distops.comm.callsite import submitted_at
+
+__name__ = "distops.on_gpu"  # so that a mismatch names the test's line, and not one of this file's
 
 ARRAY_CALLS = (
     "allreduce", "reduce", "reduce_scatter", "scan", "reduce_extreme", "allgather", "gather",
@@ -111,11 +110,8 @@ class Mirror:
                 self._remember(twin[key], tree[key])
 
     def run(self, method, /, *args, **options):
-        """Make the call, so that a mismatch names the test's line and not one of this file's."""
-        frame, context = sys._getframe(2), copy_context()
-        context.run(submitted_at.set, f"{frame.f_code.co_filename}:{frame.f_lineno}")
         with self.current():
-            return context.run(method, *args, **options)
+            return method(*args, **options)
 
     def copy_back(self):
         for array, before, twin in self._copies:

@@ -99,9 +99,20 @@ struct Folds {
   static constexpr Fold of = fold<Op>;
 };
 
+template <class T>
+Fold bitwise_fold(ReduceOp op) {
+  return op == ReduceOp::BitAnd  ? fold<BitAnd<T>>
+         : op == ReduceOp::BitOr ? fold<BitOr<T>>
+                                 : fold<BitXor<T>>;
+}
+
 }  // namespace
 
-Fold find_fold(DType dtype, ReduceOp op) { return find_reduction<Folds>(dtype, op); }
+Fold find_fold(DType dtype, ReduceOp op) {
+  if (op < ReduceOp::BitAnd) return find_reduction<Folds>(dtype, op);
+  if (dtype == DType::Bool) return bitwise_fold<Bool>(op);
+  return dtype <= DType::UInt64 ? bitwise_fold<u8>(op) : nullptr;
+}
 
 // Short runs keep memory's reads and writes under way together.
 void fold_and_stream(Fold fold, const char** sources, int count, char* dst, char* copy,

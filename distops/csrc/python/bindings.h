@@ -3,6 +3,8 @@
 
 #include <nanobind/nanobind.h>
 
+#include <memory>
+
 #define NPY_NO_DEPRECATED_API NPY_2_0_API_VERSION
 #define NPY_TARGET_VERSION NPY_2_0_API_VERSION
 #define PY_ARRAY_UNIQUE_SYMBOL distops_numpy_api
@@ -15,11 +17,16 @@ namespace distops::python {
 
 namespace nb = nanobind;
 
+// An object that shares the ownership of `held`, to be the base of an array.
+inline nb::capsule keeper_of(std::shared_ptr<const void> held) {
+  using Held = decltype(held);
+  return nb::capsule(new Held(std::move(held)),
+                     [](void* it) noexcept { delete static_cast<Held*>(it); });
+}
+
 void bind_channel(nb::module_& module);
-void bind_mailbox(nb::module_& module);
 void bind_region(nb::module_& module);
-void bind_express(nb::module_& module);
-void bind_express_first(nb::module_& module);
+void bind_communicator(nb::module_& module);
 void bind_reduce(nb::module_& module);
 void bind_elementwise(nb::module_& module);
 void bind_matmul(nb::module_& module);

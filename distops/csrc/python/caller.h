@@ -3,7 +3,7 @@
 #include <unistd.h>
 
 #include "python/bindings.h"
-#include "shm/channel.h"
+#include "transport/transport.h"
 
 namespace distops::python {
 
@@ -21,7 +21,7 @@ void may_take_gil(Call call) {
 
 // Releases the GIL only when a call turns out to be long: taking it back from a busy thread costs
 // milliseconds, far more than a small collective.
-class PythonCaller : public shm::Caller {
+class PythonCaller final : public Caller {
  public:
   PythonCaller() = default;
   PythonCaller(const PythonCaller&) = delete;
@@ -41,13 +41,6 @@ class PythonCaller : public shm::Caller {
   void hold_gil() {
     if (released_)
       may_take_gil([this] { PyEval_RestoreThread(std::exchange(released_, nullptr)); });
-  }
-
-  // Takes the GIL back, and raises what a signal handler raised during the call.
-  shm::Status settle(shm::Status status) {
-    hold_gil();
-    if (status == shm::Status::Interrupted) throw nb::python_error();
-    return status;
   }
 
  private:

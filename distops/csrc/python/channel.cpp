@@ -1,102 +1,83 @@
-// The general route: transport/shm.py calls these with checked, contiguous arrays. Each returns
-// whether the ranks agreed, or None if the channel is broken.
+// Shared memory as transport/shm/ sees it: joining, failures, and an Engine on contiguous arrays.
 
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/unique_ptr.h>
 #include <nanobind/stl/vector.h>
 
 #include "float_mode.h"
 #include "python/caller.h"
-#include "python/pieces.h"
-#include "shm/direct.h"
-#include "shm/move.h"
-#include "shm/reductions.h"
-#include "shm/tuning.h"
+#include "shm/transport.h"
 
 namespace distops::python {
 namespace {
 
 using namespace shm;
-using Verdict = std::optional<bool>;
 using Counts = std::vector<size_t>;
 
-uint64_t hashed(const nb::bytes& text) {
-  Signature signature;
-  signature.add(text.size());
-  for (size_t at = 0; at < text.size(); at += 8) {
-    uint64_t word = 0;
-    std::memcpy(&word, text.c_str() + at, std::min<size_t>(8, text.size() - at));
-    signature.add(word);
+Piece bytes_of(nb::handle object) {
+  auto* array = reinterpret_cast<PyArrayObject*>(object.ptr());
+  if (!PyArray_Check(object.ptr()) || !PyArray_IS_C_CONTIGUOUS(array)) {
+    throw std::logic_error("the transport was given something other than a contiguous array");
   }
-  return signature.on(Route::General);
+  return {PyArray_BYTES(array), static_cast<size_t>(PyArray_NBYTES(array))};
 }
 
-// None is cut into empty pieces.
-std::vector<Piece> cut(nb::handle array, const Counts& counts) {
-  std::vector<Piece> pieces(counts.size());
-  if (array.is_none()) return pieces;
+// Without counts, into one piece.
+std::vector<Piece> cut(nb::handle array, const std::optional<Counts>& counts) {
   const Piece whole = bytes_of(array);
+  std::vector<Piece> pieces;
   size_t at = 0;
-  for (size_t i = 0; i < counts.size(); at += counts[i++]) pieces[i] = {whole.data + at, counts[i]};
+  for (size_t count : counts.value_or(Counts{whole.bytes})) {
+    pieces.push_back({whole.data + std::exchange(at, at + count), count});
+  }
   if (at != whole.bytes) throw std::logic_error("the transport's counts do not fit its array");
   return pieces;
 }
 
-Folding folding(const nb::bytes& signature, nb::handle src, nb::handle dst, int dtype, int op) {
+Fold fold_for(int dtype, int op) {
   const Fold fold = loops().find_fold(static_cast<DType>(dtype), static_cast<ReduceOp>(op));
   if (!fold) throw std::logic_error("the transport was given an undefined reduction");
-  const Piece input = bytes_of(src);
-  return {hashed(signature), fold, input.data, bytes_of(dst).data, input.bytes};
+  return fold;
 }
 
-template <class Pump>
-Verdict run(Channel& channel, Pump pump) {
+// The ranks have agreed on it already. Returns false if the channel is broken.
+template <Status (SharedMemory::*kCollective)(Exchange&, Caller&)>
+bool run(Channel& channel, nb::handle src, const std::optional<Counts>& sent, nb::handle dst,
+         const std::optional<Counts>& received, std::optional<std::pair<int, int>> reduction,
+         bool exclusive) {
+  const std::vector<Piece> sources = cut(src, sent), targets = cut(dst, received);
+  Exchange exchange{.header = {0, std::ranges::max(sources, {}, &Piece::bytes).bytes},
+                    .sources = sources,
+                    .targets = targets,
+                    .fold = reduction ? fold_for(reduction->first, reduction->second) : nullptr,
+                    .exclusive = exclusive};
+  SharedMemory transport(channel);
   PythonCaller caller;
-  Status status;
-  do {
-    status = channel.usable() ? pump(caller) : Status::Broken;
-  } while (status == Status::MetExpress);
-  if (caller.settle(status) == Status::Broken) return std::nullopt;
+  const Status status =
+      channel.usable() ? (transport.*kCollective)(exchange, caller) : Status::Broken;
+  caller.hold_gil();
+  if (status == Status::Interrupted) throw nb::python_error();
+  if (status == Status::Disagreed) throw std::logic_error("the ranks had not agreed on a call");
   return status == Status::Ok;
 }
 
-Verdict move(Channel& channel, const nb::bytes& text, std::span<const Piece> outgoing,
-             std::span<const Piece> incoming) {
-  const uint64_t signature = hashed(text);
-  return run(channel, [&](Caller& caller) {
-    if (outgoing.size() == 1) {
-      if (const auto outcome = direct::pull(channel, caller, {signature, outgoing[0]}, incoming))
-        return *outcome;
-    }
-    Move move(channel, caller, outgoing);
-    const Status status = move.begin(signature);
-    return status == Status::Ok ? move.finish(incoming) : status;
-  });
-}
-
-// Appends every rank's note to `notes`.
-Verdict agree(Channel& channel, const nb::bytes& text, const nb::bytes& note, nb::list notes) {
-  const uint64_t signature = hashed(text);
-  const Piece outgoing{const_cast<char*>(note.c_str()), note.size()};
-  return run(channel, [&](PythonCaller& caller) {
-    Move move(channel, caller, {&outgoing, 1});
-    if (Status status = move.begin(signature); status != Status::Ok) return status;
-    caller.hold_gil();
-    std::vector<Piece> incoming;
-    for (int rank = 0; rank < channel.size(); ++rank) {
-      const size_t bytes = channel.posted(rank).claim.extent;
-      const nb::object room = nb::steal(PyBytes_FromStringAndSize(nullptr, bytes));
-      if (!room.is_valid()) throw nb::python_error();
-      notes.append(room);
-      incoming.push_back({PyBytes_AS_STRING(room.ptr()), bytes});
-    }
-    return move.finish(incoming);
-  });
+// Python has no error of this kind.
+template <class Make>
+std::unique_ptr<Channel> or_os_error(Make make) {
+  try {
+    return make();
+  } catch (const std::system_error& error) {
+    errno = error.code().value();
+    PyErr_SetFromErrno(PyExc_OSError);
+    throw nb::python_error();
+  }
 }
 
 // The rank fold alone, for transports that bring the ranks' data here by other means.
 void fold(const std::vector<nb::handle>& arrays, nb::handle dst, int dtype, int op) {
-  const Folding call = folding(nb::bytes(""), dst, dst, dtype, op);
+  const Piece call = bytes_of(dst);
   std::vector<const char*> sources;
   for (nb::handle array : arrays) {
     const Piece source = bytes_of(array);
@@ -106,24 +87,20 @@ void fold(const std::vector<nb::handle>& arrays, nb::handle dst, int dtype, int 
   PythonCaller caller;
   if (call.bytes > kLongWorkBytes) caller.before_long_work();
   StandardFloatMode mode;
-  call.fold(sources.data(), static_cast<int>(sources.size()), call.dst, nullptr, call.bytes);
-}
-
-// How many steps `rank` has posted. One that is ahead of this rank waits for it.
-uint64_t steps(const Channel& channel, int rank) {
-  const Segment& segment = channel.segment();
-  return std::max(segment.slot(rank, 0).step.load(), segment.slot(rank, 1).step.load());
+  fold_for(dtype, op)(sources.data(), static_cast<int>(sources.size()), call.data, nullptr, call.bytes);
 }
 
 }  // namespace
 
 void bind_channel(nb::module_& module) {
-  const auto optional = nb::arg().none();
   module.def("thresholds", thresholds);
   module.attr("STREAM_BYTES") = stream_bytes();
   module.def("fold", fold);
-  module.def("digest", hashed);
-  module.def("segment_bytes", Segment::bytes);
+  module.def("digest", [](nb::bytes text) {
+    return Signature().add({text.c_str(), text.size()}).value();
+  });
+  module.def("use_pair_algorithms", [](bool uses) { uses_pair_algorithms = uses; });
+  module.def("segment_bytes", Arena::bytes);
 
   // For arithmetic that NumPy does.
   struct FloatModeScope {
@@ -143,7 +120,8 @@ void bind_channel(nb::module_& module) {
       .value("EXPECTED", Presence::Expected)
       .value("ATTACHED", Presence::Attached)
       .value("CLOSED", Presence::Closed)
-      .value("DEAD", Presence::Dead);
+      .value("DEAD", Presence::Dead)
+      .value("SHRINKING", Presence::Shrinking);
   nb::class_<Failure>(module, "Failure")
       .def_ro("fault", &Failure::fault)
       .def_ro("witness", &Failure::witness)
@@ -155,9 +133,26 @@ void bind_channel(nb::module_& module) {
       .def_ro("seconds_ago", &Activity::seconds_ago);
 
   nb::class_<Channel>(module, "Channel")
-      .def(nb::init<int, int, int>())
+      .def_static("of_all",
+                  [](int fd, int rank, int size) {
+                    return or_os_error([&] { return Channel::of_all(fd, rank, size); });
+                  })
+      .def("group",
+           [](const Channel& channel, const std::vector<int>& members, uint64_t key) {
+             return or_os_error([&] {
+               PythonCaller caller;
+               return channel.group(members, key, caller);
+             });
+           })
+      .def("absent",
+           [](Channel& channel) {
+             PythonCaller caller;
+             return channel.absent(caller);
+           })
+      .def_prop_ro("rank", &Channel::rank)
+      .def_prop_ro("size", &Channel::size)
       .def_rw("timeout", &Channel::timeout)
-      .def_rw("crowded", &Channel::crowded)
+      .def_rw("oversubscribed", &Channel::oversubscribed)
       .def("usable", &Channel::usable)
       .def("fail", &Channel::fail)
       .def("failure", &Channel::failure)
@@ -170,49 +165,15 @@ void bind_channel(nb::module_& module) {
              channel.enter(name);
            })
       .def("activity", &Channel::activity)
-      .def("steps", steps)
-      .def("answer_roll_call", &Channel::answer_roll_call)
-      .def("roll_call", &Channel::roll_call)
+      .def("steps", &Channel::steps)
+      .def("answer_round", &Channel::answer_round)
+      .def("round", &Channel::round)
       .def("close", &Channel::close)
-      .def("agree", agree)
-      .def("allreduce",
-           [](Channel& channel, const nb::bytes& signature, nb::handle src, nb::handle dst,
-              int dtype, int op) {
-             const Folding call = folding(signature, src, dst, dtype, op);
-             return run(channel, [&](Caller& caller) { return allreduce(channel, caller, call); });
-           })
-      .def("scan",
-           [](Channel& channel, const nb::bytes& signature, nb::handle src, nb::handle dst,
-              int dtype, int op, int ranks) {
-             const Folding call = folding(signature, src, dst, dtype, op);
-             return run(channel,
-                        [&](Caller& caller) { return scan(channel, caller, call, ranks); });
-           })
-      .def("reduce_scatter",
-           [](Channel& channel, const nb::bytes& signature, nb::handle src, nb::handle dst,
-              int dtype, int op, const Counts& counts) {
-             const Folding call = folding(signature, src, dst, dtype, op);
-             Counts bounds{0};
-             for (size_t count : counts) bounds.push_back(bounds.back() + count);
-             return run(channel, [&](Caller& caller) {
-               return reduce_scatter(channel, caller, call, bounds);
-             });
-           })
-      .def(
-          "allgather",
-          [](Channel& channel, const nb::bytes& signature, nb::handle src, nb::handle dst,
-             const Counts& counts) {
-            const Piece outgoing = bytes_of(src);
-            return move(channel, signature, {&outgoing, 1}, cut(dst, counts));
-          },
-          nb::arg(), optional, optional, nb::arg())
-      .def(
-          "alltoall",
-          [](Channel& channel, const nb::bytes& signature, nb::handle src, const Counts& sent,
-             nb::handle dst, const Counts& received) {
-            return move(channel, signature, cut(src, sent), cut(dst, received));
-          },
-          nb::arg(), optional, nb::arg(), nb::arg(), nb::arg());
+      .def("allreduce", run<&SharedMemory::allreduce>)
+      .def("scan", run<&SharedMemory::scan>)
+      .def("reduce_scatter", run<&SharedMemory::reduce_scatter>)
+      .def("allgather", run<&SharedMemory::allgather>)
+      .def("alltoall", run<&SharedMemory::alltoall>);
 }
 
 }  // namespace distops::python

@@ -18,10 +18,8 @@ NB_MODULE(_core, module) {
   module.def("threads", threads);
   module.def("set_threads", set_threads);
   python::bind_channel(module);
-  python::bind_mailbox(module);
   python::bind_region(module);
-  python::bind_express(module);
-  python::bind_express_first(module);
+  python::bind_communicator(module);
   python::bind_reduce(module);
   python::bind_elementwise(module);
   python::bind_matmul(module);

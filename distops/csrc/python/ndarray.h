@@ -71,10 +71,6 @@ struct Plain {
   }
 
   static std::optional<Plain> writable(nb::handle object) { return from(object, NPY_ARRAY_CARRAY); }
-
-  bool overlaps(const Plain& other) const {
-    return data < other.data + other.bytes && other.data < data + bytes;
-  }
 };
 
 // A borrowed ndarray of an arithmetic dtype, in any layout.

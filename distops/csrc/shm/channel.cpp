@@ -1,13 +1,8 @@
 #include "shm/channel.h"
 
-#include <linux/futex.h>
-#include <sys/syscall.h>
-#include <unistd.h>
-
 #include <bit>
-#include <chrono>
-#include <climits>
 #include <cstring>
+#include <numeric>
 
 #include "shm/spin.h"
 
@@ -18,85 +13,126 @@ namespace {
 constexpr double kAskEverySeconds = 0.05;
 constexpr uint64_t kStepsPerClockReading = 16;
 
-// Good to a few milliseconds, and a quarter of the cost of the exact clock.
-double coarse_seconds() {
-  timespec now;
-  clock_gettime(CLOCK_MONOTONIC_COARSE, &now);
-  return static_cast<double>(now.tv_sec) + static_cast<double>(now.tv_nsec) * 1e-9;
-}
-
-size_t first_proposal(std::atomic<size_t>& shared, size_t own) {
-  size_t earlier = 0;
-  return shared.compare_exchange_strong(earlier, own) ? own : earlier;
-}
-
 }  // namespace
 
-Channel::Channel(int fd, int rank, int size, size_t chunk_bytes)
+std::unique_ptr<Channel> Channel::of_all(int fd, int rank, int size, size_t chunk_bytes) {
+  const auto arena = std::make_shared<Arena>(fd, rank, size, chunk_bytes);
+  std::vector<int> processes(size);
+  std::iota(processes.begin(), processes.end(), 0);
+  return std::unique_ptr<Channel>(new Channel(arena, arena->first_segment(), processes, rank));
+}
+
+std::unique_ptr<Channel> Channel::group(const std::vector<int>& members, uint64_t key,
+                                        Caller& caller) const {
+  std::vector<int> processes;
+  for (int member : members) processes.push_back(processes_.at(member));
+  const int rank = static_cast<int>(std::ranges::find(members, rank_) - members.begin());
+  const int size = static_cast<int>(members.size());
+  std::optional<Arena::Mapping> mapping;
+  spin(oversubscribed, caller, [&] {
+    mapping = rank ? arena_->find(processes[0], key, size) : arena_->offer(key, size);
+    return mapping.has_value();
+  });
+  if (!mapping) return nullptr;
+  std::unique_ptr<Channel> group(new Channel(arena_, *mapping, processes, rank));
+  group->offered_key_ = rank ? std::nullopt : std::optional(key);
+  group->timeout = timeout, group->oversubscribed = oversubscribed;
+  return group;
+}
+
+std::vector<int> Channel::absent(Caller& caller) {
+  const auto is_absent = [this](int rank) {
+    return segment_.control(rank).presence == Presence::Expected;
+  };
+  int rank = 0;
+  const bool are_all_here = spin(oversubscribed, caller, [&] {
+    while (rank < size_ && !is_absent(rank)) ++rank;
+    return rank == size_;
+  });
+  std::vector<int> ranks = are_all_here ? std::vector<int>() : ranks_where(is_absent);
+  if (ranks.empty()) withdraw_offer();
+  return ranks;
+}
+
+void Channel::withdraw_offer() {
+  if (offered_key_) arena_->withdraw(*std::exchange(offered_key_, std::nullopt));
+}
+
+Channel::Channel(std::shared_ptr<Arena> arena, Arena::Mapping mapping, std::vector<int> processes,
+                 int rank)
     : rank_(rank),
-      size_(size),
-      segment_(fd, size),
-      chunk_bytes_(first_proposal(segment_.header().chunk_bytes, chunk_bytes)),
-      lifeline_(segment_.seat(rank)) {}
+      size_(mapping.size),
+      is_pair_(size_ == 2 && uses_pair_algorithms),
+      arena_(std::move(arena)),
+      mapping_(std::move(mapping)),
+      processes_(std::move(processes)),
+      segment_(mapping_.base.get(), size_),
+      chunk_bytes_(arena_->chunk_bytes()) {
+  segment_.control(rank).presence = Presence::Attached;
+}
+
+Channel::~Channel() {
+  close();
+  arena_->release(mapping_);
+}
+
+Presence Channel::presence(int rank) const {
+  // In this order, since a rank may close and then die.
+  const Presence process = arena_->presence(processes_[rank]);
+  const Presence member = segment_.control(rank).presence;
+  return process == Presence::Dead && member != Presence::Closed ? process : member;
+}
+
+uint64_t Channel::steps(int rank) const {
+  const Post* const posts = segment_.control(rank).posts;
+  return std::max(posts[0].step.load(), posts[1].step.load()) / 2;
+}
 
 using CallWords = std::array<uint64_t, sizeof(CallName) / 8>;
 
 void Channel::enter(const CallName& call) {
   if (!usable()) return;
-  Seat& seat = segment_.seat(rank_);
+  Control& control = segment_.control(rank_);
   const auto words = std::bit_cast<CallWords>(call);
-  for (size_t i = 0; i < words.size(); ++i) seat.call[i].store(words[i], std::memory_order_relaxed);
-  seat.called_at.store(coarse_seconds(), std::memory_order_relaxed);
+  for (size_t i = 0; i < words.size(); ++i) control.call[i].store(words[i], std::memory_order_relaxed);
+  control.called_at.store(coarse_seconds(), std::memory_order_relaxed);
 }
 
 Activity Channel::activity(int rank) const {
-  const Seat& seat = segment_.seat(rank);
+  const Control& control = segment_.control(rank);
   CallWords words;
-  for (size_t i = 0; i < words.size(); ++i) words[i] = seat.call[i];
+  for (size_t i = 0; i < words.size(); ++i) words[i] = control.call[i];
   const auto call = std::bit_cast<CallName>(words);
-  return {{call.data(), strnlen(call.data(), call.size())}, coarse_seconds() - seat.called_at};
+  return {{call.data(), strnlen(call.data(), call.size())}, coarse_seconds() - control.called_at};
 }
 
-Status Channel::offer(const Claim& claim, Caller& caller) {
+Status Channel::agree(Exchange& exchange, Caller& caller, bool offers) {
+  if (broken()) return Status::Broken;
   first_step_ = step_;
-  next().claim = claim;
-  return step(caller);
-}
-
-Status Channel::agree(const Claim& claim, Caller& caller) {
-  if (Status status = offer(claim, caller); status != Status::Ok) return status;
-  for (int rank = 0; rank < size_; ++rank) {
-    if (rank == rank_) continue;
-    if (posted(rank).claim.signature != claim.signature) return disagreement(claim, caller);
-  }
-  return Status::Ok;
-}
-
-Status Channel::disagreement(const Claim& claim, Caller& caller) {
-  Status verdict = Status::Disagreed;
-  for (int rank = 0; rank < size_; ++rank) {
-    const uint64_t theirs = posted(rank).claim.signature;
-    if (theirs == kOffer) {
-      // That rank takes an empty step and then stages, by when this rank's slot has come round
-      // again with all that it held.
-      const Status status = step(caller);
-      return status == Status::Ok ? agree(claim, caller) : status;
-    }
-    if (theirs != claim.signature && Signature::route_of(theirs) == Route::Express) {
-      verdict = Status::MetExpress;
-    }
-  }
-  return verdict;
+  next().post.header = exchange.header;
+  has_offer_ = offers;
+  post(offers);
+  if (exchange.meanwhile) std::exchange(exchange.meanwhile, {})();
+  if (Status status = await(caller); status != Status::Ok) return status;
+  for (int rank = 0; rank < size_; ++rank) has_offer_ |= rank != rank_ && this->offers(rank);
+  return exchange.verdict(headers(exchange), size_);
 }
 
 Status Channel::step(Caller& caller) {
   if (broken()) return Status::Broken;
   if (time_to_ask() && stops(caller)) return Status::Interrupted;
+  post(false);
+  return await(caller);
+}
+
+void Channel::post(bool offers) {
   ++step_;
   awaited_ = 0;
-  posted(rank_).step.store(step_, std::memory_order_release);
-  caller.meanwhile();
-  if (!spin(crowded, caller, [this] { return all_arrived(); })) {
+  posted(rank_).post.step.store(2 * step_ + offers, std::memory_order_release);
+}
+
+Status Channel::await(Caller& caller) {
+  if (!spin(oversubscribed, caller, [this] { return all_arrived(); })) {
     if (Status status = sleep(caller); status != Status::Ok) return status;
   }
   // Nobody can go on before all have arrived, so only then is there anybody to wake.
@@ -134,7 +170,7 @@ Status Channel::sleep(Caller& caller) {
     sleeping.store(1, std::memory_order_relaxed);
     std::atomic_thread_fence(std::memory_order_seq_cst);
     if (all_arrived()) return Status::Ok;
-    if (!broken()) syscall(SYS_futex, &sleeping, FUTEX_WAIT, 1, &kTick, nullptr, 0);
+    if (!broken()) sleep_on(sleeping, 1);
     if (all_arrived()) return Status::Ok;
 
     if (stops(caller)) return Status::Interrupted;
@@ -163,9 +199,7 @@ std::vector<int> Channel::to_blame(const std::vector<int>& late) const {
 void Channel::wake(uint64_t step) {
   std::atomic<uint32_t>& sleeping = segment_.header().sleeping[step & 1];
   std::atomic_thread_fence(std::memory_order_seq_cst);
-  if (sleeping.load(std::memory_order_relaxed) && sleeping.exchange(0)) {
-    syscall(SYS_futex, &sleeping, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
-  }
+  if (sleeping.load(std::memory_order_relaxed) && sleeping.exchange(0)) wake_all(sleeping);
 }
 
 template <class Test>
@@ -181,11 +215,11 @@ void Channel::fail(Fault fault, const std::vector<int>& culprits) {
   if (inherited_by_fork()) return;
   const std::lock_guard lock(failing_);
   if (broken()) return;
-  // Written to this rank's own seat first, so that dying half-way leaves no torn record.
-  Seat& seat = segment_.seat(rank_);
-  seat.fault = fault;
-  seat.waited = timeout;
-  for (int rank : culprits) seat.culprits.set(rank);
+  // Written to this rank's own Control first, so that dying half-way leaves no torn record.
+  Control& control = segment_.control(rank_);
+  control.fault = fault;
+  control.waited = timeout;
+  for (int rank : culprits) control.culprits.set(rank);
   uint32_t nobody = 0;
   segment_.header().witness.compare_exchange_strong(nobody, rank_ + 1);
   wake(0);
@@ -195,13 +229,15 @@ void Channel::fail(Fault fault, const std::vector<int>& culprits) {
 std::optional<Failure> Channel::failure() const {
   const int witness = static_cast<int>(segment_.header().witness) - 1;
   if (witness < 0) return std::nullopt;
-  const Seat& seat = segment_.seat(witness);
-  return Failure{seat.fault, witness, seat.waited,
-                 ranks_where([&](int rank) { return seat.culprits[rank]; })};
+  const Control& control = segment_.control(witness);
+  return Failure{control.fault, witness, control.waited,
+                 ranks_where([&](int rank) { return control.culprits[rank]; })};
 }
 
 void Channel::close() {
-  lifeline_.release();
+  if (inherited_by_fork()) return;
+  withdraw_offer();
+  segment_.control(rank_).presence = Presence::Closed;
   wake(0);
   wake(1);
 }

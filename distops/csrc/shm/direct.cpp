@@ -3,7 +3,7 @@
 #include <cstring>
 
 #include "float_mode.h"
-#include "shm/pieces.h"
+#include "shm/copy.h"
 #include "shm/region.h"
 #include "shm/tuning.h"
 
@@ -18,40 +18,53 @@ constexpr size_t kRelayBytes = 128 << 10;
 struct Offer {
   Place src, dst;
 };
-static_assert(sizeof(Offer) <= sizeof(Slot::tiny));
+static_assert(sizeof(Offer) <= kTinyBytes);
 
-// The ranks' offers for one call.
+struct Reference {
+  uint64_t address;
+  Place place;
+};
+
+// A reduction of contiguous arrays.
+struct Folding {
+  Fold fold;
+  const char* src;
+  char* dst;
+  size_t bytes;  // of src
+};
+
+// A peer that gives up breaks the channel, and may then change its array. The fence keeps the reads
+// before it ahead of step()'s look at the channel, so what they saw never counts.
+Status confirm(Channel& channel, Caller& caller) {
+  std::atomic_thread_fence(std::memory_order_acquire);
+  return channel.step(caller);
+}
+
+// The ranks' offers for one reduction.
 class Offers {
  public:
   Offers(Channel& channel, Caller& caller) : channel_(channel), caller_(caller) {}
 
-  // Returns whether all ranks offered this call, with `src` in one region. They all say the same.
-  bool match(uint64_t signature, const Offer& own, size_t bytes) {
+  // Returns whether all ranks offered their sources in one region. They all say the same.
+  bool match(Exchange& exchange, const Offer& own) {
     caller_.before_long_work();
-    std::memcpy(channel_.next().tiny, &own, sizeof(own));
-    status_ = channel_.offer({kOffer, bytes, signature}, caller_);
+    std::memcpy(channel_.next().post.tiny, &own, sizeof(own));
+    status_ = channel_.agree(exchange, caller_, true);
     for (int rank = 0; status_ == Status::Ok && rank < channel_.size(); ++rank) {
-      const Slot& slot = channel_.posted(rank);
-      if (slot.claim.signature != kOffer || slot.claim.layout != signature) return false;
+      if (!channel_.offers(rank)) return false;
       Offer& offer = offers_.emplace_back();
-      std::memcpy(&offer, slot.tiny, sizeof(offer));
+      std::memcpy(&offer, channel_.posted(rank).post.tiny, sizeof(offer));
       if (offer.src.region != own.src.region) return false;
-      longest_ = std::max<size_t>(longest_, slot.claim.extent);
     }
     return status_ == Status::Ok;
   }
 
-  // Lets the ranks go on to stage the call.
-  Outcome withdraw() {
-    if (status_ == Status::Ok) status_ = channel_.step(caller_);
-    return status_ == Status::Ok ? Outcome() : status_;
-  }
+  Outcome failure() const { return status_ == Status::Ok ? Outcome() : status_; }
 
   template <class Test>
   bool all(Test test) const {
     return std::ranges::all_of(offers_, test);
   }
-  size_t longest() const { return longest_; }
 
   // A peer's array is as far from this rank's in the mapping as it is in the file.
   template <class Byte>
@@ -74,10 +87,7 @@ class Offers {
   Status in_turns(size_t bytes, size_t width, Work work) {
     for (size_t turn = 0; turn * width < bytes; ++turn) {
       work(turn);
-      // A peer that gives up breaks the channel, and may then change its array. The fence keeps
-      // the reads above ahead of step()'s look at the channel, so what they saw never counts.
-      std::atomic_thread_fence(std::memory_order_acquire);
-      if (Status status = channel_.step(caller_); status != Status::Ok) return status;
+      if (Status status = confirm(channel_, caller_); status != Status::Ok) return status;
     }
     return Status::Ok;
   }
@@ -87,7 +97,6 @@ class Offers {
   Caller& caller_;
   Status status_ = Status::Ok;
   std::vector<Offer> offers_;
-  size_t longest_ = 0;
 };
 
 Place place_of(const Channel& channel, const char* data, size_t bytes) {
@@ -154,54 +163,108 @@ Status fold_alone(Offers& offers, const Folding& call, Range own, size_t longest
 
 }  // namespace
 
-Outcome try_allreduce(Channel& channel, Caller& caller, const Folding& call) {
+Outcome try_allreduce(Channel& channel, Caller& caller, Exchange& exchange) {
+  const Piece &source = exchange.sources[0], &target = exchange.targets[0];
+  if (!source.is_contiguous() || !target.is_contiguous()) return std::nullopt;
+  const Folding call{exchange.fold, source.data, target.data, source.bytes};
   const Place src = place_of(channel, call.src, call.bytes);
   if (!src.region) return std::nullopt;
   const Place dst = place_of(channel, call.dst, call.bytes);
   // A private result is better staged by a pair, whose lines then carry data both ways, and when it
   // is large enough to be streamed.
-  if (!dst.region && (channel.size() == 2 || streams_result(call.bytes))) return std::nullopt;
+  if (!dst.region && (channel.is_pair() || streams_result(call.bytes))) return std::nullopt;
   Offers offers(channel, caller);
-  if (!offers.match(call.signature, {src, dst}, call.bytes)) return offers.withdraw();
-
+  if (!offers.match(exchange, {src, dst})) return offers.failure();
+  ++calls;
   if (dst.region && offers.all([&](const Offer& each) { return each.dst.region == dst.region; })) {
     return push_shares(channel, offers, call);
   }
   return relay_shares(channel, offers, call);
 }
 
-Outcome try_reduce_scatter(Channel& channel, Caller& caller, const Folding& call,
-                           std::span<const size_t> bounds) {
+Outcome try_reduce_scatter(Channel& channel, Caller& caller, Exchange& exchange) {
+  Folding call{exchange.fold, nullptr, exchange.targets[0].data, 0};
+  Range own{};
+  for (int rank = 0; rank < channel.size(); ++rank) {
+    const Piece& piece = exchange.sources[rank];
+    if (rank == channel.rank()) own = {call.bytes, piece.bytes};
+    if (piece.bytes == 0) continue;
+    if (!call.src) call.src = piece.data;
+    if (!piece.is_contiguous() || piece.data != call.src + call.bytes) return std::nullopt;
+    call.bytes += piece.bytes;
+  }
   const Place src = place_of(channel, call.src, call.bytes);
-  if (!src.region) return std::nullopt;
-  const int me = channel.rank();
-  const Range own{bounds[me], bounds[me + 1] - bounds[me]};
+  if (!src.region || !exchange.targets[0].is_contiguous()) return std::nullopt;
   Offers offers(channel, caller);
-  if (!offers.match(call.signature, {src, {}}, own.bytes)) return offers.withdraw();
-  return fold_alone(offers, call, own, offers.longest());
+  if (!offers.match(exchange, {src, {}})) return offers.failure();
+  ++calls;
+  return fold_alone(offers, call, own, exchange.header.bytes);
 }
 
-Outcome try_pull(Channel& channel, Caller& caller, const Pull& call,
-                 std::span<const Piece> incoming) {
-  const Piece longest = std::ranges::max(incoming, {}, &Piece::bytes);
-  const Piece anchor = call.src.bytes ? call.src : longest;
-  const Place src = place_of(channel, anchor.data, anchor.bytes);
-  if (!src.region) return std::nullopt;
+bool offer_sources(Channel& channel, const Exchange& exchange) {
+  const int size = channel.size();
+  const bool has_lanes = exchange.sources.size() > 1;
+  if (size == 1 || exchange.in_place) return false;
+  // Staging serves all readers of a piece with one copy, and is made while a pair's receiver reads.
+  const bool is_one_way = exchange.sender >= 0 || exchange.receiver >= 0;
+  const bool reading_pays = exchange.header.bytes >= kSingleCopyBytes &&
+                            (size == 2 ? !is_one_way : has_lanes) && channel.may_read_peers();
+  char* const room = channel.next().room_for(exchange.sources.size() * sizeof(Reference));
+  for (size_t lane = 0; lane < exchange.sources.size(); ++lane) {
+    const Piece& piece = exchange.sources[lane];
+    if (piece.bytes == 0) continue;
+    if (!piece.is_contiguous()) return false;
+    const Reference reference{reinterpret_cast<uint64_t>(piece.data),
+                              Region::place_of(piece.data, piece.bytes)};
+    if (!reference.place.region && !reading_pays) return false;
+    std::memcpy(room + lane * sizeof(Reference), &reference, sizeof(reference));
+  }
+  return true;
+}
+
+Outcome pull(Channel& channel, Caller& caller, const Exchange& exchange) {
   const int me = channel.rank(), size = channel.size();
-  Offers offers(channel, caller);
-  if (!offers.match(call.signature, {src, {}}, longest.bytes)) return offers.withdraw();
-  size_t total = 0;
-  for (const Piece& piece : incoming) total += piece.bytes;
-  const Copy deliver = streams_result(total) ? loops().stream : loops().copy;
-  return offers.in_turns(offers.longest(), kStretchBytes, [&](size_t turn) {
-    for (int hop = 0; hop < size; ++hop) {
+  const size_t lanes = exchange.sources.size(), lane = lanes > 1 ? me : 0;
+  const Headers headers = channel.headers(exchange);
+  size_t longest = 0, total = 0;
+  for (int rank = 0; rank < size; ++rank) {
+    if (headers[rank].bytes && !channel.offers(rank)) return std::nullopt;
+    longest = std::max<size_t>(longest, headers[rank].bytes);
+    total += exchange.targets[rank].bytes;
+  }
+  caller.before_long_work();
+  SmallVector<Reference, 8> references(size);
+  SmallVector<std::shared_ptr<const char>, 8> mapped(size);
+  for (int rank = 0; rank < size; ++rank) {
+    if (rank == me || exchange.targets[rank].bytes == 0) continue;
+    const char* const room = channel.posted(rank).room_for(lanes * sizeof(Reference));
+    std::memcpy(&references[rank], room + lane * sizeof(Reference), sizeof(Reference));
+    if (references[rank].place.region) mapped[rank] = Region::find(references[rank].place);
+  }
+  const bool streams = streams_result(total);
+  for (size_t at = 0; at < longest; at += kStretchBytes) {
+    bool is_read = true;
+    // Starting after itself and going round, each rank reads a different peer at any moment.
+    for (int hop = 1; hop <= size; ++hop) {
       const int rank = (me + hop) % size;
-      const auto [at, bytes] = nth_range(incoming[rank].bytes, kStretchBytes, turn);
-      if (bytes == 0) continue;
-      const char* const from = offers.theirs(rank, &Offer::src, anchor.data) + call.skip + at;
-      if (from != incoming[rank].data + at) deliver(incoming[rank].data + at, from, bytes);
+      const Piece to = exchange.targets[rank].part({at, kStretchBytes});
+      if (to.bytes == 0) continue;
+      if (rank == me) {
+        deliver(to, exchange.sources[lane].part({at, to.bytes}), streams);
+      } else if (mapped[rank]) {
+        deliver(to, {const_cast<char*>(mapped[rank].get()) + at, to.bytes}, streams);
+      } else {
+        is_read &= channel.may_read_peers() && channel.read(rank, references[rank].address + at, to);
+      }
     }
-  });
+    channel.next().post.tiny[0] = is_read;
+    if (Status status = confirm(channel, caller); status != Status::Ok) return status;
+    for (int rank = 0; rank < size; ++rank) {
+      if (!channel.posted(rank).post.tiny[0]) return std::nullopt;
+    }
+  }
+  ++calls;
+  return Status::Ok;
 }
 
 }  // namespace distops::shm::direct

@@ -1,26 +1,29 @@
-// The cursors, flags and bells are all sequentially consistent. So whoever sees a cursor sees the
-// bytes behind it, and of a rank that raises a flag and then looks at a counter, and one that
-// moves the counter and then looks at the flag, at least one sees the other.
 #include "shm/mailbox.h"
 
-#include <linux/futex.h>
-#include <sys/syscall.h>
-#include <unistd.h>
-
-#include <climits>
 #include <cstring>
-#include <utility>
 
+#include "shm/copy.h"
+#include "shm/direct.h"
 #include "shm/spin.h"
-#include "shm/tuning.h"
 
 namespace distops::shm {
 namespace {
 
-// A long letter is published in parts of the ring, so that both ranks copy at once.
-constexpr size_t kParts = 4;
-// After this much a call returns, to give other letters and signal handlers their turn.
-constexpr size_t kTurnBytes = 4 << 20;
+// A long message is published in parts, so that both ranks copy at once.
+constexpr size_t kFirstPartBytes = 8 << 10, kParts = 8;
+// After this much a call returns, to give other messages and signal handlers their turn.
+constexpr size_t kTurnBytes = 2 << 20;
+
+// An envelope in the ring. Its description follows, and then the data or its address.
+struct [[gnu::packed]] Head {
+  int64_t tag;
+  uint64_t bytes : 61, content : 2, by_reference : 1;
+  uint32_t description_bytes;
+
+  size_t length() const { return sizeof(Head) + description_bytes + by_reference * 8; }
+};
+
+Progress partly(bool moved) { return moved ? Progress::Some : Progress::None; }
 
 }  // namespace
 
@@ -28,134 +31,191 @@ Mailbox::Mailbox(Channel& channel)
     : channel_(channel),
       segment_(channel.segment()),
       rank_(channel.rank()),
+      cells_(ring_cells(channel.size())),
       capacity_(ring_bytes(channel.size())),
-      peers_(channel.size()) {}
+      writers_(channel.size()),
+      readers_(channel.size()) {}
 
-bool Mailbox::send(int dst, Piece label, Piece data, Caller& caller) {
-  Ring& ring = segment_.ring(rank_, dst);
-  uint64_t label_bytes = label.bytes;
-  const Piece length{reinterpret_cast<char*>(&label_bytes), sizeof(label_bytes)};
-  size_t& sent = peers_[dst].sent;
-  const size_t total = length.bytes + label.bytes + data.bytes, turn_ends = sent + kTurnBytes;
-  uint64_t written = ring.written;
-  while (sent < total) {
-    if (sent >= turn_ends) {
-      chime(rank_);
-      return false;
+Cell& Mailbox::cell(Ring& ring, uint32_t count) const {
+  return reinterpret_cast<Cell*>(&ring + 1)[count & (cells_ - 1)];
+}
+
+char* Mailbox::data_of(Ring& ring, uint32_t count) const {
+  return reinterpret_cast<char*>(&cell(ring, 0) + cells_) + (count & (capacity_ - 1));
+}
+
+Progress Mailbox::try_send(int peer, const Envelope& envelope, const Piece& data, bool is_busy,
+                           Caller& caller) {
+  Ring& ring = segment_.ring(rank_, peer);
+  Writer& writer = writers_[peer];
+  if (writer.head_sent == 0) {
+    // What fits the ring goes there, so that its sender need not wait for the receiver.
+    writer.by_reference = data.bytes > std::max<size_t>(capacity_, kSingleCopyBytes) && is_busy &&
+                          data.is_contiguous() && channel_.may_read_peers();
+  }
+  const Head head{envelope.tag, envelope.bytes, static_cast<uint64_t>(envelope.content),
+                  writer.by_reference, static_cast<uint32_t>(envelope.description.size())};
+  const std::string_view parts[] = {
+      {reinterpret_cast<const char*>(&head), sizeof(head)},
+      envelope.description,
+      {reinterpret_cast<const char*>(&data.data), writer.by_reference ? sizeof(data.data) : 0}};
+  const size_t turn_ends = writer.data_sent + kTurnBytes;
+  bool moved = false;
+
+  while (writer.head_sent < head.length() || writer.data_sent < data.bytes) {
+    if (writer.awaits_answer) {
+      const uint32_t answers = ring.answers.load(std::memory_order_acquire);
+      if (answers >> 1 != (writer.references & INT32_MAX)) return partly(moved);
+      writer.awaits_answer = false;
+      writer.data_sent = answers & 1 ? 0 : data.bytes;
+      continue;
     }
-    if (written - ring.read == capacity_) {
-      ring.writer_waits = true;
-      if (written - ring.read == capacity_) return false;
+    if (writer.data_sent >= turn_ends) return Progress::Some;
+    // Acquire pairs with the release in finish_cell(): the reader has finished with that room.
+    if (writer.cells - writer.cells_read == cells_) {
+      writer.cells_read = ring.cells_read.load(std::memory_order_acquire);
+      if (writer.cells - writer.cells_read == cells_) return partly(moved);
     }
-    size_t room = std::min<size_t>(capacity_ - (written - ring.read), capacity_ / kParts);
-    if (std::min(room, total - sent) >= kLongWorkBytes) caller.before_long_work();
-    size_t start = 0;
-    for (const Piece& piece : {length, label, data}) {
-      const size_t end = start + piece.bytes;
-      while (room && sent < end) {
-        const size_t at = written % capacity_, bytes = std::min({room, end - sent, capacity_ - at});
-        std::memcpy(ring.data() + at, piece.data + (sent - start), bytes);
-        sent += bytes, written += bytes, room -= bytes;
+    const size_t here = std::min(head.length() - writer.head_sent, sizeof(Cell::bytes));
+    const bool ends_head = here && writer.head_sent + here == head.length();
+    const bool has_data = here == 0 || (ends_head && !writer.by_reference);
+    size_t rest = has_data ? data.bytes - writer.data_sent : 0, in_data = 0;
+    if (here + rest > sizeof(Cell::bytes)) {
+      const size_t part = std::max(kFirstPartBytes, writer.data_sent / 2) / kLine * kLine;
+      const size_t before_wrap = capacity_ - (writer.data & (capacity_ - 1));
+      in_data = std::min({std::exchange(rest, 0), part, capacity_ / kParts, before_wrap});
+      if (round_up(in_data, kLine) > capacity_ - (writer.data - writer.data_read)) {
+        writer.data_read = ring.data_read.load(std::memory_order_acquire);
       }
-      start = end;
+      in_data = std::min<size_t>(in_data, capacity_ - (writer.data - writer.data_read));
+      if (in_data == 0 && here == 0) return partly(moved);
+      if (writer.data_sent >= kLongWorkBytes) caller.before_long_work();
+      data.part({writer.data_sent, in_data}).read(data_of(ring, writer.data));
+      writer.data += round_up(in_data, kLine);
     }
-    ring.written = written;
-    chime(dst);
-  }
-  sent = 0;
-  return true;
-}
-
-std::optional<std::string> Mailbox::open(int src, Caller& caller) {
-  Progress& peer = peers_[src];
-  if (!peer.label) {
-    if (!read(src, {reinterpret_cast<char*>(&peer.label_bytes), sizeof(peer.label_bytes)}, caller))
-      return std::nullopt;
-    peer.label.emplace(peer.label_bytes, '\0');
-  }
-  if (!read(src, {peer.label->data(), peer.label->size()}, caller)) return std::nullopt;
-  return std::exchange(peer.label, std::nullopt);
-}
-
-bool Mailbox::receive(int src, Piece data, Caller& caller) { return read(src, data, caller); }
-
-bool Mailbox::read(int src, Piece into, Caller& caller) {
-  Ring& ring = segment_.ring(src, rank_);
-  size_t& received = peers_[src].received;
-  const size_t turn_ends = received + kTurnBytes;
-  uint64_t read = ring.read;
-  while (received < into.bytes) {
-    if (received >= turn_ends) {
-      chime(rank_);
-      return false;
+    // Put together here, so that the line that the reader polls changes hands once.
+    char bytes[sizeof(Cell::bytes)];
+    size_t filled = 0, skip = writer.head_sent;
+    for (std::string_view part : parts) {
+      if (skip < part.size()) filled += part.copy(bytes + filled, here - filled, skip);
+      skip -= std::min(skip, part.size());
     }
-    const size_t at = read % capacity_;
-    const size_t bytes = std::min<size_t>(
-        {ring.written - read, into.bytes - received, capacity_ - at, capacity_ / kParts});
-    if (bytes == 0) return false;
-    if (bytes >= kLongWorkBytes) caller.before_long_work();
-    std::memcpy(into.data + received, ring.data() + at, bytes);
-    received += bytes;
-    ring.read = read += bytes;
-    if (ring.writer_waits && ring.writer_waits.exchange(false)) chime(src);
+    data.part({writer.data_sent, rest}).read(bytes + here);
+    Cell& next = cell(ring, writer.cells);
+    next.here = here + rest, next.in_data = in_data;
+    std::memcpy(next.bytes, bytes, sizeof(bytes));
+    next.number.store(++writer.cells, std::memory_order_release);
+    notify(peer);
+    writer.head_sent += here, writer.data_sent += rest + in_data;
+    if (ends_head && writer.by_reference) writer.awaits_answer = true, ++writer.references;
+    moved = true;
   }
-  received = 0;
-  return true;
+  writer.head_sent = writer.data_sent = 0;
+  return Progress::Done;
 }
 
-bool Mailbox::is_short(size_t bytes) const { return bytes <= capacity_ / kParts; }
-
-bool Mailbox::fits_at_once(int dst, size_t label_bytes, size_t data_bytes) const {
-  const Ring& ring = segment_.ring(rank_, dst);
-  const size_t bytes = sizeof(uint64_t) + label_bytes + data_bytes;
-  return is_short(bytes) && bytes <= capacity_ - (ring.written - ring.read);
+Cell* Mailbox::next_cell(Ring& ring, const Reader& reader) const {
+  Cell& next = cell(ring, reader.cells);
+  // Acquire pairs with the writer's release: whoever sees the number sees the cell and its data.
+  return next.number.load(std::memory_order_acquire) == reader.cells + 1 ? &next : nullptr;
 }
 
-bool Mailbox::expect(int src, Caller& caller) const {
-  const Ring& ring = segment_.ring(src, rank_);
-  return spin(channel_.crowded, caller, [&] { return ring.written != ring.read; });
+void Mailbox::finish_cell(int peer, Ring& ring, Reader& reader) {
+  reader.used = 0;
+  ring.data_read.store(reader.data, std::memory_order_release);
+  ring.cells_read.store(++reader.cells, std::memory_order_release);
+  notify(peer);
 }
 
-std::optional<std::string> Mailbox::peek(int src) const {
-  Ring& ring = segment_.ring(src, rank_);
-  uint64_t cursor = ring.read;
-  const auto copy = [&](char* into, size_t bytes) {
-    if (ring.written - cursor < bytes) return false;
-    const size_t at = cursor % capacity_, before_wrap = std::min(bytes, capacity_ - at);
-    std::memcpy(into, ring.data() + at, before_wrap);
-    std::memcpy(into + before_wrap, ring.data(), bytes - before_wrap);
-    cursor += bytes;
-    return true;
-  };
-  uint64_t bytes;
-  if (!copy(reinterpret_cast<char*>(&bytes), sizeof(bytes)) || !is_short(bytes))
-    return std::nullopt;
-  std::string label(bytes, '\0');
-  if (!copy(label.data(), bytes)) return std::nullopt;
-  return label;
+Progress Mailbox::probe(int peer, Envelope& envelope) {
+  Ring& ring = segment_.ring(peer, rank_);
+  Reader& reader = readers_[peer];
+  bool moved = false;
+  while (const Cell* const next = next_cell(ring, reader)) {
+    Head head;
+    std::memcpy(&head, reader.head.empty() ? next->bytes : reader.head.data(), sizeof(head));
+    reader.used = std::min<size_t>(next->here, head.length() - reader.head.size());
+    const char* whole = next->bytes;
+    if (head.length() > sizeof(Cell::bytes)) {
+      whole = reader.head.append(next->bytes, reader.used).data();
+      moved = true;
+      if (reader.head.size() < head.length()) {
+        finish_cell(peer, ring, reader);
+        continue;
+      }
+    }
+    envelope.tag = head.tag, envelope.bytes = head.bytes;
+    envelope.content = static_cast<Envelope::Content>(head.content);
+    envelope.description.assign(whole + sizeof(head), head.description_bytes);
+    if (head.by_reference) std::memcpy(&reader.address, whole + head.length() - 8, 8);
+    reader.head.clear();
+    if (reader.used == next->here && next->in_data == 0) finish_cell(peer, ring, reader);
+    return Progress::Done;
+  }
+  return partly(moved);
 }
 
-bool Mailbox::came_at_once(int src, size_t label_bytes, size_t data_bytes) const {
-  const Ring& ring = segment_.ring(src, rank_);
-  const size_t bytes = sizeof(uint64_t) + label_bytes + data_bytes;
-  return is_short(bytes) && bytes <= ring.written - ring.read;
+Progress Mailbox::try_recv(int peer, const Piece& data, Caller& caller) {
+  Ring& ring = segment_.ring(peer, rank_);
+  Reader& reader = readers_[peer];
+  if (reader.address) return read_reference(peer, data, caller);
+  const size_t start = reader.received;
+  while (reader.received < data.bytes) {
+    const Cell* const next = next_cell(ring, reader);
+    if (!next || reader.received >= start + kTurnBytes) return partly(reader.received > start);
+    if (reader.received >= kLongWorkBytes) caller.before_long_work();
+    const size_t here = next->here - reader.used, in_data = next->in_data;
+    if (here) data.part({reader.received, here}).write(next->bytes + reader.used);
+    if (in_data) {
+      swap_staged(data_of(ring, reader.data), data.part({reader.received + here, in_data}), {},
+                  false);
+    }
+    reader.received += here + in_data, reader.data += round_up(in_data, kLine);
+    finish_cell(peer, ring, reader);
+  }
+  reader.received = 0;
+  return Progress::Done;
 }
 
-void Mailbox::chime(int rank) {
-  Bell& bell = segment_.seat(rank).bell;
-  ++bell.chimes;
-  if (bell.sleepers) syscall(SYS_futex, &bell.chimes, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
-}
-
-bool Mailbox::wait(uint32_t heard, bool spin_first, Caller& caller) {
-  Bell& bell = segment_.seat(rank_).bell;
-  const auto chimed = [&] { return bell.chimes != heard; };
-  if (spin_first && spin(channel_.crowded, caller, chimed)) return true;
+Progress Mailbox::read_reference(int peer, const Piece& data, Caller& caller) {
+  Reader& reader = readers_[peer];
   caller.before_long_work();
-  ++bell.sleepers;
-  syscall(SYS_futex, &bell.chimes, FUTEX_WAIT, heard, &kTick, nullptr, 0);
-  --bell.sleepers;
-  return chimed();
+  const Piece part = data.part({reader.received, kTurnBytes});
+  const bool is_read = channel_.read(peer, reader.address + reader.received, part);
+  // A sender that leaves without its answer first closes or breaks the channel, and may then change
+  // its array. The fence keeps the read ahead of this look, so what it saw never counts.
+  std::atomic_thread_fence(std::memory_order_acquire);
+  if (!channel_.usable() || channel_.presence(peer) != Presence::Attached) return Progress::None;
+  reader.received += part.bytes;
+  if (is_read && reader.received < data.bytes) return Progress::Some;
+  reader.address = reader.received = 0;
+  segment_.ring(peer, rank_).answers.store(++reader.references << 1 | !is_read,
+                                           std::memory_order_release);
+  notify(peer);
+  direct::calls += is_read;
+  return is_read ? Progress::Done : Progress::Some;
+}
+
+void Mailbox::notify(int rank) {
+  Doorbell& doorbell = segment_.control(rank).doorbell;
+  // With the fence in wait(): either that rank sees the news, or this one sees that it sleeps.
+  std::atomic_thread_fence(std::memory_order_seq_cst);
+  if (doorbell.sleepers.load(std::memory_order_relaxed) && doorbell.sleepers.exchange(0)) {
+    ++doorbell.rings;
+    wake_all(doorbell.rings);
+  }
+}
+
+void Mailbox::wait(FunctionRef<bool()> ready, bool spins, Caller& caller) {
+  if (spins && spin(channel_.oversubscribed, caller, ready)) return;
+  caller.before_long_work();
+  Doorbell& doorbell = segment_.control(rank_).doorbell;
+  const uint32_t heard = doorbell.rings;
+  doorbell.sleepers = 1;
+  std::atomic_thread_fence(std::memory_order_seq_cst);
+  if (ready()) return;
+  sleep_on(doorbell.rings, heard);
+  ready();
 }
 
 }  // namespace distops::shm

@@ -1,58 +1,60 @@
-// Letters from one rank to another, apart from the collectives' slots. A letter is the length of
-// its label, the label and the data, streamed through the pair's ring.
+// Messages from one rank to another, apart from the collectives' slots. A message is its envelope
+// and its data, streamed through the pair's ring. For a large one the ring may carry only the
+// data's address: the receiver then reads it from the sender's memory, and answers.
 #pragma once
 
-#include <optional>
 #include <string>
 #include <vector>
 
 #include "shm/channel.h"
-#include "shm/move.h"
 
 namespace distops::shm {
 
-// `send`, `open` and `receive` move what they can and never wait. One thread at a time may call
-// them, and it calls again with the same arguments until they succeed.
+// See Transport for the rules of these methods.
 class Mailbox {
  public:
   explicit Mailbox(Channel& channel);
 
-  bool send(int dst, Piece label, Piece data, Caller& caller);
-  // Returns the label of the next letter, whose data `receive` must then take.
-  std::optional<std::string> open(int src, Caller& caller);
-  bool receive(int src, Piece data, Caller& caller);
+  Progress try_send(int peer, const Envelope& envelope, const Piece& data, bool is_busy,
+                    Caller& caller);
+  Progress probe(int peer, Envelope& envelope);
+  Progress try_recv(int peer, const Piece& data, Caller& caller);
 
-  // For moving a short letter in one go, while no other to or from that peer is under way.
-  bool fits_at_once(int dst, size_t label_bytes, size_t data_bytes) const;
-  // Polls briefly, and returns whether anything has come.
-  bool expect(int src, Caller& caller) const;
-  // Returns the next letter's label if that has come, and leaves it in the ring.
-  std::optional<std::string> peek(int src) const;
-  bool came_at_once(int src, size_t label_bytes, size_t data_bytes) const;
-  uint64_t bytes_read(int src) const { return segment_.ring(src, rank_).read; }
-
-  // Read it before trying to move anything: it changes whenever another try may get further.
-  uint32_t chimes() const { return segment_.seat(rank_).bell.chimes; }
-  // Returns whether chimes() left `heard` within a tick. Any number of threads may wait.
-  bool wait(uint32_t heard, bool spin_first, Caller& caller);
+  void wait(FunctionRef<bool()> ready, bool spins, Caller& caller);
+  void notify(int rank);
 
  private:
-  // How far the letters to and from a peer have got.
-  struct Progress {
-    size_t sent = 0, received = 0;
-    uint64_t label_bytes = 0;
-    std::optional<std::string> label;  // once its length is known
+  // The counts of cells and bytes wrap.
+  struct Writer {
+    uint32_t cells = 0, data = 0;
+    uint32_t cells_read = 0, data_read = 0;  // when it last looked
+    uint32_t references = 0;
+    // Of the message under way.
+    size_t head_sent = 0, data_sent = 0;
+    bool by_reference = false, awaits_answer = false;
+  };
+  struct Reader {
+    uint32_t cells = 0, data = 0;
+    size_t used = 0;  // of the bytes in the current cell itself
+    uint32_t references = 0;
+    // Of the message under way.
+    std::string head;  // if it is longer than a cell
+    size_t received = 0;
+    uint64_t address = 0;
   };
 
-  bool read(int src, Piece into, Caller& caller);
-  bool is_short(size_t bytes) const;
-  void chime(int rank);
+  Cell& cell(Ring& ring, uint32_t count) const;
+  char* data_of(Ring& ring, uint32_t count) const;
+  Cell* next_cell(Ring& ring, const Reader& reader) const;
+  void finish_cell(int peer, Ring& ring, Reader& reader);
+  Progress read_reference(int peer, const Piece& data, Caller& caller);
 
   Channel& channel_;
   const Segment& segment_;
   const int rank_;
-  const size_t capacity_;
-  std::vector<Progress> peers_;
+  const uint32_t cells_, capacity_;
+  std::vector<Writer> writers_;
+  std::vector<Reader> readers_;
 };
 
 }  // namespace distops::shm

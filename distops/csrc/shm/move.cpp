@@ -1,91 +1,121 @@
-#include "shm/move.h"
+// The collectives that only move bytes. Staged, each byte is copied twice: into staging, and out.
 
-#include "isa.h"
+#include "shm/copy.h"
+#include "shm/direct.h"
 #include "shm/pair.h"
-#include "shm/tuning.h"
+#include "shm/transport.h"
 
 namespace distops::shm {
+namespace {
 
-Move::Move(Channel& channel, Caller& caller, std::span<const Piece> outgoing)
-    : channel_(channel),
-      caller_(caller),
-      outgoing_(outgoing),
-      lanes_(outgoing.size()),
-      lane_bytes_(lane_bytes(channel.chunk_bytes(), static_cast<int>(lanes_))) {
-  for (const Piece& piece : outgoing) extent_ = std::max(extent_, piece.bytes);
-}
+// In two halves, because a receiver may learn only from the agreement what it will receive.
+class Staging {
+ public:
+  Staging(Channel& channel, Caller& caller, const Exchange& exchange)
+      : channel_(channel),
+        caller_(caller),
+        exchange_(exchange),
+        lanes_(exchange.sources.size()),
+        extent_(exchange.header.bytes) {}
 
-// Short pieces are packed close, so that they share cache lines.
-size_t Move::stride(size_t extent) const { return std::min(extent, lane_bytes_); }
-
-void Move::stage(size_t turn) {
-  if (channel_.size() == 1) return;
-  char* const room = channel_.next().room_for(stride(extent_) * lanes_);
-  for (size_t lane = 0; lane < lanes_; ++lane) {
-    if (lanes_ > 1 && lane == static_cast<size_t>(channel_.rank())) continue;
-    const auto [at, bytes] = nth_range(outgoing_[lane].bytes, lane_bytes_, turn);
-    loops().copy(room + lane * stride(extent_), outgoing_[lane].data + at, bytes);
-  }
-}
-
-Status Move::begin(uint64_t signature, uint64_t layout) {
-  if (extent_ * lanes_ > kLongWorkBytes) caller_.before_long_work();
-  if (channel_.size() == 2) {
-    load_tray(channel_, outgoing_to(1 - channel_.rank()), extent_);
-  } else {
-    stage(0);
-  }
-  return channel_.agree({signature, extent_, layout}, caller_);
-}
-
-Status Move::finish_pair(std::span<const Piece> incoming) {
-  const int me = channel_.rank(), peer = 1 - me;
-  const size_t peer_extent = channel_.posted(peer).claim.extent;
-  if (2 * std::max(extent_, peer_extent) > kLongWorkBytes) caller_.before_long_work();
-  const Piece sent = outgoing_to(peer), kept = outgoing_to(me);
-  const bool streams = streams_result(incoming[me].bytes + incoming[peer].bytes);
-  // In place, the lines of the result are in the cache already.
-  const Barter barter{sent, incoming[peer], extent_, peer_extent,
-                      streams && sent.data != incoming[peer].data};
-  const Copy keep = streams ? loops().stream : loops().copy;
-  return trade_chunks(channel_, caller_, barter, [&](const Trade& trade, Range range) {
-    trade_loops().move(trade);
-    const Piece to = incoming[me].part(range);
-    if (to.bytes && incoming[me].data != kept.data) keep(to.data, kept.data + range.at, to.bytes);
-  });
-}
-
-Status Move::finish(std::span<const Piece> incoming) {
-  if (channel_.size() == 2) return finish_pair(incoming);
-  const int me = channel_.rank(), size = channel_.size();
-  const size_t my_lane = lanes_ > 1 ? me : 0;
-  size_t strides[kMaxRanks], longest = 0;
-  for (int rank = 0; rank < size; ++rank) {
-    const size_t extent = channel_.posted(rank).claim.extent;
-    strides[rank] = stride(extent);
-    longest = std::max(longest, extent);
-  }
-  if (longest * size > kLongWorkBytes) caller_.before_long_work();
-
-  for (size_t turn = 0;;) {
-    // Starting with itself and going round, each rank reads a different peer at any moment.
-    for (int hop = 0, rank = me; hop < size; ++hop, rank = rank + 1 < size ? rank + 1 : 0) {
-      const auto [at, bytes] = nth_range(incoming[rank].bytes, lane_bytes_, turn);
-      if (bytes == 0) continue;
-      char* const from = rank == me ? outgoing_[my_lane].data + at
-                                    : channel_.posted(rank).room_for(strides[rank] * lanes_) +
-                                          my_lane * strides[rank];
-      char* const to = incoming[rank].data + at;
-      if (lanes_ > 1 && rank != me) {
-        // Nobody else reads this lane.
-        trade_loops().move({from, to, bytes, nullptr, 0, false});
-      } else if (to != from) {
-        loops().copy(to, from, bytes);
-      }
+  void begin() {
+    if (extent_ == 0) return;
+    if (extent_ * lanes_ > kLongWorkBytes) caller_.before_long_work();
+    if (channel_.is_pair()) {
+      load_pair_buffer(channel_, source_for(1 - channel_.rank()), extent_);
+    } else {
+      stage(0);
     }
-    if (++turn * lane_bytes_ >= longest) return Status::Ok;
-    stage(turn);
-    if (Status status = channel_.step(caller_); status != Status::Ok) return status;
+  }
+
+  Status finish() { return channel_.is_pair() ? finish_pair() : finish_many(); }
+
+ private:
+  const Piece& source_for(int rank) const { return exchange_.sources[lanes_ > 1 ? rank : 0]; }
+  size_t lane() const { return lane_bytes(channel_.chunk_bytes(), static_cast<int>(lanes_)); }
+
+  void stage(size_t at) {
+    if (channel_.size() == 1) return;
+    // Short pieces are packed close, so that they share cache lines.
+    const size_t width = lane(), stride = std::min(extent_, width);
+    char* const room = channel_.next().room_for(stride * lanes_);
+    for (size_t each = 0; each < lanes_; ++each) {
+      if (lanes_ > 1 && each == static_cast<size_t>(channel_.rank())) continue;
+      exchange_.sources[each].part({at, width}).read(room + each * stride);
+    }
+  }
+
+  Status finish_pair() {
+    const int me = channel_.rank(), peer = 1 - me;
+    const size_t peer_extent = channel_.posted(peer).post.header.bytes;
+    if (extent_ == 0 && peer_extent == 0) return Status::Ok;
+    if (2 * std::max(extent_, peer_extent) > kLongWorkBytes) caller_.before_long_work();
+    const Piece &sent = source_for(peer), &kept = source_for(me);
+    const Piece &theirs = exchange_.targets[peer], &own = exchange_.targets[me];
+    const bool streams = streams_result(own.bytes + theirs.bytes);
+    const auto swap = [&](char* staged, Range now, Range next) {
+      // In place, the lines of the result are in the cache already.
+      swap_staged(staged, theirs.part(now), sent.part(next), streams && !exchange_.in_place);
+      if (now.at < own.bytes) deliver(own.part(now), kept.part(now), streams);
+    };
+    return swap_chunks(channel_, caller_, extent_, peer_extent, swap);
+  }
+
+  Status finish_many() {
+    const int me = channel_.rank(), size = channel_.size();
+    const size_t my_lane = lanes_ > 1 ? me : 0, width = lane();
+    const Headers headers = channel_.headers(exchange_);
+    size_t strides[kMaxRanks], longest = 0, total = 0;
+    for (int rank = 0; rank < size; ++rank) {
+      strides[rank] = std::min<size_t>(headers[rank].bytes, width);
+      longest = std::max<size_t>(longest, headers[rank].bytes);
+      total += exchange_.targets[rank].bytes;
+    }
+    if (longest * size > kLongWorkBytes) caller_.before_long_work();
+    const bool streams = streams_result(total) && !exchange_.in_place;
+
+    for (size_t at = 0;;) {
+      // Starting with itself and going round, each rank reads a different peer at any moment.
+      for (int hop = 0, rank = me; hop < size; ++hop, rank = rank + 1 < size ? rank + 1 : 0) {
+        const Piece to = exchange_.targets[rank].part({at, width});
+        if (to.bytes == 0) continue;
+        if (rank == me) {
+          deliver(to, source_for(me).part({at, width}), streams);
+          continue;
+        }
+        char* const from =
+            channel_.posted(rank).room_for(strides[rank] * lanes_) + my_lane * strides[rank];
+        if (lanes_ > 1 || size == 2 || exchange_.receiver >= 0) {
+          swap_staged(from, to, {}, false);  // nobody else reads it
+        } else {
+          deliver(to, {from, to.bytes}, streams);
+        }
+      }
+      if ((at += width) >= longest) return Status::Ok;
+      stage(at);
+      if (Status status = channel_.step(caller_); status != Status::Ok) return status;
+    }
+  }
+
+  Channel& channel_;
+  Caller& caller_;
+  const Exchange& exchange_;
+  const size_t lanes_, extent_;
+};
+
+}  // namespace
+
+Status SharedMemory::move(Exchange& exchange, Caller& caller) {
+  Staging staging(channel_, caller, exchange);
+  bool offers =
+      exchange.header.bytes >= direct::kLeastBytes && direct::offer_sources(channel_, exchange);
+  for (;; offers = false) {
+    if (!offers) staging.begin();
+    if (Status status = channel_.agree(exchange, caller, offers); status != Status::Ok) {
+      return status;
+    }
+    if (!channel_.has_offer()) return staging.finish();
+    if (const direct::Outcome outcome = direct::pull(channel_, caller, exchange)) return *outcome;
   }
 }
 

@@ -1,45 +1,36 @@
-// How two ranks move data. Each holds one of two trays, and they swap them after every step. A rank
-// thus writes the lines that it read last, even from one call to the next, so a line crosses
+// How two ranks move data. Each holds one of two buffers, and they swap them after every step. A
+// rank thus writes the lines that it read last, even from one call to the next, so a line crosses
 // between the cores once for each use and not twice.
 #pragma once
 
 #include <cstring>
 
-#include "isa.h"
-#include "loops/trade.h"
 #include "shm/channel.h"
-#include "shm/pieces.h"
 #include "shm/tuning.h"
 
 namespace distops::shm {
 
 // Stages the first chunk, before the agreement. `extent` bounds the piece, and the peer knows it.
-inline void load_tray(Channel& channel, Piece outgoing, size_t extent) {
-  loops().copy(extent <= sizeof(Slot::tiny) ? channel.next().tiny : channel.tray(), outgoing.data,
-               std::min(outgoing.bytes, kFirstTradeBytes));
+inline void load_pair_buffer(Channel& channel, const Piece& outgoing, size_t extent) {
+  outgoing.part({0, kFirstPairBytes})
+      .read(extent <= kTinyBytes ? channel.next().post.tiny : channel.pair_buffer());
 }
 
-struct Barter {
-  Piece outgoing, incoming;
-  size_t extent, peer_extent;  // as given to load_tray
-  bool streams;
-};
-
-// Follows the agreement. `deliver` gets each chunk's Trade, and the range that it is of a piece.
-template <class Deliver>
-Status trade_chunks(Channel& channel, Caller& caller, const Barter& barter, Deliver deliver) {
-  const size_t longest = std::max(barter.extent, barter.peer_extent);
-  const size_t width = trade_bytes(channel.chunk_bytes(), longest);
-  char tiny[sizeof(Slot::tiny)];
-  for (Range now{0, kFirstTradeBytes};;) {
+// Follows the agreement. For each chunk, `swap(staged, now, next)` must empty the range `now` of
+// the peer's piece from `staged`, and put the range `next` of this rank's there.
+template <class Swap>
+Status swap_chunks(Channel& channel, Caller& caller, size_t extent, size_t peer_extent, Swap swap) {
+  const size_t longest = std::max(extent, peer_extent);
+  const size_t width = pair_chunk_bytes(channel.chunk_bytes(), longest);
+  alignas(16) char tiny[kTinyBytes];
+  for (Range now{0, kFirstPairBytes};;) {
     const Range next{now.at + now.bytes, width};
-    const Piece in = barter.incoming.part(now), out = barter.outgoing.part(next);
-    if (longest > sizeof(tiny)) channel.swap_trays();
-    char* const tray = longest > sizeof(tiny) ? channel.tray() : tiny;
-    if (now.at == 0 && barter.peer_extent <= sizeof(tiny)) {
-      std::memcpy(tray, channel.posted(1 - channel.rank()).tiny, sizeof(tiny));
+    if (longest > kTinyBytes) channel.swap_pair_buffers();
+    char* const staged = longest > kTinyBytes ? channel.pair_buffer() : tiny;
+    if (now.at == 0 && peer_extent <= kTinyBytes) {
+      std::memcpy(staged, channel.posted(1 - channel.rank()).post.tiny, kTinyBytes);
     }
-    deliver(Trade{tray, in.data, in.bytes, out.data, out.bytes, barter.streams}, now);
+    swap(staged, now, next);
     if (next.at >= longest) return Status::Ok;
     if (Status status = channel.step(caller); status != Status::Ok) return status;
     now = next;

@@ -25,6 +25,7 @@ struct Registry {
   };
   std::mutex mutex;
   std::map<const char*, Entry, std::greater<>> entries;
+  std::map<uint64_t, const Region*> by_id;
 };
 
 Registry& registry();
@@ -38,6 +39,7 @@ void in_parent() { registry().mutex.unlock(); }
 
 void in_child() {
   registry().entries.clear();
+  registry().by_id.clear();
   registry().mutex.unlock();
 }
 
@@ -84,11 +86,13 @@ Region::Region(int fd, uint64_t id, int part, int parts, size_t bytes)
   if (bytes >= kHugePage) madvise(data(), bytes / kHugePage * kHugePage, kCollapse);
   const std::lock_guard lock(registry().mutex);
   registry().entries[data()] = {this};
+  registry().by_id[id] = this;
 }
 
 Region::~Region() {
   std::unique_lock lock(registry().mutex);
   const auto entry = registry().entries.extract(data());
+  registry().by_id.erase(id_);
   lock.unlock();
   // The file lasts until the last rank unmaps it, but this part can go now.
   if (entry && !entry.mapped().forked) madvise(data(), stride_for(bytes_), MADV_REMOVE);
@@ -103,6 +107,16 @@ Place Region::place_of(const char* data, size_t bytes) {
   const Region& region = *below->second.region;
   if (data + bytes > region.data() + region.bytes_) return {};
   return {region.id_, static_cast<uint64_t>(data - region.base_)};
+}
+
+std::shared_ptr<const char> Region::find(Place place) {
+  Registry& all = registry();
+  const std::lock_guard lock(all.mutex);
+  const auto found = all.by_id.find(place.region);
+  auto region = found == all.by_id.end() ? nullptr : found->second->weak_from_this().lock();
+  if (!region) return nullptr;
+  const char* const data = region->base_ + place.offset;
+  return {std::move(region), data};
 }
 
 }  // namespace distops::shm

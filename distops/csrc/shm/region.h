@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 
 namespace distops::shm {
 
@@ -13,8 +14,8 @@ struct Place {
   uint64_t offset = 0;
 };
 
-// One process's mapping of a region.
-class Region {
+// One process's mapping of a region. It must be owned by a shared_ptr.
+class Region : public std::enable_shared_from_this<Region> {
  public:
   // Reserves part number `part`, so that no later access can fail. `id` is not 0, and is equal
   // among those who map this file and nowhere else. Throws std::system_error.
@@ -27,6 +28,9 @@ class Region {
 
   // Finds bytes that lie wholly in one of this process's own parts.
   static Place place_of(const char* data, size_t bytes);
+  // Where a peer's bytes lie here, and stay while the pointer lives. Null if this process does not
+  // map them.
+  static std::shared_ptr<const char> find(Place place);
 
  private:
   const uint64_t id_;

@@ -1,17 +1,13 @@
-// The memory that the members of a communicator share: a Header, a Seat and two Slots for each
-// rank, and a Ring for each ordered pair. It starts as zeros, and only the pages in use are ever
-// allocated.
+// The memory that the members of a communicator share. A little of it says who has done what: a
+// SegmentHeader, and a Control for each rank. The rest is staging: two slots for each rank, and a
+// Ring for each ordered pair. It starts as zeros, and only the pages in use are ever allocated.
 #pragma once
 
-#include <pthread.h>
-
-#include <algorithm>
-#include <array>
 #include <atomic>
 #include <bit>
 #include <bitset>
-#include <cstddef>
-#include <cstdint>
+
+#include "transport/transport.h"
 
 namespace distops::shm {
 
@@ -19,108 +15,125 @@ constexpr int kMaxRanks = 1024;  // MAX_RANKS in job.py
 constexpr size_t kLine = 64;
 constexpr size_t kLinePair = 128;  // processors prefetch a line's neighbour
 constexpr size_t kPage = 4096;
+constexpr size_t kLargestPage = 64 << 10;  // that a processor may map files by
 constexpr size_t kSlotBytes = size_t{1} << 20;
-constexpr size_t kTrayBytes = 256 << 10;
+constexpr size_t kTinyBytes = 32;
+constexpr size_t kPairBufferBytes = 256 << 10;
+static_assert(kSlotBytes <= kScratchBytes);
 
 enum class Fault : uint32_t { None, Lost, Timeout, Abandoned, Aborted };
-enum class Presence : uint32_t { Expected, Attached, Closed, Dead };
+// Only Python ever says Shrinking: see transport/shm/survivors.py.
+enum class Presence : uint32_t { Expected, Attached, Closed, Dead, Shrinking };
 
-using CallName = std::array<char, 24>;
-
-struct alignas(kPage) Header {
-  // The rank whose seat describes the first failure, plus one. It is never cleared.
+struct SegmentHeader {
+  // The members that have not let go of it, plus one until the last of them has cleared it.
+  alignas(kLinePair) std::atomic<uint32_t> users;
+  int maker;  // the process that may use it again, plus one
+  // The rank whose Control describes the first failure, plus one. It is never cleared.
   alignas(kLinePair) std::atomic<uint32_t> witness;
-  std::atomic<size_t> chunk_bytes;  // set by the first rank to join
   // Futexes, one for each parity of step: 1 while a rank may be asleep on that step.
   alignas(kLinePair) std::atomic<uint32_t> sleeping[2];
-  // Used only by a communicator of two: see pair.h.
-  alignas(kPage) char trays[2][kTrayBytes];
 };
 
-// Tells a rank that one of its rings has moved.
-struct alignas(kLinePair) Bell {
-  std::atomic<uint32_t> chimes;  // a futex
-  std::atomic<uint32_t> sleepers;
+// Wakes a rank that sleeps until one of its rings moves.
+struct alignas(kLinePair) Doorbell {
+  std::atomic<uint32_t> rings;  // a futex
+  std::atomic<uint32_t> sleepers;  // 1 while one of its threads may be asleep
 };
 
-struct alignas(kLinePair) Seat {
-  pthread_mutex_t lifeline;
-  std::atomic<Presence> presence;
-  // The failure that this rank saw. It counts only once Header::witness names this rank.
-  Fault fault;
-  double waited;
-  std::bitset<kMaxRanks> culprits;
-  // The last roll call that this rank answered, while the survivors of a loss find each other.
-  std::atomic<uint32_t> roll_call;
-  // The name of its latest call and when that began. Peers read them only after a timeout.
-  alignas(kLinePair) std::atomic<uint64_t> call[sizeof(CallName) / 8];
-  std::atomic<double> called_at;
-  Bell bell;
-};
-
-// What a rank says of its call beside the data.
-struct Claim {
-  uint64_t signature;  // must be equal on all ranks
-  uint64_t extent;     // the bytes of its longest outgoing piece
-  uint64_t layout;     // where only a root knows the result's dtype and shape: their hash, or 0
+// The first line of a slot, so that a small collective moves one line a peer.
+struct alignas(kLinePair) Post {
+  std::atomic<uint64_t> step;  // twice its number, plus one for an offer: see direct.h
+  Header header;
+  char tiny[kTinyBytes];
 };
 
 // Steps use a rank's two slots in turn. To reach step s + 2 a rank must have seen all peers post
 // s + 1, which they do only when they have finished with the slots of step s.
-struct alignas(kPage) Slot {
-  std::atomic<uint64_t> step;
-  Claim claim;
-  char tiny[32];  // shares the first line, so that a small collective moves one line a peer
-  alignas(kLinePair) char description[1024];
-  alignas(kPage) char data[kSlotBytes];
+struct Slot {
+  Post& post;
+  char* data;
 
-  char* room_for(size_t bytes) { return bytes <= sizeof(tiny) ? tiny : data; }
+  char* room_for(size_t bytes) const { return bytes <= kTinyBytes ? post.tiny : data; }
 };
 
-// The bytes on their way from one rank to another, which follow it. The cursors never wrap.
-struct Ring {
-  alignas(kLinePair) std::atomic<uint64_t> written;
-  alignas(kLinePair) std::atomic<uint64_t> read;
-  std::atomic<bool> writer_waits;
-
-  char* data() { return reinterpret_cast<char*>(this + 1); }
+struct alignas(kLinePair) Control {
+  Post posts[2];
+  std::atomic<Presence> presence;
+  // The last round that this rank answered, while the survivors of a loss find each other.
+  std::atomic<uint32_t> round;
+  // The failure that this rank saw. It counts only once SegmentHeader::witness names this rank.
+  Fault fault;
+  double waited;
+  std::bitset<kMaxRanks> culprits;
+  // The name of its latest call and when that began. Peers read them only after a timeout.
+  alignas(kLinePair) std::atomic<uint64_t> call[sizeof(CallName) / 8];
+  std::atomic<double> called_at;
+  Doorbell doorbell;
 };
 
-// Rings shrink as ranks multiply, so that those into one rank never pass 4 MiB.
+// The next stretch of the bytes that go from one rank to another: some here, then some in the
+// ring's data. A short message is one cell, so the reader polls the very line that it needs.
+struct alignas(kLine) Cell {
+  std::atomic<uint32_t> number;  // counted from 1
+  uint32_t here : 8, in_data : 24;
+  char bytes[kLine - 8];
+};
+
+// What the reader tells the writer, which looks only when it runs out of room. Cells and data
+// follow.
+struct alignas(kLinePair) Ring {
+  std::atomic<uint32_t> cells_read;
+  std::atomic<uint32_t> data_read;
+  std::atomic<uint32_t> answers;  // twice the count of messages by reference, plus one if refused
+};
+
+// Rings shrink as ranks multiply, so that the data of those into one rank never passes 4 MiB.
 constexpr size_t ring_bytes(int size) {
   return std::min(size_t{256} << 10, std::bit_floor((size_t{4} << 20) / size));
 }
+constexpr size_t ring_cells(int size) { return ring_bytes(size) / 4 / sizeof(Cell); }
 
-constexpr size_t round_up(size_t n, size_t unit) { return (n + unit - 1) / unit * unit; }
-
-// One process's mapping of a segment.
+// Where the parts of a mapped segment lie.
 class Segment {
  public:
-  static size_t bytes(int size) { return rings_offset(size) + ring_stride(size) * size * size; }
+  static constexpr size_t control_bytes(int size) {
+    return sizeof(SegmentHeader) + sizeof(Control) * size;
+  }
+  static constexpr size_t staging_offset(int size) {
+    return round_up(control_bytes(size), kLargestPage);
+  }
+  static constexpr size_t bytes(int size) {
+    return round_up(rings_offset(size) + ring_stride(size) * size * size, kLargestPage);
+  }
 
-  Segment(int fd, int size);
-  ~Segment();
-  Segment(const Segment&) = delete;
+  Segment(char* base, int size) : size_(size), base_(base), slots_(base + slots_offset(size)) {}
 
-  Header& header() const { return *reinterpret_cast<Header*>(base_); }
-  Seat& seat(int rank) const { return reinterpret_cast<Seat*>(base_ + sizeof(Header))[rank]; }
-  Slot& slot(int rank, uint64_t step) const { return slots_[2 * rank + (step & 1)]; }
+  SegmentHeader& header() const { return *reinterpret_cast<SegmentHeader*>(base_); }
+  Control& control(int rank) const { return reinterpret_cast<Control*>(&header() + 1)[rank]; }
+  Slot slot(int rank, uint64_t step) const {
+    return {control(rank).posts[step & 1], slots_ + (2 * rank + (step & 1)) * kSlotBytes};
+  }
+  // Used only by a communicator of two: see pair.h.
+  char* pair_buffer(int which) const { return slots_ - (1 + which) * kPairBufferBytes; }
   Ring& ring(int src, int dst) const {
     return *reinterpret_cast<Ring*>(base_ + rings_offset(size_) +
                                     (dst * size_ + src) * ring_stride(size_));
   }
 
  private:
-  static size_t slots_offset(int size) {
-    return sizeof(Header) + round_up(sizeof(Seat) * size, kPage);
+  static constexpr size_t slots_offset(int size) {
+    return staging_offset(size) + 2 * kPairBufferBytes;
   }
-  static size_t rings_offset(int size) { return slots_offset(size) + 2 * sizeof(Slot) * size; }
-  static size_t ring_stride(int size) { return sizeof(Ring) + ring_bytes(size); }
+  static constexpr size_t rings_offset(int size) {
+    return slots_offset(size) + 2 * kSlotBytes * size;
+  }
+  static constexpr size_t ring_stride(int size) {
+    return sizeof(Ring) + ring_cells(size) * sizeof(Cell) + ring_bytes(size);
+  }
 
-  const int size_;
-  const size_t bytes_;
-  char* base_;
-  Slot* slots_;
+  int size_;
+  char *base_, *slots_;
 };
 
 }  // namespace distops::shm

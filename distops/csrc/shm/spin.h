@@ -3,23 +3,18 @@
 
 #include <sched.h>
 
-#include <chrono>
-
-#include "shm/channel.h"
+#include "transport/futex.h"
+#include "transport/transport.h"
 
 namespace distops::shm {
-
-using Clock = std::chrono::steady_clock;
 
 // A wake-up costs tens of microseconds, so a rank with a core of its own polls for much longer.
 constexpr std::chrono::milliseconds kPollFor{1};
 // After this it yields between polls, in case the peer is queued on the same core.
 constexpr std::chrono::microseconds kPollWithoutYieldFor{20};
 constexpr int kPollsPerClockReading = 32;
-// On a crowded host, handing the core to the next rank is cheaper than sleeping and being woken.
-constexpr int kCrowdedYields = 16;
-// How often a sleeper looks for dead peers, signals and the deadline.
-constexpr timespec kTick{0, 20'000'000};
+// On an oversubscribed host, handing the core to the next rank is cheaper than sleeping and being woken.
+constexpr int kOversubscribedYields = 16;
 
 inline void relax() {
 #ifdef __x86_64__
@@ -31,9 +26,9 @@ inline void relax() {
 
 // Returns whether `ready` came true before it was time to sleep.
 template <class Ready>
-bool spin(bool crowded, Caller& caller, Ready ready) {
-  if (crowded) {
-    for (int turn = 0; turn < kCrowdedYields; ++turn) {
+bool spin(bool oversubscribed, Caller& caller, Ready ready) {
+  if (oversubscribed) {
+    for (int turn = 0; turn < kOversubscribedYields; ++turn) {
       if (ready()) return true;
       caller.before_long_work();
       sched_yield();

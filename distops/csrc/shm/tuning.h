@@ -1,4 +1,4 @@
-// The sizes at which the pumps change what they do. None of them changes a result.
+// The sizes at which the algorithms change what they do. None of them changes a result.
 #pragma once
 
 #include <algorithm>
@@ -9,12 +9,9 @@
 
 namespace distops::shm {
 
-// Up to this a call keeps the GIL unless it has to wait.
-constexpr size_t kLongWorkBytes = 64 << 10;
-
 // What a rank stages in one step. Two chunks, and the data that streams past them, fit a core's
 // second-level cache; smaller ones measured slower for the steps that they add. Cores may differ,
-// so the pumps go by Channel::chunk_bytes(), which is this on the first rank to join.
+// so the algorithms go by Channel::chunk_bytes(), which is this on the first rank to join.
 inline size_t best_chunk_bytes() {
   return std::clamp<size_t>(std::bit_floor(caches().second_level / 4), 128 << 10, kSlotBytes / 2);
 }
@@ -39,19 +36,26 @@ inline size_t stream_bytes() {
 
 // A pair's first chunk is short, and a piece has several more, so that where data goes only one way
 // the receiver copies while the sender does.
-constexpr size_t kFirstTradeBytes = 32 << 10;
-inline size_t trade_bytes(size_t chunk, size_t longest) {
-  const size_t most = std::clamp(chunk, kFirstTradeBytes, kTrayBytes);
-  return std::clamp(std::bit_floor(longest / 8), kFirstTradeBytes, most);
+constexpr size_t kFirstPairBytes = 32 << 10;
+inline size_t pair_chunk_bytes(size_t chunk, size_t longest) {
+  const size_t most = std::clamp(chunk, kFirstPairBytes, kPairBufferBytes);
+  return std::clamp(std::bit_floor(longest / 8), kFirstPairBytes, most);
 }
+
+// From here on a peer reads a piece in its owner's private memory, where the system allows it. That
+// saves a copy, but pins each page, so it pays only if the owner has other work than to stage.
+inline size_t kSingleCopyBytes = getenv("SC") ? atol(getenv("SC")) : 256 << 10;
+
+// Whether two ranks take the algorithms of pair.h. Benchmarks turn them off, to time the others.
+inline bool uses_pair_algorithms = true;
 
 inline bool streams_result(size_t bytes) { return bytes >= stream_bytes(); }
 
 inline std::vector<size_t> thresholds(int size) {
   const size_t chunk = best_chunk_bytes(), lane = lane_bytes(chunk, size);
   std::vector<size_t> all{
-      sizeof(Slot::tiny), kLongWorkBytes, fold_everything_limit(size), chunk, lane, lane * size};
-  if (size == 2) all.push_back(kFirstTradeBytes);
+      kTinyBytes, kLongWorkBytes, fold_everything_limit(size), chunk, lane, lane * size, kSingleCopyBytes};
+  if (size == 2) all.push_back(kFirstPairBytes);
   std::sort(all.begin(), all.end());
   all.erase(std::unique(all.begin(), all.end()), all.end());
   return all;

@@ -107,10 +107,10 @@ class _MpiWatch:
             return None
         sys.meta_path.remove(self)
         try:
-            from distops.transport import mpi_exit
+            from distops.transport.mpi import finalize
         except ImportError:  # a wrapper has started another Python
             return None
-        return mpi_exit.watch_import(name, _last_handlers.append)
+        return finalize.watch_import(name, _last_handlers.append)
 
 
 def _at_the_very_end() -> None:

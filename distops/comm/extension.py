@@ -1,0 +1,87 @@
+"""What engines, the PyTorch backend and the test tools need of a communicator, and programs do not."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn, TypeVar
+
+from distops._core import InnerCalls as InnerCalls
+from distops.comm.communicator import Communicator
+from distops.comm.observers import Observer
+from distops.transport.alone import Alone
+
+T = TypeVar("T")
+
+
+def run(comm: Communicator, name: str, composite: Callable[..., T], *arguments: Any) -> T:
+    """Make `composite(calls, *arguments)` one collective, which makes its exchanges with `calls`.
+
+    Until it has called `calls.finish()`, an error in it is a MismatchError on the other ranks.
+    """
+    return comm._run(name, composite, *arguments)
+
+
+def refuse(comm: Communicator, call: str, error: Exception) -> NoReturn:
+    """Raise `error`, after making the peers' next collective raise a MismatchError about it."""
+
+    def fail(calls: InnerCalls) -> NoReturn:
+        raise error
+
+    run(comm, call, fail)
+
+
+def observe(comm: Communicator, observer: Observer) -> None:
+    comm._observers.append(observer)
+
+
+def in_one_turn(comm: Communicator, name: str, body: Callable[[], T]) -> T:
+    """Make `body`, with all its collectives, one call in the communicator's order."""
+    has_begun = False
+
+    def begin() -> T:
+        nonlocal has_begun
+        has_begun = True
+        return body()
+
+    try:
+        return comm._hold_turn(begin)
+    except Exception as error:
+        if not has_begun:
+            comm._attribute(error, name)
+        raise
+
+
+def take_turns(owner: Any, comm: Communicator) -> None:
+    """Have `owner`'s methods keep their order in `comm`, whichever communicator submits them."""
+    owner._takes_turns_in = comm
+
+
+def await_turn(comm: Communicator) -> None:
+    """Let the collectives that were submitted earlier run first."""
+    comm._await_turn()
+
+
+def has_turn(comm: Communicator) -> bool:
+    """Whether this thread is in a submitted collective's callback, which holds up later ones."""
+    return comm._has_turn()
+
+
+def abort(comm: Communicator) -> None:
+    """Release the peers, since this rank will not make a call that they count on."""
+    comm._abort()
+
+
+def drop(comm: Communicator, *, waits_for_gpus: bool = False) -> None:
+    """Close without waiting for any peer. Submitted calls that are unfinished fail."""
+    comm._drop(math.inf) if waits_for_gpus else comm._drop()
+
+
+def inner_group(comm: Communicator, ranks: Sequence[int]) -> Communicator:
+    """Return a group that ends with `comm`."""
+    group = comm.group(ranks) if len(ranks) > 1 else comm._child(Alone(comm.timeout), ranks)
+    comm._adopt(group)
+    return group
+
+
+def sums_in_rank_order(comm: Communicator, on_gpu: bool) -> bool:
+    """Return whether float sums are sure to be the fold in rank order."""
+    return comm._gpus.exact_order or (not on_gpu and comm.local_size == comm.size)

@@ -1,0 +1,126 @@
+"""The Future of a submitted call. The first `submit` imports this, and with it `logging`."""
+
+import logging
+import threading
+import weakref
+from collections.abc import Callable
+from concurrent import futures
+from concurrent.futures import _base
+from types import BuiltinMethodType, MethodType
+from typing import Any
+
+from distops import _core
+from distops.comm import messages, shutdown
+
+shutdown.finish_at_exit()
+
+
+class _Waiters(list[Any]):
+    """Those who wait through `concurrent.futures`. A receive's deadline runs while there are any."""
+
+    def __init__(self, request: "Request") -> None:
+        self._request = weakref.proxy(request)
+
+    def append(self, waiter: Any) -> None:
+        super().append(waiter)
+        self._request._watch(1)
+
+    def remove(self, waiter: Any) -> None:
+        super().remove(waiter)
+        self._request._watch(-1)
+
+
+class Request(_core.Request, futures.Future[Any]):  # type: ignore[misc]
+    """`src` and `tag` are those of a finished receive's message.
+
+    A stock Future's lock costs more than a small call. `wait` and `as_completed` need it, and
+    Future's private fields too, so those are made when first asked for. The conformance suite fails
+    if a Python uses them otherwise.
+    """
+
+    def add_done_callback(self, fn: Callable[[Any], object]) -> None:
+        self._add_callback(fn)
+
+    def running(self) -> bool:
+        return not self.done()
+
+    def __repr__(self) -> str:
+        outcome = f"raised {type(self._error).__name__}" if self._error else "finished"
+        state = "cancelled" if self.cancelled() else outcome if self._is_done else "running"
+        return f"<distops future, {state}>"
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("_state", "_waiters"):
+            self._make_fields()
+        return object.__getattribute__(self, name)
+
+    @property
+    def _condition(self) -> threading.Condition:  # type: ignore[override]
+        return self._make_fields()
+
+    @property
+    def _exception(self) -> BaseException | None:  # type: ignore[override]
+        return self._error and self.exception()
+
+    def _make_fields(self) -> threading.Condition:
+        fields = vars(self)
+        if "_lock" not in fields:
+            fields.setdefault("_state", _base.RUNNING)
+            fields.setdefault("_waiters", _Waiters(self))
+            fields.setdefault("_lock", threading.Condition())
+        self._share()
+        self._announce()
+        lock: threading.Condition = fields["_lock"]
+        return lock
+
+    def _announce(self) -> None:
+        """`wait` counts on the state changing only under the lock."""
+        if not self._is_done:
+            return
+        with self._lock:
+            if self._state == _base.RUNNING:
+                self._state = _base.CANCELLED_AND_NOTIFIED if self.cancelled() else _base.FINISHED
+                for waiter in self._waiters:
+                    if self.cancelled():
+                        waiter.add_cancelled(self)
+                    else:
+                        (waiter.add_exception if self._error else waiter.add_result)(self)
+                self._lock.notify_all()
+
+
+def wait_at_most(request: Request, timeout: float | None = None) -> None:
+    """Leave the work to the helper, since a call that has begun cannot be left at a deadline."""
+    if timeout is not None and not request._is_done and futures.wait([request], timeout).not_done:
+        raise TimeoutError(f"the call has not finished within {timeout:g} s. It goes on.")
+
+
+def call_back(function: Callable[[Any], object], request: Request) -> None:
+    try:
+        function(request)
+    except Exception:
+        logging.getLogger("concurrent.futures").exception("a callback of %r raised", request)
+
+
+def start_helper(name: str, run: Callable[[], None]) -> threading.Thread | None:
+    thread = threading.Thread(target=run, name=name, daemon=True)
+    try:
+        thread.start()
+    except RuntimeError:  # Python is exiting, or the system has no more
+        return None
+    return thread
+
+
+def communicator_of(method: Any, comm: _core.Communicator) -> _core.Communicator | None:
+    """Return the other communicator in whose order a method that is not `comm`'s own must run."""
+    owner = getattr(method, "__self__", None)
+    is_a_communicators = isinstance(owner, _core.Communicator)
+    if not isinstance(
+        method, (MethodType, BuiltinMethodType) if is_a_communicators else MethodType
+    ):
+        raise messages.not_a_bound_method(method)
+    if is_a_communicators and owner is not comm:
+        raise ValueError(
+            f"method is {method.__name__} of another communicator. Use that one's submit."
+        )
+    other = getattr(owner, "_takes_turns_in", None)
+    return other if isinstance(other, _core.Communicator) and other is not comm else None

@@ -1,0 +1,71 @@
+"""Reductions by a function of the user's, which folds the ranks' whole arrays in rank order.
+
+Each result is folded on one rank and sent from there, so all ranks get the same bits from any
+function. If it raises, the next exchange tells the others.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from distops._core import InnerCalls
+from distops.arrays import as_operand
+from distops.comm import trees
+
+Function = Callable[[Any, Any], Any]
+
+
+def allreduce(call: InnerCalls, x: Any, function: Function, out: Any) -> Any:
+    result = call.broadcast(_fold(call, x, function, 0), out=out)
+    call.finish()
+    return result
+
+
+def reduce(call: InnerCalls, x: Any, function: Function, root: int, out: Any) -> Any:
+    return _deliver(call, _fold(call, x, function, root), out if call.rank == root else None)
+
+
+def scan(call: InnerCalls, x: Any, function: Function, exclusive: bool, out: Any) -> Any:
+    """No function has an empty value, so rank 0 of an exclusive scan gets None."""
+    ranks = call.rank + (not exclusive)
+    total = _fold(call, x, function, None, ranks, exclusive=exclusive)
+    return _deliver(call, total, out if ranks else None)
+
+
+def reduce_scatter(
+    call: InnerCalls, x: Any, function: Function, axis: Any, counts: Any, out: Any
+) -> Any:
+    result = call.scatter(_fold(call, x, function, 0), axis=axis, counts=counts, out=out)
+    call.finish()
+    return result
+
+
+def _fold(
+    call: InnerCalls, x: Any, function: Function, root: int | None, ranks: int = 0, **facts: Any
+) -> Any:
+    """Return the fold of all ranks on `root`, or without one that of the first `ranks`."""
+    call.sign({"op": getattr(function, "__qualname__", type(function).__name__), **facts})
+    leaves = trees.leaves(x)
+    kinds = [
+        as_operand(leaf, f"x{path}")[1] if leaf is not None or not path else None
+        for path, leaf in leaves.items()
+    ]
+    if root is None:
+        stacks = call.allgather(x, stack=True)
+    else:
+        stacks, ranks = call.gather(x, root=root, stack=True), call.size * (call.rank == root)
+    if not ranks:
+        return None
+    totals = [
+        kind and functools.reduce(function, (stack.tolist() if kind == "number" else stack)[:ranks])
+        for kind, stack in zip(kinds, trees.leaves(stacks).values(), strict=True)
+    ]
+    return trees.rebuild(x, totals)
+
+
+def _deliver(call: InnerCalls, total: Any, out: Any) -> Any:
+    """Put a result that only this rank has in `out`, once all ranks are known to have theirs."""
+    write = call.prepare_copy(total, out) if out is not None else lambda: total
+    call.agree()
+    call.finish()
+    return write()

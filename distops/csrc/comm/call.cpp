@@ -1,0 +1,194 @@
+#include "comm/call.h"
+
+#include "comm/adapter.h"
+#include "comm/blobs.h"
+#include "comm/encoding.h"
+
+namespace distops::python {
+namespace {
+
+constexpr uint64_t kRefusal = 1, kDescriptions = 2;  // signatures that no call has
+
+Imported describe("distops.comm.mismatch", "describe");
+Imported raise_mismatch("distops.comm.mismatch", "raise_mismatch");
+
+}  // namespace
+
+Call::Call(Communicator& comm, const Method& method, PyObject* const* arguments, bool is_composite)
+    : comm(comm),
+      rank(comm.rank),
+      size(comm.size),
+      method_(method),
+      arguments_(arguments),
+      link_(comm.open()),
+      is_composite_(is_composite),
+      signature_(method.signature) {
+  if (!link_->transport->enter(method.call_name)) link_->raise_failure();
+  comm.call = this;
+}
+
+nb::object Call::run(FunctionRef<nb::object()> body) {
+  nb::object error;
+  try {
+    nb::object result = body();
+    if (gpu_arrays_) leave_gpu(true);
+    return result;
+  } catch (...) {
+    caller.hold_gil();
+    error = caught();
+  }
+  if (peers_wait_) is_a(error, PyExc_Exception) ? refuse(error) : abort();
+  leave_gpu(false);
+  raise_again(error);
+}
+
+void Call::set_facts(nb::object facts) {
+  signature_ = Signature(method_.signature).add(text_of(marshalled(facts)));
+  facts_ = std::move(facts);
+}
+
+bool Call::transport(Collective collective, Exchange& exchange) {
+  static constexpr Status (Transport::* kMethods[])(Exchange&, Caller&) = {
+      &Transport::allreduce, &Transport::scan, &Transport::reduce_scatter, &Transport::allgather,
+      &Transport::alltoall};
+  Status status;
+  try {
+    status = (*link_->transport.*kMethods[static_cast<int>(collective)])(exchange, caller);
+    caller.hold_gil();
+    if (status == Status::Interrupted) {
+      comm.queue.note_interruption();
+      throw nb::python_error();
+    }
+    if (status == Status::Broken) link_->raise_failure();
+  } catch (...) {
+    caller.hold_gil();
+    const nb::object error = caught();
+    abort();
+    raise_again(error);
+  }
+  if (status == Status::Disagreed && exchange.header.signature != kRefusal) disagree();
+  return status == Status::Ok;
+}
+
+bool Call::exchange(Collective collective, Exchange& exchange, const Pieces& sources,
+                    const Pieces& targets, const Layout* like) {
+  exchange.sources = sources, exchange.targets = targets;
+  exchange.header.bytes = sources.longest();
+  if (!like || !like->on_gpu()) return transport(collective, exchange);
+  exchange_on_gpu(collective, exchange, sources, targets, *like);
+  return true;
+}
+
+// The ranks agree on the host, so the mismatch check never waits for a stream.
+void Call::exchange_on_gpu(Collective collective, Exchange& exchange, const Pieces& sources,
+                           const Pieces& targets, const Layout& like) {
+  static Name join("join"), room_for("room_for"), spread("spread"), engine("engine");
+  place(like.kind);
+  const auto listed = [](const Pieces& pieces) {
+    nb::list arrays;
+    for (const nb::object& array : pieces.gpu_arrays()) arrays.append(array);
+    return arrays;
+  };
+  const nb::object src = sources.is_one_contiguous_gpu_array() && !exchange.in_place
+                             ? sources.gpu_arrays()[0]
+                             : join(placement_, listed(sources), like.dtype);
+  const bool is_direct = targets.is_one_contiguous_gpu_array();
+  const nb::object dst =
+      is_direct ? targets.gpu_arrays()[0] : room_for(placement_, listed(targets), like.dtype);
+  SmallVector<int, 8> devices(size);
+  share(Signature().add(exchange.header.signature), &device_, devices.data(), sizeof(device_));
+  try {
+    const nb::object key = bytes_from({reinterpret_cast<char*>(devices.data()), size * sizeof(int)});
+    call_engine(engine(placement_, key), collective, exchange, src, dst);
+    if (!is_direct) spread(placement_, dst, listed(targets));
+  } catch (...) {
+    const nb::object error = caught();
+    abort();
+    raise_again(error);
+  }
+}
+
+void Call::agree(Signature signature) { share(signature, nullptr, nullptr, 0); }
+
+void Call::share(Signature signature, const void* own, void* all, size_t bytes, uint64_t expects,
+                 FunctionRef<bool(const Headers&)> settle) {
+  const Piece source{static_cast<char*>(const_cast<void*>(own)), bytes};
+  SmallVector<Piece, 8> targets;
+  targets.reserve(size);
+  for (int from = 0; from < size; ++from) {
+    targets.emplace_back(static_cast<char*>(all) + from * bytes, bytes);
+  }
+  Exchange exchange{.header = {signature.value(), bytes, expects},
+                    .sources = {&source, 1},
+                    .targets = targets,
+                    .settle = settle};
+  transport(Collective::Allgather, exchange);
+}
+
+void Call::disagree() {
+  raise_mismatch(describe_calls(nb::none()));
+  throw std::logic_error("a mismatch raised no error");
+}
+
+// Takes part as a rank with bad arguments, so that the peers are not left waiting.
+void Call::refuse(nb::handle error) {
+  static Imported ours("distops.errors", "DistopsError");
+  const Piece nothing;
+  const SmallVector<Piece, 8> targets(size);
+  Exchange exchange{.header = {kRefusal}, .sources = {&nothing, 1}, .targets = targets};
+  try {
+    transport(Collective::Allgather, exchange);
+    describe_calls(error);
+  } catch (nb::python_error& failure) {
+    // This rank's own error says more than a broken transport.
+    if (!failure.matches(ours.get())) throw;
+  }
+}
+
+// Only after a disagreement do the ranks tell each other their calls and source lines.
+nb::list Call::describe_calls(nb::handle error) {
+  peers_wait_ = false;
+  try {
+    nb::dict arguments;
+    for (size_t at = 0; arguments_ && at < method_.parameters.size(); ++at) {
+      arguments[method_.parameters[at]] = nb::handle(arguments_[at]);
+    }
+    const nb::object own = describe(method_.name, arguments, facts_ ? facts_ : nb::none(), error);
+    return share_data(*this, Signature().add(kDescriptions), own);
+  } catch (...) {
+    const nb::object failure = caught();
+    abort();
+    raise_again(failure);
+  }
+}
+
+void Call::abort() {
+  peers_wait_ = false;
+  link_->abort();
+}
+
+void Call::note_gpu_array(const Buffer& buffer, Label label) {
+  if (!gpu_arrays_) gpu_arrays_ = nb::list();
+  if (device_ < 0) device_ = buffer.device, first_gpu_array_ = label();
+  if (buffer.device != device_) {
+    complain("two_gpus", label(), buffer.device, first_gpu_array_, device_);
+  }
+  nb::borrow<nb::list>(gpu_arrays_).append(nb::make_tuple(buffer.owner, name_of(buffer.kind)));
+}
+
+void Call::place(Kind kind) {
+  static Name place_on_gpu("_place_on_gpu"), device("device");
+  if (placement_) return;
+  if (!gpu_arrays_) gpu_arrays_ = nb::list();
+  placement_ = place_on_gpu(comm.self(), name_of(kind), gpu_arrays_, hint ? hint : nb::none());
+  device_ = nb::cast<int>(device.of(placement_));
+}
+
+void Call::leave_gpu(bool has_succeeded) {
+  static Name leave("leave");
+  gpu_arrays_.reset();
+  device_ = -1, hint = {};
+  if (const nb::object placement = std::move(placement_)) leave(placement, has_succeeded);
+}
+
+}  // namespace distops::python

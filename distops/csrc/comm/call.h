@@ -1,0 +1,81 @@
+// One rank's part in one collective: agreeing on it, or finding out why the ranks do not.
+#pragma once
+
+#include "comm/communicator.h"
+#include "comm/pieces.h"
+
+namespace distops::python {
+
+enum class Collective { Allreduce, Scan, ReduceScatter, Allgather, Alltoall };
+
+// From here on memory for a result is found before the ranks commit to a call, at the cost of a
+// step, so that a rank that has none can refuse it.
+constexpr size_t kLargeResultBytes = 1 << 20;
+
+// It lives on the stack, while its thread has the communicator's turn. Until it is finished, an
+// error in it finds the peers waiting, and is told to them.
+class Call {
+ public:
+  // A composite is written in Python, out of other collectives.
+  Call(Communicator& comm, const Method& method, PyObject* const* arguments, bool is_composite);
+  ~Call() { comm.call = nullptr; }
+  Call(const Call&) = delete;
+
+  nb::object run(FunctionRef<nb::object()> body);
+
+  Communicator& comm;
+  const int rank, size;
+  PythonCaller caller;
+
+  // Begins the signature of an exchange. A composite first states its facts with `set_facts`.
+  Signature sign(uint64_t what) const { return Signature(signature_).add(what); }
+  void set_facts(nb::object facts);
+
+  // Returns false if `settle` declined. `like` has the dtype and the place of the data, if the data
+  // is of arrays. `targets` is read only once the exchange is settled.
+  bool exchange(Collective collective, Exchange& exchange, const Pieces& sources,
+                const Pieces& targets, const Layout* like = nullptr);
+  // An exchange of no data. A rank that has raised since the last one meets it with a refusal.
+  void agree(Signature signature);
+  // Gathers as many bytes from every rank.
+  void share(Signature signature, const void* own, void* all, size_t bytes, uint64_t expects = 0,
+             FunctionRef<bool(const Headers&)> settle = {});
+
+  // Raises MismatchError. All ranks must have reached this verdict.
+  [[noreturn]] void disagree();
+  // The last exchange has been made. Inside a composite, only the composite can know that.
+  void finish(bool is_composites_own = false) {
+    if (is_composites_own || !is_composite_) peers_wait_ = false;
+  }
+
+  void become_composite() { is_composite_ = true; }
+
+  // GPU work goes on the device and the streams of the arrays noted, from `place` to `leave_gpu`.
+  // With no array, the device is that of `hint`.
+  void note_gpu_array(const Buffer& buffer, Label label);
+  void place(Kind kind);
+  void leave_gpu(bool has_succeeded);
+  nb::handle hint;
+
+ private:
+  bool transport(Collective collective, Exchange& exchange);
+  void exchange_on_gpu(Collective collective, Exchange& exchange, const Pieces& sources,
+                       const Pieces& targets, const Layout& like);
+  void refuse(nb::handle error);
+  nb::list describe_calls(nb::handle error);
+  void abort();
+
+  const Method& method_;
+  PyObject* const* const arguments_;
+  const std::shared_ptr<Link> link_;
+  bool is_composite_;
+  bool peers_wait_ = true;
+  Signature signature_;
+  nb::object facts_;
+
+  nb::object gpu_arrays_, placement_;
+  std::string first_gpu_array_;
+  int device_ = -1;
+};
+
+}  // namespace distops::python

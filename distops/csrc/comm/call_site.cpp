@@ -1,0 +1,43 @@
+#include "comm/call_site.h"
+
+namespace distops::python {
+namespace {
+
+// PyTorch stands between its users and the backend, with the decorators that it wraps calls in.
+constexpr std::string_view kLibraries[] = {"distops", "torch", "contextlib", "typing_extensions",
+                                           "warnings"};
+
+bool is_a_librarys(PyFrameObject* frame) {
+  static Name module_name("__name__");
+  const nb::object globals = nb::steal(PyFrame_GetGlobals(frame));
+  PyObject* const name = PyDict_GetItem(globals.ptr(), module_name.get().ptr());
+  if (!name || !PyUnicode_Check(name) || !PyUnicode_IS_ASCII(name)) return false;
+  const std::string_view text = static_cast<const char*>(PyUnicode_DATA(name));
+  return std::ranges::count(kLibraries, text.substr(0, text.find('.')));
+}
+
+}  // namespace
+
+thread_local const CallSite* CallSite::submitted = nullptr;
+
+CallSite CallSite::here() {
+  if (submitted) return *submitted;
+  nb::object frame = nb::borrow(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
+  if (!frame) return {};
+  const auto raw = [&] { return reinterpret_cast<PyFrameObject*>(frame.ptr()); };
+  while (is_a_librarys(raw())) {
+    PyFrameObject* const back = PyFrame_GetBack(raw());
+    if (!back) break;
+    frame = nb::steal(reinterpret_cast<PyObject*>(back));
+  }
+  return {nb::steal(reinterpret_cast<PyObject*>(PyFrame_GetCode(raw()))), PyFrame_GetLasti(raw())};
+}
+
+std::string CallSite::text() const {
+  if (!code) return "an unknown line";
+  auto* const raw = reinterpret_cast<PyCodeObject*>(code.ptr());
+  const nb::object file = checked(PyUnicode_AsEncodedString(raw->co_filename, "utf-8", "replace"));
+  return std::string(text_of(file)) + ":" + std::to_string(PyCode_Addr2Line(raw, instruction));
+}
+
+}  // namespace distops::python

@@ -1,0 +1,90 @@
+#include "comm/helper.h"
+
+#include "transport/futex.h"
+
+namespace distops::python {
+namespace {
+
+constexpr std::chrono::milliseconds kLookEvery{1};
+constexpr int kLooksBeforeParking = 20;
+constexpr std::chrono::seconds kLinger{1};  // starting a thread costs a hundred small collectives
+
+}  // namespace
+
+thread_local const Helper* Helper::current_ = nullptr;
+
+void Helper::alert(bool is_urgent) {
+  static Imported start("distops.comm.future", "start_helper");
+  if (is_urgent && is_urgent_.exchange(true) && available_) return;
+  if (available_) {
+    // With the store in await_work(): either it sees the work, or this sees that it has parked.
+    std::atomic_thread_fence(std::memory_order_seq_cst);
+    if (is_urgent || is_parked_.load(std::memory_order_relaxed)) wake();
+    return;
+  }
+  ++available_;
+  std::erase_if(threads_, [](nb::handle thread) { return thread.attr("is_alive")().is(Py_False); });
+  const nb::object thread = start(name_, nb::cpp_function([self = shared_from_this()] { self->run(); }));
+  // Without one, as while Python exits, the work is done when somebody waits for it.
+  thread.is_none() ? void(--available_) : threads_.push_back(thread);
+}
+
+void Helper::wake() {
+  is_parked_ = false;
+  ++wakes_;
+  wake_all(wakes_);
+}
+
+nb::list Helper::retire() {
+  is_retired_ = true;
+  if (available_) wake();
+  nb::list threads;
+  for (const nb::object& thread : std::exchange(threads_, {})) threads.append(thread);
+  return threads;
+}
+
+void Helper::step_aside(FunctionRef<void()> users_code) {
+  --available_;
+  const std::unique_ptr<int, void (*)(int*)> comes_back(&available_, [](int* count) { ++*count; });
+  users_code();
+}
+
+void Helper::run() {
+  current_ = this;
+  for (bool goes_on = true; goes_on && available_ == 1;) {
+    goes_on = await_work();
+    // New work may have come before this thread had the GIL back.
+    if (has_work_) goes_on = true, work_();
+  }
+  --available_;
+}
+
+// Returns false when it is time to exit.
+bool Helper::await_work() {
+  PythonCaller caller;
+  for (int idle_looks = 0;;) {
+    const uint32_t wakes = wakes_;
+    const uint64_t attention = attention_.load(std::memory_order_relaxed);
+    const bool is_urgent = is_urgent_.exchange(false);
+    if (has_work_.load(std::memory_order_relaxed)) {
+      idle_looks = 0;
+      const bool is_untouched = attention_seen_.exchange(attention) == attention;
+      if (attention % 2 == 0 && (is_untouched || is_urgent)) return true;
+    } else {
+      if (is_retired_) return false;
+      // A stream of calls that their callers finish themselves is no reason to park.
+      if (attention_seen_.exchange(attention | 1) != (attention | 1)) idle_looks = 0;
+    }
+    caller.before_long_work();
+    if (++idle_looks <= kLooksBeforeParking) {
+      sleep_on(wakes_, wakes, kLookEvery);
+      continue;
+    }
+    is_parked_ = true;
+    if (!has_work_ && !is_retired_) sleep_on(wakes_, wakes, kLinger);
+    if (is_parked_.exchange(false) && !has_work_) return false;
+    idle_looks = 0;
+  }
+}
+
+}  // namespace distops::python

@@ -1,0 +1,472 @@
+#include "comm/p2p.h"
+
+#include <set>
+
+#include "comm/blobs.h"
+#include "transport/futex.h"
+
+namespace distops::python {
+namespace {
+
+constexpr double kLookSeconds = 0.01;  // between looks for lost peers and deadlines
+// From here on a submitted transfer gets the helper at once.
+constexpr size_t kUrgentBytes = 1 << 20;
+
+Imported our_error("distops.errors", "DistopsError");
+Name rendezvous("_rendezvous");
+
+Request& request_of(const Operation& operation) { return *static_cast<Request*>(operation.user); }
+
+nb::handle or_none(nb::handle object) { return object ? object : nb::none(); }
+
+void pause_briefly() {
+  {
+    PythonCaller caller;
+    caller.before_long_work();
+    std::this_thread::sleep_for(kTick / 40);
+  }
+  check_signals();
+}
+
+}  // namespace
+
+Transfers::Transfers(Communicator& comm, Link& link)
+    : comm_(comm),
+      link_(link),
+      matcher_(*link.transport, comm.rank, comm.size),
+      helper_(std::make_shared<Helper>("distops transfers", [this] { help(); })) {}
+
+nb::object Transfers::run(Communicator& comm, const Method& method, PyObject* const* given,
+                          size_t count, PyObject* keywords) {
+  const std::shared_ptr<Link> link = comm.link;
+  nb::object held;
+  try {
+    comm.open()->check_thread(false);
+    held = link->transfers().start(method, given, count, keywords, false);
+  } catch (...) {
+    const nb::object error = caught();
+    comm.attribute(error, method.name);
+    raise_again(error);
+  }
+  Transfers& transfers = link->transfers();
+  Request& request = Request::of(held);
+  try {
+    transfers.settle();
+    if (!request.is_done() && !request.transfer->waits) transfers.cancel(request);
+    if (!request.is_done()) transfers.wait(request);
+  } catch (...) {
+    const nb::object error = caught();
+    if (!request.is_done()) {
+      link->abort();
+      transfers.fail_all();
+    }
+    raise_again(error);
+  }
+  if (!request.error) return request.result ? request.result : nb::none();
+  comm.note_given(request.error);
+  raise_again(request.error);
+}
+
+nb::object Transfers::submit(const Method& method, PyObject* const* given, size_t count,
+                             PyObject* keywords) {
+  nb::object future = start(method, given, count, keywords, true);
+  settle();
+  Request& request = Request::of(future);
+  if (request.is_done()) return future;
+  const Transfer& transfer = *request.transfer;
+  if (!transfer.waits) {
+    cancel(request);
+  } else {
+    alert(std::max(transfer.send.data.bytes, transfer.receive.data.bytes) >= kUrgentBytes ||
+          transfer.sent);
+  }
+  return future;
+}
+
+nb::object Transfers::control(bool sends, nb::handle array, int peer, int64_t tag) {
+  nb::object future = Request::make(comm_, true);
+  Request& request = Request::of(future);
+  request.transfer = std::make_unique<Transfer>(link_.shared_from_this(), nullptr);
+  sends ? request.transfer->prepare_send(comm_, array, peer, tag, {})
+        : request.transfer->prepare_receive(peer, tag, array);
+  post(request);
+  if (!request.is_done() && link_.takes_threads()) alert(false);
+  return future;
+}
+
+// A bad argument is the request's error.
+nb::object Transfers::start(const Method& method, PyObject* const* given, size_t count,
+                            PyObject* keywords, bool is_future) {
+  nb::object held = Request::make(comm_, is_future);
+  Request& request = Request::of(held);
+  auto transfer = std::make_unique<Transfer>(link_.shared_from_this(), &method);
+  try {
+    PyObject* arguments[Method::kMaxParameters];
+    if (!method.arrange(given, count, keywords, arguments)) {
+      method.reject(comm_.self(), given, count, keywords);
+    }
+    if (matcher_.is_held_by_this_thread()) complain("interrupted_transfer");
+    if (PyList_GET_SIZE(comm_.observers.ptr())) transfer->end = comm_.observe(method, arguments[0]);
+    transfer->read(comm_, arguments);
+  } catch (...) {
+    const nb::object error = caught();
+    if (transfer->end) invoke(transfer->end, error);
+    if (!is_a(error, PyExc_Exception)) raise_again(error);
+    comm_.attribute(error, method.name);
+    request.finish({}, error);
+    return held;
+  }
+  request.transfer = std::move(transfer);
+  post(request);
+  return held;
+}
+
+void Transfers::post(Request& request) {
+  Transfer& transfer = *request.transfer;
+  SmallVector<Operation*, 2> operations;
+  // The receive goes first, so that a message to this rank itself finds it.
+  if (transfer.receives) operations.push_back(&transfer.receive);
+  if (transfer.sends) operations.push_back(&transfer.send), transfer.watch(1);
+  for (Operation* operation : operations) {
+    operation->user = &request, operation->in_background = request.is_future;
+  }
+  transfer.is_sending = transfer.sends, transfer.is_receiving = transfer.receives;
+  transfer.unfinished = static_cast<int>(operations.size());
+  transfer.place = pending_.insert(pending_.end(), nb::borrow(request.self()));
+  request.phase = Request::Phase::Running;
+  if (request.is_future && submitted_++ == 0) helper_->set_has_work(true);
+  const bool is_usable = !transfer.method || link_.transport->enter(transfer.method->call_name);
+  if (has_stopped_ || !is_usable) return fail_all();
+  if (operations.empty()) return ready_.push_back(nb::borrow(request.self()));
+  use_matcher([&](Matcher::News& news, Caller& caller) { matcher_.post(operations, news, caller); });
+}
+
+// Whatever goes wrong in there leaves messages half-way, so it ends all transfers.
+template <class Use>
+void Transfers::use_matcher(Use use) {
+  Matcher::News news;
+  nb::object error;
+  bool has_reentered = false;
+  ++in_matcher_;
+  try {
+    PythonCaller caller;
+    use(news, caller);
+  } catch (const Matcher::Reentered&) {
+    has_reentered = true;
+  } catch (...) {
+    error = caught();
+  }
+  --in_matcher_;
+  if (has_reentered) complain("interrupted_transfer");
+  try {
+    collect(news);
+  } catch (...) {
+    if (!error) error = caught();
+  }
+  if (in_matcher_ == 0 && !failed_.empty()) std::exchange(failed_, {});
+  if (!error) return;
+  link_.abort();
+  fail_all(is_a(error, our_error.get()) ? error : nb::object());
+  if (!is_a(error, our_error.get())) raise_again(error);
+}
+
+void Transfers::collect(Matcher::News& news) {
+  if (has_stopped_) return;
+  for (const Operation* operation : news.finished) {
+    Request& request = request_of(*operation);
+    const bool is_send = operation->kind == Operation::Kind::Send;
+    (is_send ? request.transfer->is_sending : request.transfer->is_receiving) = false;
+    if (is_send && !request.transfer->sent) request.transfer->watch(-1);
+    if (--request.transfer->unfinished == 0) ready_.push_back(nb::borrow(request.self()));
+  }
+  if (news.announced.empty()) return;
+  // Python may let another thread finish a taker, so all that it needs is gathered first.
+  nb::list requests;
+  for (const Matcher::Announcement& each : news.announced) {
+    const Transfer* transfer = each.taker ? request_of(*each.taker).transfer.get() : nullptr;
+    const nb::handle out = transfer ? or_none(transfer->out) : nb::handle(Py_Ellipsis);
+    for (auto other = pending_.begin(); !transfer && other != pending_.end(); ++other) {
+      if (Request::of(*other).transfer->selection) transfer = Request::of(*other).transfer.get();
+    }
+    requests.append(nb::make_tuple(
+        each.peer, bytes_from({each.block.piece.data, each.block.piece.bytes}), out,
+        transfer ? or_none(transfer->x) : nb::none(),
+        transfer ? or_none(transfer->selection) : nb::none()));
+  }
+  static Name answer("answer");
+  for (size_t at = 0; at < news.announced.size(); ++at) {
+    const nb::tuple facts = nb::borrow<nb::tuple>(requests[at]);
+    answer(rendezvous(comm_.self()), layout_in(news.announced[at].envelope), nb::handle(facts[0]),
+           nb::handle(facts[1]), nb::handle(facts[2]), nb::handle(facts[3]), nb::handle(facts[4]));
+  }
+}
+
+// Gives the finished transfers their results, and then runs their callbacks. Those may make
+// transfers and wait for any, so nothing that is due is kept where they could not reach it.
+void Transfers::settle() {
+  while (!ready_.empty()) {
+    const nb::object held = std::move(ready_.front());
+    ready_.pop_front();
+    if (!Request::of(held).is_done()) complete(Request::of(held));
+  }
+  while (!callbacks_.empty()) {
+    const nb::object held = std::move(callbacks_.front());
+    callbacks_.pop_front();
+    const auto leave = [](std::vector<unsigned long>* threads) {
+      threads->erase(std::ranges::find(*threads, PyThread_get_thread_ident()));
+    };
+    calling_back_.push_back(PyThread_get_thread_ident());
+    const std::unique_ptr<decltype(calling_back_), decltype(leave)> leaves(&calling_back_);
+    const auto call_back = [&] { Request::of(held).call_back(); };
+    helper_->is_this_thread() ? helper_->step_aside(call_back) : call_back();
+  }
+  helper_->set_has_work(submitted_);
+}
+
+void Transfers::complete(Request& request) {
+  // Making the result may run Python, and so let another thread fail all that is pending.
+  Transfer& transfer = *request.transfer;
+  ++in_matcher_;
+  nb::object result, error;
+  try {
+    result = transfer.result(request);
+  } catch (...) {
+    error = caught();
+  }
+  const bool needs_gpu = transfer.needs_gpu() && !request.is_done();
+  nb::object outcome;
+  if (needs_gpu) {
+    static Name finish_on_gpu("finish");
+    const bool is_request = !error && transfer.receives &&
+                            transfer.receive.envelope.content == Envelope::Content::Request;
+    try {
+      outcome = finish_on_gpu(
+          rendezvous(comm_.self()), or_none(transfer.sent),
+          is_request ? nb::object(nb::make_tuple(transfer.receive.peer, result)) : nb::none(), or_none(result),
+          or_none(error), or_none(transfer.out), or_none(transfer.x), or_none(transfer.selection));
+    } catch (...) {
+      error = caught();
+    }
+  }
+  --in_matcher_;
+  if (!outcome) {
+    finish(request, result, error);
+    if (error && !is_a(error, PyExc_Exception) && request.is_future) raise_again(error);
+    return;
+  }
+  static Name add_done_callback("add_done_callback"), exception("exception"), result_of("result");
+  add_done_callback(outcome, nb::cpp_function([held = nb::borrow(request.self()),
+                                               link = link_.shared_from_this()](nb::handle done) {
+    const nb::object raised = exception(done);
+    const bool has_failed = !raised.is_none();
+    link->transfers().finish(Request::of(held), has_failed ? nb::object() : result_of(done),
+                             has_failed ? raised : nb::object());
+  }));
+}
+
+void Transfers::finish(Request& request, nb::object result, nb::object error) {
+  if (request.phase != Request::Phase::Running || request.transfer->is_finishing) return;
+  const nb::object held = nb::borrow(request.self()), communicator = request.owner;
+  const std::shared_ptr<Link> link = request.transfer->link;
+  Transfer& transfer = *request.transfer;
+  transfer.is_finishing = true;
+  pending_.erase(transfer.place);
+  submitted_ -= request.is_future;
+  nb::object raised;
+  try {
+    if (error && transfer.method) comm_.attribute(error, transfer.method->name);
+    if (transfer.end) invoke(transfer.end, or_none(error));
+  } catch (...) {
+    raised = caught();
+  }
+  // A control message's error is that of the transfer that it serves.
+  if (!transfer.method) request.is_future = false;
+  if (error && in_matcher_) failed_.push_back(std::move(request.transfer));
+  for (nb::object& callback : request.finish(std::move(result), std::move(error))) {
+    callbacks_.push_back(std::move(callback));
+  }
+  if (!callbacks_.empty()) helper_->set_has_work(true);
+  if (in_matcher_) matcher_.notify();
+  if (raised) raise_again(raised);
+}
+
+void Transfers::wait(Request& request) {
+  const nb::object communicator = request.owner;
+  request.transfer->watch(1);
+  const bool is_helper = helper_->is_this_thread();
+  if (!is_helper) ++waiters_, helper_->set_attended(true);
+  const auto leave = [&](Request* it) {
+    if (it->transfer) it->transfer->watch(-1);
+    if (!is_helper) helper_->set_attended(--waiters_);
+  };
+  const std::unique_ptr<Request, decltype(leave)> leaves(&request, leave);
+  for (bool spins = true;;) {
+    const uint32_t seen = matcher_.changes();
+    settle();
+    if (request.is_done()) return;
+    turn(seen, spins);
+  }
+}
+
+// Moves messages until something happens, or for about a tick.
+void Transfers::turn(uint32_t seen, bool& spins) {
+  if (has_stopped_) return pause_briefly();  // another thread is failing them
+  use_matcher([&](Matcher::News& news, Caller& caller) { matcher_.wait(seen, spins, news, caller); });
+  spins = matcher_.changes() != seen;
+  const double now = coarse_seconds();
+  if (spins && now < looked_at_ + kLookSeconds) return;
+  looked_at_ = now;
+  settle();
+  check_signals();
+  if (!pending_.empty()) use_matcher([&](Matcher::News&, Caller&) { look(); });
+}
+
+// Raises if the transport is broken, after breaking it for a lost peer or a deadline.
+void Transfers::look() {
+  static Name poll("poll");
+  static Imported blame("distops.transport.contract", "blame");
+  static Imported time_out("distops.transport.contract", "time_out");
+  struct Awaited {
+    std::set<int> needed, late;
+    bool needs_any = false;
+  };
+  const auto find_awaited = [&] {
+    Awaited awaited;
+    const double now = coarse_seconds();
+    for (const nb::object& held : std::vector(pending_.begin(), pending_.end())) {
+      for (const bool sends : {true, false}) {
+        const Transfer* const transfer = Request::of(held).transfer.get();
+        if (!transfer || !(sends ? transfer->sends : transfer->receives)) continue;
+        // NCCL's part waits for control messages, which are pending too.
+        const Operation& operation = sends ? transfer->send : transfer->receive;
+        const bool is_on_gpu = transfer->unfinished == 0;
+        if (!(sends ? transfer->is_sending : transfer->is_receiving) && !is_on_gpu) continue;
+        const int peer = operation.awaited;
+        const bool is_late = transfer->watchers && now >= transfer->since + comm_.timeout;
+        if (peer != kAnySource && !is_on_gpu) awaited.needed.insert(peer);
+        awaited.needs_any |= peer == kAnySource && transfer->watchers;
+        for (int rank = 0; is_late && rank < comm_.size; ++rank) {
+          const bool is_candidate = peer == kAnySource && (rank != comm_.rank || comm_.size == 1);
+          if (rank == peer || is_candidate) awaited.late.insert(rank);
+        }
+      }
+    }
+    return awaited;
+  };
+  const auto listed = [](const std::set<int>& ranks) { return std::vector(ranks.begin(), ranks.end()); };
+
+  Awaited awaited = find_awaited();
+  std::set<int> asked = awaited.needed;
+  for (int rank = 0; awaited.needs_any && rank < comm_.size; ++rank) asked.insert(rank);
+  asked.erase(comm_.rank);
+  const nb::object gone = poll(link_.python, listed(asked));
+  if (nb::len(gone)) {
+    // A peer may have finished its part and then left.
+    const uint32_t seen = matcher_.changes();
+    use_matcher([&](Matcher::News& news, Caller& caller) { matcher_.poll(news, caller); });
+    if (matcher_.changes() != seen) return;
+    awaited = find_awaited();
+    const bool all_are_gone = awaited.needs_any && nb::len(gone) == size_t(comm_.size - 1);
+    blame(link_.python, gone, listed(all_are_gone ? asked : awaited.needed));
+  }
+  if (!awaited.late.empty()) time_out(link_.python, listed(awaited.late));
+}
+
+void Transfers::test() {
+  if (!has_stopped_) {
+    use_matcher([&](Matcher::News& news, Caller& caller) { matcher_.poll(news, caller); });
+  }
+  settle();
+}
+
+void Transfers::cancel(Request& request) {
+  Transfer& transfer = *request.transfer;
+  if (transfer.sends || !transfer.receives || transfer.is_finishing) return;
+  const bool is_a_look = !transfer.waits;
+  bool is_withdrawn = false;
+  use_matcher([&](Matcher::News&, Caller& caller) {
+    is_withdrawn = matcher_.cancel(transfer.receive, caller);
+  });
+  if (is_withdrawn && !request.is_done()) {
+    request.is_cancelled = !is_a_look;
+    finish(request, nb::none(), {});
+  }
+  settle();
+}
+
+// Each gets an error of its own, which names its call.
+void Transfers::fail_all(nb::handle cause) {
+  static Imported failure_of("distops.comm.messages", "failure_of");
+  if (!has_stopped_) {
+    Matcher::News news;
+    ++in_matcher_;
+    {
+      PythonCaller caller;
+      matcher_.stop(news, caller);
+    }
+    --in_matcher_;
+    news.announced.clear();
+    collect(news);
+    has_stopped_ = true;
+  }
+  for (const nb::object& held : std::exchange(ready_, {})) {
+    Request& request = Request::of(held);
+    if (!request.is_done() && !request.transfer->needs_gpu()) complete(request);
+  }
+  while (!pending_.empty()) {
+    const nb::object held = pending_.front();
+    finish(Request::of(held), {}, failure_of(link_.python, or_none(cause)));
+  }
+}
+
+bool Transfers::finish_submitted() {
+  if (matcher_.is_held_by_this_thread()) return false;
+  std::vector<nb::object> submitted;
+  for (const nb::object& held : pending_) {
+    if (Request::of(held).is_future) submitted.push_back(held);
+  }
+  for (const nb::object& held : submitted) {
+    if (Request::of(held).transfer) Request::of(held).transfer->watch(1);
+  }
+  for (const nb::object& held : submitted) {
+    if (!Request::of(held).is_done()) wait(Request::of(held));
+  }
+  const bool had_callbacks = !callbacks_.empty();
+  settle();
+  // Another thread's callback is part of the work, unless this is one itself.
+  if (calling_back_.empty() || std::ranges::count(calling_back_, PyThread_get_thread_ident())) {
+    return !submitted.empty() || had_callbacks;
+  }
+  pause_briefly();
+  return true;
+}
+
+bool Transfers::owes_peers() const {
+  return std::ranges::any_of(pending_, [](nb::handle held) {
+    return Request::of(held).is_future || Request::of(held).transfer->sends;
+  });
+}
+
+nb::list Transfers::close() {
+  fail_all();
+  settle();
+  return helper_->retire();
+}
+
+void Transfers::help() {
+  const nb::object communicator = nb::borrow(comm_.self());
+  const std::shared_ptr<Link> link = link_.shared_from_this();
+  try {
+    // It stays until a thread of the program comes to wait.
+    for (bool spins = false; !waiters_;) {
+      const uint32_t seen = matcher_.changes();
+      settle();
+      if (!submitted_ || waiters_) break;
+      turn(seen, spins);
+    }
+  } catch (nb::python_error& error) {
+    error.discard_as_unraisable("distops' helper thread");  // the transfers have their own errors
+  }
+}
+
+}  // namespace distops::python

@@ -1,0 +1,64 @@
+// A communicator's unfinished sends and receives. A blocking one is posted, and then waited for.
+#pragma once
+
+#include <deque>
+
+#include "comm/transfer.h"
+
+namespace distops::python {
+
+// The GIL guards it. Whoever calls it holds its Link.
+class Transfers {
+ public:
+  Transfers(Communicator& comm, Link& link);
+  ~Transfers() { helper_->retire(); }
+
+  static nb::object run(Communicator& comm, const Method& method, PyObject* const* given,
+                        size_t count, PyObject* keywords);
+  nb::object submit(const Method& method, PyObject* const* given, size_t count, PyObject* keywords);
+  // Submits one of the messages that arrange a GPU's transfer. `array` is its `x` or its `out`.
+  nb::object control(bool sends, nb::handle array, int peer, int64_t tag);
+
+  void wait(Request& request);
+  void test();
+  void cancel(Request& request);
+  void alert(bool is_urgent) { helper_->alert(is_urgent); }
+
+  // Returns whether it had to wait for any.
+  bool finish_submitted();
+  // Whether a transfer is submitted, or a message is on its way out.
+  bool owes_peers() const;
+  // Fails what is unfinished, and returns the helper's threads.
+  nb::list close();
+
+ private:
+  nb::object start(const Method& method, PyObject* const* given, size_t count, PyObject* keywords,
+                   bool is_future);
+  void post(Request& request);
+  template <class Use>
+  void use_matcher(Use use);
+  void collect(Matcher::News& news);
+  void settle();
+  void complete(Request& request);
+  void finish(Request& request, nb::object result, nb::object error);
+  void turn(uint32_t seen, bool& spins);
+  void look();
+  void fail_all(nb::handle cause = {});
+  void help();
+
+  Communicator& comm_;
+  Link& link_;
+  Matcher matcher_;
+  std::list<nb::object> pending_;  // requests, the oldest first
+  std::deque<nb::object> ready_;   // whose operations have finished
+  std::deque<nb::object> callbacks_;
+  // Transfers that have failed, which another thread may still have among its news.
+  std::vector<std::unique_ptr<Transfer>> failed_;
+  int in_matcher_ = 0, waiters_ = 0, submitted_ = 0;
+  std::vector<unsigned long> calling_back_;  // threads
+  bool has_stopped_ = false;
+  double looked_at_ = 0;
+  const std::shared_ptr<Helper> helper_;
+};
+
+}  // namespace distops::python

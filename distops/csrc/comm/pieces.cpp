@@ -1,0 +1,53 @@
+#include "comm/pieces.h"
+
+namespace distops::python {
+
+void Pieces::add_scattered(char* data, size_t itemsize, Shape shape, Shape strides) {
+  Piece& piece = pieces_.back();
+  if (piece.is_contiguous()) {
+    scattered_.emplace_back(new Scattered)->add(piece.data, piece.bytes, {}, {});
+  }
+  Scattered& parts = *scattered_.back();
+  parts.add(data, itemsize, shape, strides);
+  piece = {nullptr, parts.bytes(), &parts};
+}
+
+Pieces& Pieces::add_slice(const Buffer& buffer, int axis, npy_intp start, npy_intp length) {
+  const size_t unit = buffer.bytes(axis), bytes = axis < 0 ? unit : unit * length;
+  if (bytes == 0) return *this;
+  const bool is_contiguous = buffer.is_contiguous && is_outermost(buffer, axis);
+  if (buffer.on_gpu()) {
+    nb::list index;
+    for (int dim = 0; dim < axis; ++dim) index.append(nb::slice(nb::none(), nb::none(), nb::none()));
+    index.append(nb::slice(start, start + length));
+    gpu_arrays_.push_back(axis < 0 ? buffer.owner : nb::object(buffer.owner[nb::tuple(index)]));
+    is_contiguous_ &= is_contiguous;
+    pieces_.back().bytes += bytes;
+  } else if (is_contiguous) {
+    add(buffer.data + start * unit, bytes, buffer.owner);
+  } else if (axis < 0) {
+    add_scattered(buffer.data, buffer.itemsize, buffer.shape, buffer.strides);
+  } else {
+    Dims shape = buffer.shape;
+    shape[axis] = length;
+    add_scattered(buffer.data + start * buffer.strides[axis], buffer.itemsize, shape,
+                  buffer.strides);
+  }
+  return *this;
+}
+
+void Pieces::cut(const Buffer& buffer, int axis, Shape lengths) {
+  if (buffer.on_gpu() && is_outermost(buffer, axis)) {
+    gpu_arrays_.push_back(buffer.owner);
+    is_contiguous_ &= buffer.is_contiguous;
+    for (npy_intp length : lengths) next().pieces_.back().bytes = buffer.bytes(axis) * length;
+    return;
+  }
+  npy_intp start = 0;
+  for (npy_intp length : lengths) {
+    next().add_slice(buffer, axis, start, length);
+    start += length;
+  }
+}
+
+}  // namespace distops::python

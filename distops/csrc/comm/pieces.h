@@ -1,0 +1,67 @@
+// The sources or the targets of an exchange, put together from buffers and slices of them.
+#pragma once
+
+#include "comm/buffer.h"
+
+namespace distops::python {
+
+class Pieces {
+ public:
+  // Begins the next piece, to which `add` appends.
+  Pieces& next() {
+    pieces_.emplace_back();
+    return *this;
+  }
+  Pieces& add(char* data, size_t bytes, nb::handle owner = {}) {
+    Piece& piece = pieces_.back();
+    if (piece.bytes == 0) {
+      piece = {data, bytes, nullptr, 0, owner.ptr()};
+    } else if (bytes) {
+      add_scattered(data, bytes, {}, {});
+    }
+    return *this;
+  }
+  Pieces& add(const Buffer& buffer) {
+    if (buffer.is_contiguous && !buffer.on_gpu()) {
+      return add(buffer.data, buffer.bytes(), buffer.owner);
+    }
+    return add_slice(buffer, -1, 0, 0);
+  }
+  // With an `axis` of -1, all of it.
+  Pieces& add_slice(const Buffer& buffer, int axis, npy_intp start, npy_intp length);
+  // Makes a piece of each length.
+  void cut(const Buffer& buffer, int axis, Shape lengths);
+  // Makes empty pieces until there are `count`.
+  Pieces& pad(int count) {
+    while (pieces_.size() < static_cast<size_t>(count)) next();
+    return *this;
+  }
+
+  operator std::span<const Piece>() const { return pieces_; }
+  const Piece& operator[](size_t at) const { return pieces_[at]; }
+  size_t longest() const {
+    size_t bytes = 0;
+    for (const Piece& piece : pieces_) bytes = std::max(bytes, piece.bytes);
+    return bytes;
+  }
+
+  // On a GPU a piece has only its length, and the memory is these CuPy arrays, in order.
+  std::span<const nb::object> gpu_arrays() const { return gpu_arrays_; }
+  bool is_one_contiguous_gpu_array() const { return gpu_arrays_.size() == 1 && is_contiguous_; }
+
+ private:
+  void add_scattered(char* data, size_t itemsize, Shape shape, Shape strides);
+
+  SmallVector<Piece, 4> pieces_;
+  std::vector<std::unique_ptr<Scattered>> scattered_;
+  std::vector<nb::object> gpu_arrays_;
+  bool is_contiguous_ = true;
+};
+
+// Whether the slices along `axis` lie one after the other in C order.
+inline bool is_outermost(const Layout& layout, int axis) {
+  return std::all_of(layout.shape.begin(), layout.shape.begin() + std::max(axis, 0),
+                     [](npy_intp length) { return length == 1; });
+}
+
+}  // namespace distops::python

@@ -1,0 +1,141 @@
+// Calling Python from the front end, which leaves to it unusual arguments and all error text.
+#pragma once
+
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "python/caller.h"
+#include "python/ndarray.h"
+
+namespace distops::python {
+
+inline nb::object checked(PyObject* fresh) {
+  if (!fresh) throw nb::python_error();
+  return nb::steal(fresh);
+}
+
+inline PyObject* vectorcall(nb::handle function, PyObject* const* arguments, size_t count,
+                            PyObject* keywords = nullptr) {
+  PyObject* result = nullptr;
+  may_take_gil([&] { result = PyObject_Vectorcall(function.ptr(), arguments, count, keywords); });
+  return result;
+}
+
+template <class... Arguments>
+nb::object invoke(nb::handle function, Arguments&&... arguments) {
+  const nb::object held[] = {nb::object(), nb::cast(std::forward<Arguments>(arguments))...};
+  PyObject* raw[std::size(held)];
+  for (size_t i = 0; i < std::size(held); ++i) raw[i] = held[i].ptr();
+  return checked(vectorcall(function, raw + 1, sizeof...(arguments)));
+}
+
+// A name that is looked up often. These two are for static variables, and never let go.
+class Name {
+ public:
+  constexpr Name(const char* text) : text_(text) {}
+  nb::handle get() {
+    if (!interned_) interned_ = checked(PyUnicode_InternFromString(text_)).release().ptr();
+    return interned_;
+  }
+  nb::object of(nb::handle object) { return checked(PyObject_GetAttr(object.ptr(), get().ptr())); }
+  template <class... Arguments>
+  nb::object operator()(nb::handle object, Arguments&&... arguments) {
+    return invoke(of(object), std::forward<Arguments>(arguments)...);
+  }
+
+ private:
+  const char* text_;
+  PyObject* interned_ = nullptr;
+};
+
+// Something of a module's, which is imported on first use.
+class Imported {
+ public:
+  constexpr Imported(const char* module, const char* name) : module_(module), name_(name) {}
+  nb::handle get() {
+    if (!object_) object_ = nb::getattr(nb::module_::import_(module_), name_).release().ptr();
+    return object_;
+  }
+  template <class... Arguments>
+  nb::object operator()(Arguments&&... arguments) {
+    return invoke(get(), std::forward<Arguments>(arguments)...);
+  }
+
+ private:
+  const char *module_, *name_;
+  PyObject* object_ = nullptr;
+};
+
+// Null unless the program has imported it.
+inline nb::handle loaded_module(Name& name) {
+  PyObject* const module = PyDict_GetItem(PyImport_GetModuleDict(), name.get().ptr());
+  return module == Py_None ? nullptr : module;
+}
+
+// Raises the error that a function of comm/messages.py words.
+template <class... Arguments>
+[[noreturn]] void complain(const char* name, Arguments&&... arguments) {
+  const nb::object error =
+      Imported("distops.comm.messages", name)(std::forward<Arguments>(arguments)...);
+  PyErr_SetObject(error.type().ptr(), error.ptr());
+  throw nb::python_error();
+}
+
+// The exception that a `catch (...)` has caught.
+inline nb::object caught() {
+  try {
+    throw;
+  } catch (nb::python_error& error) {
+    return nb::borrow(error.value());
+  } catch (const std::bad_alloc&) {
+    PyErr_NoMemory();
+  } catch (const std::exception& error) {
+    PyErr_SetString(PyExc_RuntimeError, error.what());
+  }
+  return nb::borrow(nb::python_error().value());
+}
+
+// These raise an exception again, as it is.
+inline std::nullptr_t restore(nb::handle error) {
+  PyErr_Restore(Py_NewRef(error.type().ptr()), Py_NewRef(error.ptr()),
+                PyException_GetTraceback(error.ptr()));
+  return nullptr;
+}
+[[noreturn]] inline void raise_again(nb::handle error) {
+  restore(error);
+  throw nb::python_error();
+}
+
+inline bool is_a(nb::handle error, nb::handle type) {
+  return PyErr_GivenExceptionMatches(error.ptr(), type.ptr());
+}
+
+inline void check_signals() {
+  int status = 0;
+  may_take_gil([&] { status = PyErr_CheckSignals(); });
+  if (status) throw nb::python_error();
+}
+
+// Runs `body` as a function of Python's C interface.
+template <class Body>
+PyObject* for_python(Body body) {
+  try {
+    return body().release().ptr();
+  } catch (...) {
+    return restore(caught());
+  }
+}
+
+inline std::string_view text_of(nb::handle bytes) {
+  return {PyBytes_AS_STRING(bytes.ptr()), static_cast<size_t>(PyBytes_GET_SIZE(bytes.ptr()))};
+}
+
+inline nb::object bytes_from(std::string_view text) {
+  return checked(PyBytes_FromStringAndSize(text.data(), text.size()));
+}
+
+inline nb::object tuple_from(Shape shape) {
+  return checked(PyArray_IntTupleFromIntp(static_cast<int>(shape.size()), shape.data()));
+}
+
+}  // namespace distops::python

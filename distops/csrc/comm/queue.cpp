@@ -1,0 +1,241 @@
+#include "comm/queue.h"
+
+#include "comm/communicator.h"
+#include "transport/futex.h"
+
+namespace distops::python {
+
+using Phase = Request::Phase;
+using Role = Request::Role;
+
+// The turn, for running one entry.
+class Queue::Hold {
+ public:
+  Hold(Queue& queue, Request& entry)
+      : queue_(queue),
+        owner_(std::exchange(queue.owner_, PyThread_get_thread_ident())),
+        outer(std::exchange(queue.place_, &entry)) {
+    entry.phase = Phase::Running;
+    if (!queue.helper_->is_this_thread()) queue.helper_->set_attended(true);
+  }
+  ~Hold() {
+    queue_.owner_ = owner_;
+    queue_.place_ = outer;
+    queue_.note_change();
+  }
+  Hold(const Hold&) = delete;
+
+ private:
+  Queue& queue_;
+  const unsigned long owner_;
+
+ public:
+  Request* const outer;
+};
+
+void Queue::add(Request& request) {
+  if (!helper_) helper_ = std::make_shared<Helper>("distops collectives", [this] { help(); });
+  entries_.insert(has_turn() && place_ ? find(place_) : entries_.end(), nb::borrow(request.self()));
+  helper_->set_has_work(true);
+  if (owner_ && !helper_->is_this_thread()) helper_->set_attended(true);
+}
+
+nb::object Queue::hold(nb::handle body) {
+  const Turn turn(*this);
+  if (is_held_) complain("interrupted_collective");
+  comm_.open();
+  is_held_ = true, in_call_ = false;
+  const std::unique_ptr<bool, void (*)(bool*)> lets_go(&is_held_, [](bool* it) { *it = false; });
+  return invoke(body);
+}
+
+// Returns whether this thread had the turn already.
+bool Queue::await_turn() {
+  const unsigned long me = PyThread_get_thread_ident();
+  const bool is_inner = owner_ == me;
+  if (is_inner ? in_call_ : blocked_ != 0) {
+    complain(is_inner || blocked_ == me ? "interrupted_collective" : "second_thread");
+  }
+  if (!is_inner) blocked_ = me;
+  try {
+    if (!is_inner || place_) run_until([] { return false; }, place_ && is_inner ? place_ : nullptr);
+  } catch (...) {
+    const nb::object error = caught();
+    if (!is_inner) blocked_ = 0;
+    comm_.abort();  // the peers count on the call that this thread now leaves out
+    raise_again(error);
+  }
+  return is_inner;
+}
+
+void Queue::wait_for(Request& request) {
+  if (owner_ == PyThread_get_thread_ident() && in_call_) complain("interrupted_collective");
+  run_until([&] { return request.is_done(); }, nullptr);
+  if (!request.is_done()) complain("waits_for_itself");
+}
+
+void Queue::finish_earlier() {
+  const bool is_inner = owner_ == PyThread_get_thread_ident();
+  if (is_inner && (in_call_ || !place_)) return;
+  run_until([&] { return !is_busy(); }, is_inner ? place_ : nullptr);
+}
+
+void Queue::finish_all(double seconds) {
+  if (owner_ == PyThread_get_thread_ident() && in_call_) return;
+  run_until([&] { return !is_busy(); }, nullptr, seconds);
+}
+
+// Also returns once this thread could have the turn and nothing is queued before `stop`.
+void Queue::run_until(FunctionRef<bool()> is_done, const Request* stop, double seconds) {
+  const unsigned long me = PyThread_get_thread_ident();
+  const double deadline = std::isinf(seconds) ? seconds : coarse_seconds() + seconds;
+  while (!is_done()) {
+    if (owner_ && owner_ != me) {
+      if (coarse_seconds() > deadline) return;
+      await_change();
+      continue;
+    }
+    Request* const next = first_queued(stop);
+    if (!next) return;
+    const nb::object held = nb::borrow(next->self());
+    if (next->role != Role::Placeholder) {
+      run(*next);
+      continue;
+    }
+    const nb::object partner = next->partner, other = Request::of(partner).owner;
+    next->is_lent = owner_ == me;
+    note_change();
+    Communicator::of(other).queue.wait_for(Request::of(partner));
+  }
+}
+
+void Queue::run(Request& request) {
+  const nb::object communicator = request.owner;
+  const Hold hold(*this, request);
+  if (request.role == Role::Callback) return request.call_back();
+  nb::object result, error;
+  was_interrupted_ = false;
+  const CallSite* const outer_site = std::exchange(CallSite::submitted, &request.site);
+  try {
+    result = call(request);
+  } catch (...) {
+    error = caught();
+  }
+  CallSite::submitted = outer_site;
+  // Ctrl-C is meant for the thread that ran the call, and not only for whoever reads the result.
+  const bool is_for_this_thread = error && !Helper::is_any_this_thread() &&
+                                  (was_interrupted_ || !is_a(error, PyExc_Exception));
+  const std::vector<nb::object> callbacks = request.finish(std::move(result), error);
+  if (is_for_this_thread) {
+    request.hand_over_error();
+    raise_again(error);
+  }
+  if (sleepers_) note_change();
+  for (const nb::object& each : callbacks) {
+    Request& callback = Request::of(each);
+    // One whose place is behind that of the callback that is waiting runs when the queue gets there.
+    if (callback.phase == Phase::Queued && (!hold.outer || find(&callback) < find(hold.outer))) {
+      run(callback);
+    }
+  }
+}
+
+nb::object Queue::call(Request& request) {
+  static Imported with_selection("distops.transport.gpu.streams", "call_with");
+  const auto call_function = [&] {
+    SmallVector<PyObject*, 8> raw;
+    if (request.selection) raw.push_back(request.selection.ptr()), raw.push_back(request.function.ptr());
+    for (const nb::object& argument : request.arguments) raw.push_back(argument.ptr());
+    const size_t named = request.keywords ? PyTuple_GET_SIZE(request.keywords.ptr()) : 0;
+    return checked(vectorcall(request.selection ? with_selection.get() : request.function,
+                              raw.data(), raw.size() - named, request.keywords.ptr()));
+  };
+  if (!request.partner) return call_function();
+
+  const nb::object held = request.partner;
+  Request& placeholder = Request::of(held);
+  const nb::object communicator = placeholder.owner;
+  Queue& other = placeholder.comm().queue;
+  std::optional<Hold> hold;
+  const auto give_back = [&](Request* it) {
+    it->finish({}, {});
+    hold.reset();
+    other.note_change();
+  };
+  const std::unique_ptr<Request, decltype(give_back)> gives_back(&placeholder, give_back);
+  other.run_until([&] { return placeholder.is_lent; }, &placeholder);
+  hold.emplace(other, placeholder);
+  return call_function();
+}
+
+bool Queue::has_calls() const {
+  const Phase latest = has_turn() ? Phase::Queued : Phase::Running;
+  return std::ranges::any_of(entries_, [&](nb::handle entry) {
+    return Request::of(entry).role != Role::Callback && Request::of(entry).phase <= latest;
+  });
+}
+
+bool Queue::is_running_submitted_call() const {
+  return owner_ == PyThread_get_thread_ident() && place_ && place_->role != Role::Callback;
+}
+
+// The first entry before `stop` that has got no further than `latest`. Finished ones are dropped.
+Request* Queue::first_unfinished(const Request* stop, Phase latest) {
+  for (size_t at = 0; at < entries_.size();) {
+    Request& entry = Request::of(entries_[at]);
+    if (&entry == stop) break;
+    if (entry.phase <= latest) return &entry;
+    if (!entry.is_done()) {
+      ++at;
+      continue;
+    }
+    {
+      const nb::object finished = std::move(entries_[at]);
+      entries_.erase(entries_.begin() + at);
+    }
+    at = 0;  // letting go of it may have run any code
+  }
+  return nullptr;
+}
+
+std::deque<nb::object>::iterator Queue::find(const Request* request) {
+  return std::ranges::find(entries_, request->self().ptr(), &nb::object::ptr);
+}
+
+void Queue::await_change() {
+  {
+    const uint32_t seen = changes_;
+    ++sleepers_;
+    PythonCaller caller;
+    caller.before_long_work();
+    sleep_on(changes_, seen);
+  }
+  --sleepers_;
+  check_signals();
+}
+
+void Queue::note_change() {
+  if (sleepers_) ++changes_, wake_all(changes_);
+  if (!helper_) return;
+  helper_->set_has_work(has_queued());
+  if (!helper_->is_this_thread()) helper_->set_attended(owner_);
+}
+
+void Queue::help() {
+  const nb::object communicator = nb::borrow(comm_.self());
+  const unsigned long me = PyThread_get_thread_ident();
+  if (owner_ && owner_ != me) return helper_->set_attended(true);
+  run_until([&] { return owner_ && owner_ != me; }, nullptr);
+  helper_->set_has_work(has_queued());
+}
+
+void Queue::forget() {
+  for (nb::object& entry : entries_) entry.release();
+  entries_.clear();
+  if (helper_) new std::shared_ptr(std::move(helper_));
+  owner_ = blocked_ = sleepers_ = 0;
+  place_ = nullptr;
+  in_call_ = is_held_ = false;
+}
+
+}  // namespace distops::python

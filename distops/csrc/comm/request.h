@@ -1,0 +1,58 @@
+// A call that may finish after its method has returned. comm/future.py makes it a Future.
+#pragma once
+
+#include "comm/call_site.h"
+#include "transport/small_vector.h"
+
+namespace distops::python {
+
+class Communicator;
+struct Transfer;
+
+// The GIL guards it.
+struct Request {
+  enum class Phase { Queued, Running, Done };
+
+  // A Future, or a bare request that only the core sees.
+  static nb::object make(Communicator& comm, bool is_future);
+  static Request& of(nb::handle object);
+  nb::handle self() const;
+  Communicator& comm() const;
+  ~Request();
+
+  bool is_done() const { return phase == Phase::Done; }
+  // Returns its callbacks, for the caller to run. One of the two may be null.
+  std::vector<nb::object> finish(nb::object result, nb::object error);
+  // Gives the program the error, which then no longer counts as unread.
+  void hand_over_error();
+  // Of a callback's request. What it raises goes to the caller, or in a helper is left unread.
+  void call_back();
+
+  Phase phase = Phase::Queued;
+  nb::object result, error;
+  bool is_future = false, is_cancelled = false;
+  bool is_shared = false;  // it has the state that concurrent.futures waits on
+  nb::object source, tag;  // of a finished receive
+
+  // These last until it is done.
+  nb::object owner;  // the communicator
+  std::vector<nb::object> callbacks;
+
+  // Of one in a Queue.
+  enum class Role { Call, Callback, Placeholder } role = Role::Call;
+  nb::object function, keywords;
+  SmallVector<nb::object, 3> arguments;  // the last are named by `keywords`
+  CallSite site;
+  nb::object selection;  // of the GPUs and streams of the thread that made it
+  nb::object partner;    // a call that has a place in two queues, and its placeholder in the second
+  bool is_lent = false;  // a placeholder that the holder of its queue's turn waits for
+
+  std::unique_ptr<Transfer> transfer;
+};
+
+// What streams.Selection captures of this thread. Null in a program that uses no GPU library.
+nb::object gpu_selection();
+
+void bind_request(nb::module_& module);
+
+}  // namespace distops::python

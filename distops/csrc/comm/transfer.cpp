@@ -1,0 +1,206 @@
+#include "comm/transfer.h"
+
+#include "comm/arguments.h"
+#include "comm/blobs.h"
+#include "comm/encoding.h"
+#include "transport/futex.h"
+#include "transport/memory.h"
+
+namespace distops::python {
+namespace {
+
+using Content = Envelope::Content;
+using Outcome = Operation::Outcome;
+using enum Method::Transfer;
+
+Imported any_source("distops.enums", "ANY_SOURCE"), any_tag("distops.enums", "ANY_TAG");
+Imported dumps("distops.comm.objects", "dumps"), loads("distops.comm.objects", "loads");
+
+// A tag from here on is matched by its hash, and travels at the end of the description.
+constexpr int64_t kBigTag = int64_t{1} << 62;
+
+int64_t as_tag(nb::handle value, bool may_be_any, nb::object& big_tag) {
+  static Imported convert("distops.arguments", "as_tag");
+  if (const std::optional<int> tag = int_below(value, INT_MAX)) return *tag;
+  if (may_be_any && value.is(any_tag.get())) return kAnyTag;
+  const nb::object tag = convert(value);
+  if (tag < nb::int_(kBigTag)) return nb::cast<int64_t>(tag);
+  big_tag = tag;
+  return kBigTag | Signature().add(text_of(marshalled(tag))).value() >> 2;
+}
+
+nb::object tag_in(const Envelope& envelope) {
+  if (envelope.tag < kBigTag) return nb::int_(envelope.tag);
+  std::string_view text = envelope.description;
+  if (envelope.content != Content::Object) Layout().decode(text);
+  return take_data(text);
+}
+
+void decode(const Envelope& envelope, Layout& layout) {
+  std::string_view text = envelope.description;
+  layout.decode(text);
+}
+
+std::string label_out() { return "out"; }
+
+}  // namespace
+
+nb::object layout_in(const Envelope& envelope) {
+  Layout layout;
+  decode(envelope, layout);
+  return nb::make_tuple(layout.dtype, tuple_from(layout.shape), name_of(layout.kind));
+}
+
+void Transfer::read(const Communicator& comm, PyObject* const* arguments) {
+  const Method::Transfer kind = method->transfer;
+  const auto next_if = [&](bool has) { return nb::handle(has ? *arguments++ : Py_None); };
+  const bool has_x = kind == Send || kind == Sendrecv || kind == SendObject;
+  const nb::handle given = next_if(has_x), dst = next_if(has_x);
+  const nb::handle src = next_if(kind != Send && kind != SendObject), given_tag = next_if(true);
+  out = nb::borrow(next_if(kind == Recv || kind == Sendrecv));
+  if (kind == Probe) waits = as_flag(next_if(true), "wait");
+
+  const int to = dst.is_none() ? 0 : as_rank(dst, comm.size, "dst");
+  const bool is_any = !PyLong_CheckExact(src.ptr()) && !src.is_none() && src.is(any_source.get());
+  const int from = is_any || src.is_none() ? kAnySource : as_rank(src, comm.size, "src");
+  nb::object big_tag;
+  const int64_t tag = as_tag(given_tag, dst.is_none() && kind != Send && kind != SendObject, big_tag);
+  if (!dst.is_none()) prepare_send(comm, given, to, tag, big_tag);
+  if (!src.is_none()) prepare_receive(from, tag, out);
+  if (receives && !receive.fills && !selection) selection = gpu_selection();
+}
+
+void Transfer::prepare_send(const Communicator& comm, nb::handle given, int dst, int64_t tag,
+                            nb::handle big_tag) {
+  static Name rendezvous("_rendezvous"), request_to_send("request_to_send");
+  Envelope& envelope = send.envelope;
+  x = nb::borrow(given);
+  outgoing.next();
+  if (method && method->transfer == SendObject) {
+    envelope.content = Content::Object;
+    kept = add_parts(outgoing, dumps(given));
+  } else {
+    source.read(given, Buffer::Use::Move, [] { return std::string("x"); });
+    source.encode(envelope.description);
+    if (source.on_gpu()) {
+      envelope.content = Content::Request;
+      selection = gpu_selection();
+      const nb::object pair = request_to_send(rendezvous(comm.self()), source.owner,
+                                              name_of(source.kind), dst, selection);
+      kept = add_parts(outgoing, pair[0]);
+      sent = pair[1];
+    } else {
+      outgoing.add(source);
+    }
+  }
+  if (big_tag) put_data(envelope.description, big_tag);
+  envelope.tag = tag, envelope.bytes = outgoing[0].bytes;
+  send.peer = dst, send.data = outgoing[0];
+  sends = true;
+}
+
+void Transfer::prepare_receive(int src, int64_t tag, nb::handle given) {
+  const Method::Transfer kind = method ? method->transfer : Recv;
+  receive.kind = kind == Probe ? Operation::Kind::Probe : Operation::Kind::Receive;
+  receive.peer = src, receive.envelope.tag = tag;
+  receive.takes_objects = kind == RecvObject;
+  receives = true;
+  out = nb::borrow(given);
+  if (given.is_none()) return;
+  // What is wrong with `out` is said once the message has come, so that the sender goes on.
+  receive.expected.assign(1, '\xff');  // begins no form
+  try {
+    target.read(given, Buffer::Use::MoveInto, [] { return label_out(); });
+  } catch (nb::python_error& error) {
+    if (!error.matches(PyExc_Exception)) throw;
+    return;
+  }
+  if (target.unfit(target) != Unfit::No) return;
+  receive.expected.clear();
+  target.encode_form(receive.expected);
+  if (target.on_gpu() || target.is_indirect) return;
+  receive.data = incoming.next().add(target)[0];
+  receive.fills = !(sends && target.may_overlap(source));
+}
+
+bool Transfer::needs_gpu() const {
+  return sent || (receives && receive.kind == Operation::Kind::Receive &&
+                  receive.outcome == Outcome::Done && receive.envelope.content == Content::Request);
+}
+
+nb::object Transfer::result(Request& request) {
+  static Imported probed("distops.comm.probed", "Probed");
+  if (send.outcome == Outcome::NoMemory) complain("no_room_for_message", send.envelope.bytes, false);
+  if (!receives) return out ? out : nb::none();
+  if (receive.outcome == Outcome::NoMemory) {
+    complain("no_room_for_message", receive.envelope.bytes, true);
+  }
+  if (receive.outcome == Outcome::Unfit) refuse_message();
+  if (request.is_future || receive.kind == Operation::Kind::Probe) {
+    request.source = nb::int_(receive.peer), request.tag = tag_in(receive.envelope);
+  }
+  if (receive.kind == Operation::Kind::Receive) return received();
+  if (receive.envelope.content == Content::Object) {
+    return probed(request.source, request.tag, nb::none(), nb::none());
+  }
+  const nb::object layout = layout_in(receive.envelope);
+  return probed(request.source, request.tag, nb::object(layout[1]), nb::object(layout[0]));
+}
+
+nb::object Transfer::received() {
+  static Imported copy_array("distops.arrays", "copy");
+  const Piece& data = receive.block.piece;
+  const auto array_on_block = [&](nb::handle dtype, Shape shape) {
+    return array_on(dtype, shape, nullptr, data.data, keeper_of(receive.block.memory));
+  };
+  if (receive.envelope.content == Content::Request) return bytes_from({data.data, data.bytes});
+  if (receive.envelope.content == Content::Object) {
+    const npy_intp length = data.bytes;
+    return loads(data.bytes < kLongWorkBytes ? bytes_from({data.data, data.bytes})
+                                             : array_on_block(dtype_for(DType::UInt8), {&length, 1}));
+  }
+  if (out.is_none()) {
+    Buffer fresh;
+    decode(receive.envelope, fresh);
+    if (data.bytes >= memory::kLargeBytes) {
+      fresh.owner = array_on_block(fresh.dtype, fresh.shape);
+    } else {
+      fresh.allocate();
+      std::memcpy(fresh.data, data.data, data.bytes);
+    }
+    return fresh.in_kind();
+  }
+  if (target.is_indirect) {
+    copy_array(target.owner, array_on_block(target.dtype, target.shape));
+  } else if (!receive.fills) {  // only now, since `out` is what was sent
+    PythonCaller caller;
+    if (data.bytes > kLongWorkBytes) caller.before_long_work();
+    receive.data.write(data.data);
+  }
+  if (target.kind == Kind::Tensor) mark_written(out);
+  return out;
+}
+
+void Transfer::refuse_message() {
+  const bool is_object = receive.envelope.content == Content::Object;
+  if (is_object != receive.takes_objects) complain("wrong_content", receive.peer, is_object);
+  try {
+    Layout layout;
+    decode(receive.envelope, layout);
+    Buffer view;
+    const auto label = [] { return label_out(); };
+    view.read(out, Buffer::Use::MoveInto, label);
+    view.check_fits(layout, out, label);
+  } catch (nb::python_error& error) {
+    if (!error.matches(PyExc_Exception)) throw;
+    complain("message_is_kept", error.value());
+  }
+  complain("out_has_changed");
+}
+
+void Transfer::watch(int change) {
+  if (watchers == 0) since = coarse_seconds();
+  watchers += change;
+}
+
+}  // namespace distops::python

@@ -1,0 +1,47 @@
+// The ranks of one host, over shared memory.
+#pragma once
+
+#include "shm/channel.h"
+#include "shm/mailbox.h"
+
+namespace distops::shm {
+
+class SharedMemory final : public Transport {
+ public:
+  explicit SharedMemory(Channel& channel) : channel_(channel), mailbox_(channel) {}
+
+  // In reductions.cpp.
+  Status allreduce(Exchange& exchange, Caller& caller) override;
+  Status scan(Exchange& exchange, Caller& caller) override;
+  Status reduce_scatter(Exchange& exchange, Caller& caller) override;
+  Status allgather(Exchange& exchange, Caller& caller) override { return move(exchange, caller); }
+  Status alltoall(Exchange& exchange, Caller& caller) override { return move(exchange, caller); }
+
+  Progress try_send(int peer, const Envelope& envelope, const Piece& data, bool is_busy,
+                    Caller& caller) override {
+    return mailbox_.try_send(peer, envelope, data, is_busy, caller);
+  }
+  Progress probe(int peer, Envelope& envelope, Caller&) override {
+    return mailbox_.probe(peer, envelope);
+  }
+  Progress try_recv(int peer, const Piece& data, Caller& caller) override {
+    return mailbox_.try_recv(peer, data, caller);
+  }
+  void wait(FunctionRef<bool()> ready, bool spins, Caller& caller) override {
+    mailbox_.wait(ready, spins, caller);
+  }
+  void notify() override { mailbox_.notify(channel_.rank()); }
+
+  bool enter(const CallName& call) override {
+    channel_.enter(call);
+    return channel_.usable();
+  }
+
+ private:
+  Status move(Exchange& exchange, Caller& caller);  // in move.cpp
+
+  Channel& channel_;
+  Mailbox mailbox_;
+};
+
+}  // namespace distops::shm

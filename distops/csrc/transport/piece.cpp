@@ -1,0 +1,143 @@
+#include "transport/piece.h"
+
+#include <cstring>
+
+namespace distops {
+namespace {
+
+template <bool kReads>
+void copy_run(char* packed, char* place, size_t bytes) {
+  kReads ? std::memcpy(packed, place, bytes) : std::memcpy(place, packed, bytes);
+}
+
+template <bool kReads, size_t kRun>
+void copy_fixed_runs(char* packed, char* place, intptr_t stride, size_t count) {
+#pragma GCC unroll 4
+  for (size_t i = 0; i < count; ++i) {
+    copy_run<kReads>(packed + i * kRun, place + static_cast<intptr_t>(i) * stride, kRun);
+  }
+}
+
+template <bool kReads>
+void copy_runs(char* packed, char* place, intptr_t stride, size_t count, size_t run) {
+  switch (run) {
+    case 1:
+      return copy_fixed_runs<kReads, 1>(packed, place, stride, count);
+    case 2:
+      return copy_fixed_runs<kReads, 2>(packed, place, stride, count);
+    case 4:
+      return copy_fixed_runs<kReads, 4>(packed, place, stride, count);
+    case 8:
+      return copy_fixed_runs<kReads, 8>(packed, place, stride, count);
+    case 16:
+      return copy_fixed_runs<kReads, 16>(packed, place, stride, count);
+  }
+  for (size_t i = 0; i < count; ++i) {
+    copy_run<kReads>(packed + i * run, place + static_cast<intptr_t>(i) * stride, run);
+  }
+}
+
+}  // namespace
+
+void Scattered::add(char* data, size_t itemsize, std::span<const intptr_t> shape,
+                    std::span<const intptr_t> strides) {
+  size_t bytes = itemsize;
+  for (intptr_t length : shape) bytes *= length;
+  if (bytes == 0) return;
+  Part& part = parts_.emplace_back();
+  part.data = data, part.start = bytes_, part.bytes = bytes, part.run = itemsize;
+  bytes_ += bytes;
+  for (size_t dim = shape.size(); dim-- > 0;) {
+    const size_t length = shape[dim];
+    if (length == 1) continue;
+    if (part.dims.empty() && strides[dim] == static_cast<intptr_t>(part.run)) {
+      part.run *= length;
+    } else if (!part.dims.empty() &&
+               strides[dim] ==
+                   part.dims.back().stride * static_cast<intptr_t>(part.dims.back().length)) {
+      part.dims.back().length *= length;
+    } else {
+      part.dims.push_back({length, strides[dim]});
+    }
+  }
+}
+
+void Scattered::read(Range range, char* to) const { copy<true>(range, to); }
+void Scattered::write(Range range, const char* from) const {
+  copy<false>(range, const_cast<char*>(from));
+}
+
+template <bool kReads>
+void Scattered::copy(Range range, char* packed) const {
+  if (range.bytes == 0) return;
+  const Part* part = std::ranges::upper_bound(parts_, range.at, {}, &Part::start) - 1;
+  for (size_t at = range.at - part->start; range.bytes; at = 0, ++part) {
+    const size_t bytes = std::min(range.bytes, part->bytes - at);
+    copy<kReads>(*part, {at, bytes}, packed);
+    packed += bytes, range.bytes -= bytes;
+  }
+}
+
+template <bool kReads>
+void Scattered::copy(const Part& part, Range range, char* packed) {
+  if (part.dims.empty()) return copy_run<kReads>(packed, part.data + range.at, range.bytes);
+  const size_t run = part.run, ndim = part.dims.size();
+  SmallVector<size_t, 4> index(ndim);
+  char* place = part.data;
+  for (size_t dim = 0, rest = range.at / run; rest; rest /= part.dims[dim++].length) {
+    index[dim] = rest % part.dims[dim].length;
+    place += static_cast<intptr_t>(index[dim]) * part.dims[dim].stride;
+  }
+  // A range may begin and end inside a run.
+  for (size_t skip = range.at % run;; skip = 0) {
+    size_t count = skip ? 0 : std::min(part.dims[0].length - index[0], range.bytes / run);
+    size_t bytes = count * run;
+    if (count) {
+      copy_runs<kReads>(packed, place, part.dims[0].stride, count, run);
+    } else {
+      count = 1, bytes = std::min(run - skip, range.bytes);
+      copy_run<kReads>(packed, place + skip, bytes);
+    }
+    packed += bytes, range.bytes -= bytes;
+    if (range.bytes == 0) return;
+    for (size_t dim = 0;; ++dim, count = 1) {
+      const auto [length, stride] = part.dims[dim];
+      if (index[dim] + count < length) {
+        index[dim] += count, place += static_cast<intptr_t>(count) * stride;
+        break;
+      }
+      place -= static_cast<intptr_t>(index[dim]) * stride;
+      index[dim] = 0;
+    }
+  }
+}
+
+const char* Piece::view() const {
+  if (is_contiguous()) return data;
+  read(scratch());
+  return scratch();
+}
+
+void Piece::fill_from(const Piece& source) const {
+  if (source.is_contiguous()) {
+    if (source.data != data) write(source.data);
+  } else if (is_contiguous()) {
+    source.part({0, bytes}).read(data);
+  } else {
+    constexpr size_t kBlock = 16 << 10;  // stays in the first cache
+    for (size_t at = 0; at < bytes; at += kBlock) {
+      const Piece block = part({at, kBlock});
+      block.write(source.part({at, block.bytes}).view());
+    }
+  }
+}
+
+char* scratch() {
+  struct alignas(64) Room {
+    char bytes[kScratchBytes];
+  };
+  thread_local const std::unique_ptr<Room> room(new Room);
+  return room->bytes;
+}
+
+}  // namespace distops

@@ -1,0 +1,1 @@
+"""What the host offers: its cores and memory, and who else is on it."""

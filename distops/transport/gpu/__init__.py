@@ -1,0 +1,1 @@
+"""GPU arrays, over NCCL or through host memory."""

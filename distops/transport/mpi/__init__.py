@@ -1,0 +1,1 @@
+"""Ranks that MPI joins. MPI only moves the bytes."""

@@ -1,0 +1,191 @@
+"""Waiting for MPI without hanging.
+
+MPI's collectives cannot be cancelled and cannot name an absent rank. So every call is non-blocking
+and polled against the deadline, and the ranks find the culprit through control messages of their own.
+"""
+
+import os
+import time
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from distops._core import Presence
+from distops.errors import CollectiveTimeout, PeerLostError
+from distops.transport import failures
+from distops.transport.mpi import library
+from distops.transport.mpi.control import ControlChannel, neighbours
+
+Failure = PeerLostError | CollectiveTimeout
+
+_QUICK_POLLS = range(64)
+_POLL_SECONDS = 0.02  # without sleeping, since even short sleeps cost a transfer dearly
+_COLLECT_SECONDS = 0.01
+_CENSUS_SECONDS = 0.5
+_LAST_MESSAGE_SECONDS = 0.2  # a goodbye may overtake what its sender sent before
+
+
+class Monitor:
+    def __init__(
+        self, control: ControlChannel, key: str, members: Sequence[int], timeout: float
+    ) -> None:
+        """`members` are ranks of the control."""
+        self.control, self.key, self.members, self.timeout = control, key, members, timeout
+        self.rank, self.size = members.index(control.comm.rank), len(members)
+        self.exchanges = 0  # begun by this rank
+        self.ready: set[int] = set()  # the ranks that have sent "ready"
+        self.answerable: Sequence[int] = range(self.size)  # who should be waiting in MPI now
+        self.failure: Failure | None = None
+        self._call, self._called_at, self._collected_at = "", 0.0, 0.0
+        self._in_collective = False
+        self._left: dict[int, int] = {}  # how many exchanges each had made
+        self._gone_since: dict[int, float] = {}
+        self._answers: dict[int, tuple[bool, str]] = {}
+        self._watchers = set(neighbours(self.rank, self.size))  # whom it tells when it leaves
+        self._watched: set[int] = set()  # whom it has asked for the same
+        control.listen(key, self._read)
+
+    def enter(self, call: str) -> None:
+        library.check_running()
+        self._call, self._called_at = call, time.monotonic()
+        if self._called_at > self._collected_at + _COLLECT_SECONDS:
+            self._collect()
+
+    def check(self) -> None:
+        """Raise a fresh copy of the failure, if there is one."""
+        if self.failure:
+            raise type(self.failure)(str(self.failure), self.failure.ranks)
+
+    def has_left(self, rank: int) -> bool:
+        self.check()
+        return rank in self._left
+
+    def gone(self, peers: Iterable[int]) -> list[int]:
+        """Take in the control messages, and return those of `peers` that can send nothing more."""
+        self._collect()
+        self._ask_to_be_told(peers := list(peers))
+        now = time.monotonic()
+        since = {rank: self._gone_since.setdefault(rank, now) for rank in self._lost(peers)}
+        return [rank for rank in since if now > since[rank] + _LAST_MESSAGE_SECONDS]
+
+    def tell(self, rank: int, kind: str, content: Any = None) -> None:
+        self.control.send(self.members[rank], self.key, kind, content)
+
+    def wait(self, done: Callable[[], bool]) -> None:
+        """Poll `done`, which is this rank's part in a collective."""
+        try:
+            for _ in _QUICK_POLLS:
+                if done():
+                    return
+                os.sched_yield()
+            self._wait_long(done)
+        except self.control.mpi.Exception as error:
+            self.fail_in_mpi(error, ())
+        except BaseException:
+            self.fail(failures.abandoned([self.rank]))
+            raise
+
+    def fail_in_mpi(self, error: Exception, peers: Sequence[int]) -> None:
+        self.fail(PeerLostError(f"MPI lost a rank or a link: {error}", peers))
+        self.check()
+
+    def fail(self, error: Failure) -> None:
+        """Break the transport for all members, unless it is broken already."""
+        if self.failure is None:
+            self._adopt(error)
+            self._tell_all("failed", (isinstance(error, PeerLostError), str(error), error.ranks))
+
+    def close(self) -> None:
+        farewell = None
+        if self.failure is None:
+            self.failure = failures.lost({self.rank: Presence.CLOSED})  # for this rank's threads
+            for rank in list(self._watchers):
+                self.tell(rank, "left", self.exchanges)
+            if len(self._watchers) < self.size - 1:
+                farewell = self.exchanges
+        self.control.forget(self.key, farewell)
+
+    def _wait_long(self, done: Callable[[], bool]) -> None:
+        start = time.monotonic()
+        hope_until = float("inf")
+        self._in_collective = True
+        try:
+            while not done():
+                now = time.monotonic()
+                if now > self._collected_at + _COLLECT_SECONDS:
+                    self._collect()
+                if (self._left or self.control.exiting) and (lost := self._lost(None)):
+                    hope_until = min(hope_until, now + _LAST_MESSAGE_SECONDS)
+                    if now > hope_until:
+                        self.fail(failures.lost(dict.fromkeys(lost, Presence.CLOSED)))
+                if now - start > self.timeout:
+                    self.fail(self._find_late())
+                self.check()
+                if now - start < _POLL_SECONDS:
+                    os.sched_yield()
+                else:
+                    time.sleep(min((now - start) / 200, 0.002))
+        finally:
+            self._in_collective = False
+
+    def _ask_to_be_told(self, peers: Sequence[int]) -> None:
+        for rank in set(peers) - self._watched:
+            self._watched.add(rank)
+            if self.rank not in (rank, *neighbours(rank, self.size)):
+                self.tell(rank, "watching")
+
+    def _lost(self, peers: Sequence[int] | None) -> list[int]:
+        # A rank says goodbye to all that it has joined before it exits, so these never joined.
+        exiting = set(self.control.exiting)
+        left = {rank: -1 for rank, member in enumerate(self.members) if member in exiting}
+        left |= self._left
+        if peers is None:
+            return sorted(rank for rank, exchanges in left.items() if exchanges < self.exchanges)
+        return [rank for rank in peers if rank in left]
+
+    def _find_late(self) -> CollectiveTimeout:
+        """Ask who else is waiting. Those who are not, or do not answer, are late."""
+        self._answers = {self.rank: self._doing()}
+        self._tell_all("asking")
+        end = time.monotonic() + _CENSUS_SECONDS
+        while len(self._answers) < self.size and not self.failure and time.monotonic() < end:
+            time.sleep(0.002)
+            self._collect()
+        answers = [self._answers.get(rank, (False, "does not answer")) for rank in range(self.size)]
+        late = [rank for rank in self.answerable if not answers[rank][0]]
+        return failures.timed_out(late, self.timeout, [doing for _, doing in answers])
+
+    def _doing(self) -> tuple[bool, str]:
+        waits = self._in_collective
+        return waits, failures.describe_call(
+            self._call, time.monotonic() - self._called_at, late=not waits
+        )
+
+    def _read(self, sender: int, kind: str, content: Any) -> None:
+        rank = self.members.index(sender)
+        match kind:
+            case "ready":
+                self.ready.add(rank)
+            case "left":
+                self._left[rank] = content
+            case "watching":
+                self._watchers.add(rank)
+            case "asking":
+                self.tell(rank, "answer", self._doing())
+            case "answer":
+                self._answers[rank] = content
+            case "failed" if self.failure is None:
+                is_loss, message, ranks = content
+                self._adopt((PeerLostError if is_loss else CollectiveTimeout)(message, ranks))
+
+    def _adopt(self, error: Failure) -> None:
+        self.failure = type(error)(str(error), error.ranks)
+        library.note_failure()
+
+    def _tell_all(self, kind: str, content: Any = None) -> None:
+        for rank in range(self.size):
+            if rank != self.rank:
+                self.tell(rank, kind, content)
+
+    def _collect(self) -> None:
+        self._collected_at = time.monotonic()
+        self.control.collect()

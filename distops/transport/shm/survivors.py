@@ -1,0 +1,106 @@
+"""How the ranks that are left after a loss agree on who they are.
+
+They hold rounds in the broken segment. A round ends when each rank has answered it or is
+gone without having answered. Neither fact can change later, so all ranks read the same list.
+
+A survivor may not know of the loss, because it waits in a group for a rank that is in the first
+round. That group is then broken, which brings it too. Groups in which nobody waits are kept.
+"""
+
+import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import TypeVar
+
+from distops._core import Channel, Fault, Presence
+from distops.errors import PeerLostError
+from distops.transport import failures
+
+T = TypeVar("T")
+
+_LONGEST_PAUSE = 0.02
+# What a rank's groups show as its call during the first round, and after it.
+_SHRINKING, _SHRINK = "shrinking", "shrink"
+
+Groups = Callable[[], Iterable[tuple[Channel, int, int]]]  # each with this rank's number and a size
+
+
+def is_gone(channel: Channel, rank: int) -> bool:
+    return channel.presence(rank) in (Presence.CLOSED, Presence.DEAD)
+
+
+def is_shrinking(group: Channel, rank: int) -> bool:
+    """Whether a member of `group` waits for this rank in a forebear's first round."""
+    return group.activity(rank).call == _SHRINKING
+
+
+def went_to_shrink(group: Channel, rank: int) -> bool:
+    return group.activity(rank).call in (_SHRINKING, _SHRINK)
+
+
+def regroup(
+    channel: Channel,
+    size: int,
+    join: Callable[[list[int], int], T],
+    groups: Groups,
+    is_busy: Callable[[], bool],
+) -> tuple[T, list[int]]:
+    """Return what `join(members, attempt)` made, and the members.
+
+    An attempt fails only if a member goes before it has joined, and that member misses the next
+    round. So that round tells every rank alike whether the attempt stands.
+    """
+    try:
+        attempt = 1
+        members = _first_round(channel, size, groups, is_busy)
+        while True:
+            joined = None
+            with suppress(PeerLostError):
+                joined = join(members, attempt)
+            attempt += 1
+            present = _round(channel, members, attempt)
+            if joined is not None and present == members:
+                return joined, members
+            members = present
+    except BaseException:
+        channel.close()  # or the others would wait for this rank's next answer
+        raise
+
+
+def _first_round(
+    channel: Channel, size: int, groups: Groups, is_busy: Callable[[], bool]
+) -> list[int]:
+    def release() -> None:
+        for group, rank, members in groups():
+            group.enter(_SHRINKING)  # for those who wait for a transfer, or to form a group
+            if max(map(group.steps, range(members))) > group.steps(rank):
+                group.fail(Fault.ABANDONED, [rank])
+
+    try:
+        while is_busy():
+            release()
+            time.sleep(_LONGEST_PAUSE / 4)
+        members = _round(channel, list(range(size)), 1, release)
+        release()  # or a call that a peer has submitted would meet some later one of this rank's
+        return members
+    finally:
+        # No rank can return and use a group again before this one answers the next round.
+        for group, _, _ in groups():
+            group.enter(_SHRINK)
+
+
+def _round(
+    channel: Channel, ranks: list[int], number: int, meanwhile: Callable[[], None] = lambda: None
+) -> list[int]:
+    channel.answer_round(number)
+    deadline = time.monotonic() + channel.timeout
+    pause = _LONGEST_PAUSE / 128
+    while silent := [
+        rank for rank in ranks if not is_gone(channel, rank) and channel.round(rank) < number
+    ]:
+        if time.monotonic() > deadline:
+            raise failures.timed_out(silent, channel.timeout)
+        meanwhile()
+        time.sleep(pause)
+        pause = min(pause * 1.2, _LONGEST_PAUSE)
+    return [rank for rank in ranks if channel.round(rank) >= number]
