@@ -161,6 +161,10 @@ def no_block(rank: int, item: object) -> TypeError:
     )
 
 
+def ints_beside_floats() -> TypeError:
+    return TypeError("x mixes ints and floats. Give all its numbers one type.")
+
+
 def blocks_differ(blocks: list[Any]) -> ValueError:
     forms = " and ".join(dict.fromkeys(map(describe, blocks)))
     return ValueError(f"x holds arrays of {forms}. Give them one dtype, and put them in one place.")

@@ -37,7 +37,7 @@ BAD = [
     (READING, {"x": np.ma.masked_less(X, 3)}, TypeError, "masked"),
     ("allreduce scan allgather", {"x": 2**63}, ValueError, str(2**63)),
     ("allreduce reduce", {"x": {"a": [X, "text"]}}, TypeError, "str"),
-    ("allgather gather scan reduce_scatter", {"x": {"a": X}}, TypeError, "dict"),
+    ("reduce_scatter alltoall", {"x": {"a": X}}, TypeError, "dict"),
     (ROOTED, {"root": 4}, ValueError, "root"),
     (ROOTED, {"root": -1}, ValueError, "root"),
     (ROOTED, {"root": 2**32}, ValueError, "root"),

@@ -27,15 +27,17 @@ def test_python_numbers(comm):
 
 @pytest.mark.ranks(2)
 def test_bools_and_complex_numbers(comm):
-    assert comm.allreduce(comm.rank == 1) is True
+    assert_number(comm.allreduce(True), 2)
+    assert_number(comm.allreduce(comm.rank == 1, "avg"), 0.5)
+    assert comm.allreduce(comm.rank == 1, "max") is True
     assert comm.allreduce(comm.rank == 1, "min") is False
     assert_number(comm.allreduce([1 + 2j, 3 + 4j][comm.rank], "prod"), -5 + 10j)
 
 
 @pytest.mark.ranks(2)
-def test_python_ints_are_int64(comm):
+def test_python_ints_do_not_wrap(comm):
     assert_number(comm.allreduce([2**62, 1][comm.rank]), 2**62 + 1)
-    assert_number(comm.allreduce([2**63 - 1, 1][comm.rank]), -(2**63))
+    assert_number(comm.allreduce([2**63 - 1, 1][comm.rank]), 2**63)
     assert_number(comm.scan(5, "max", exclusive=True), [-(2**63), 5][comm.rank])
 
 

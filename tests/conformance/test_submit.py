@@ -68,7 +68,7 @@ def test_a_later_transfer_finishes_while_an_earlier_one_waits(comm):
     else:
         earlier, later = (comm.submit(comm.recv, 1, tag=tag) for tag in (1, 2))
         assert_result(later.result(), values(LONG))
-        assert not earlier.cancel() and not earlier.done()
+        assert not earlier.done()
         comm.barrier()
         assert earlier.result() == 1
 

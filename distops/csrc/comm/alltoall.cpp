@@ -90,6 +90,11 @@ nb::object swap_blocks(Call& call, nb::handle given, nb::handle counts, nb::hand
     return std::ranges::all_of(inputs, [&](const Inputs::Leaf& leaf) { return test(leaf.buffer); });
   };
   const bool has_numbers = all_are(is_number);
+  // Among this rank's own, only Python's ints can become floats.
+  if (has_numbers && !all_are([](const Buffer& it) { return it.code == DType::Int64; }) &&
+      !all_are([](const Buffer& it) { return it.code == DType::Float64 || it.kind == Kind::Number; })) {
+    complain("ints_beside_floats");
+  }
   if (!has_numbers && !all_are([&](const Buffer& block) {
         return block.has_dtype_of(first) && block.on_gpu() == first.on_gpu();
       })) {

@@ -33,7 +33,7 @@ class Pieces {
   void cut(const Buffer& buffer, int axis, Shape lengths);
   // Makes empty pieces until there are `count`.
   Pieces& pad(int count) {
-    while (pieces_.size() < static_cast<size_t>(count)) next();
+    while (static_cast<int>(pieces_.size()) < count) next();
     return *this;
   }
 

@@ -114,7 +114,7 @@ void Matcher::start_send(Operation& send, Caller& caller) {
   }
   if (send.data.bytes > kLongWorkBytes) caller.before_long_work();
   send.data.read(block.piece.data);
-  if (Operation* const taker = find_taker(rank_, send.envelope)) {
+  if (Operation* const taker = find_taker(rank_, send.envelope, true)) {
     taker->block = std::move(block);
     deliver(*taker, caller);
   } else {
@@ -137,7 +137,7 @@ void Matcher::start_receive(Operation& receive, Caller& caller) {
     } else if (wanted_from_any_++ == 0) {
       for (size_t rank = 0; rank < peers_.size(); ++rank) activate(static_cast<int>(rank));
     }
-  } else if (offer(receive, message->peer, message->envelope)) {
+  } else if (offer(receive, message->peer, message->envelope, message->has_come)) {
     receive.block = std::move(message->block);
     if (message->has_come) {
       deliver(receive, caller);
@@ -161,7 +161,7 @@ bool Matcher::progress(Caller& caller) {
     Peer& peer = peers_[rank];
     moved |= send_to(rank, caller);
     moved |= receive_from(rank, caller);
-    if (peer.first_send || peer.wanted || peer.taker || wanted_from_any_) {
+    if (peer.first_send || peer.is_read() || wanted_from_any_) {
       ++at;
     } else {
       peer.is_active = false;
@@ -189,7 +189,7 @@ bool Matcher::send_to(int rank, Caller& caller) {
 bool Matcher::receive_from(int rank, Caller& caller) {
   Peer& peer = peers_[rank];
   bool moved = false;
-  while (!stopped_ && (peer.taker || peer.wanted || wanted_from_any_)) {
+  while (!stopped_ && (peer.is_read() || wanted_from_any_)) {
     if (!peer.is_arriving) {
       const Progress progress = transport_.probe(rank, peer.envelope, caller);
       moved |= progress != Progress::None;
@@ -213,6 +213,7 @@ bool Matcher::receive_from(int rank, Caller& caller) {
     moved |= progress != Progress::None;
     if (progress != Progress::Done || stopped_) break;
     peer.is_arriving = false;
+    release_unfit(peer);
     if (peer.envelope.content == Content::Request) {
       news_.announced.push_back({rank, peer.envelope, block, peer.taker});
       ++changes_;
@@ -229,6 +230,7 @@ bool Matcher::receive_from(int rank, Caller& caller) {
 // The receive that cannot go on without that memory fails, and the message stays.
 void Matcher::lack_memory(int rank) {
   Peer& peer = peers_[rank];
+  if (!peer.unfit.empty()) return release_unfit(peer);
   Operation* receive = std::exchange(peer.taker, nullptr);
   if (receive) {
     peer.unexpected = keep(rank, peer.envelope);
@@ -246,10 +248,10 @@ void Matcher::lack_memory(int rank) {
   }
 }
 
-Operation* Matcher::find_taker(int rank, const Envelope& envelope) {
+Operation* Matcher::find_taker(int rank, const Envelope& envelope, bool has_come) {
   while (Operation* const receive = first_posted(rank, envelope.tag)) {
     withdraw(*receive);
-    if (offer(*receive, rank, envelope)) return receive;
+    if (offer(*receive, rank, envelope, has_come)) return receive;
   }
   return nullptr;
 }
@@ -289,17 +291,27 @@ Matcher::Messages::iterator Matcher::keep(int rank, Envelope envelope) {
   return unexpected_by_key_[key] = std::prev(unexpected_.end());
 }
 
-// Returns whether the receive takes the message. If not, it has finished.
-bool Matcher::offer(Operation& receive, int rank, const Envelope& envelope) {
+// Returns whether the receive takes the message.
+bool Matcher::offer(Operation& receive, int rank, const Envelope& envelope, bool has_come) {
   receive.peer = rank, receive.envelope = envelope;
   receive.awaited.store(rank, std::memory_order_relaxed);
   if (receive.kind == Operation::Kind::Probe) {
     finish(receive, Outcome::Done);
-  } else if (receive.takes_objects != (envelope.content == Content::Object) ||
-             !envelope.description.starts_with(receive.expected)) {
+  } else if (receive.takes_objects == (envelope.content == Content::Object) &&
+             envelope.description.starts_with(receive.expected)) {
+    return true;
+  } else if (has_come) {
     finish(receive, Outcome::Unfit);
+  } else {
+    peers_[rank].unfit.push_back(&receive);
+    activate(rank);
   }
-  return receive.outcome == Outcome::Pending;
+  return false;
+}
+
+void Matcher::release_unfit(Peer& peer) {
+  for (Operation* receive : peer.unfit) finish(*receive, Outcome::Unfit);
+  peer.unfit.clear();
 }
 
 void Matcher::withdraw(Operation& receive) {

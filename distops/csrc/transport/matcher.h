@@ -106,6 +106,9 @@ class Matcher {
     Operation* taker = nullptr;
     Messages::iterator unexpected;
     Envelope envelope;
+    std::vector<Operation*> unfit;  // receives that finish once it has come, to free its sender
+
+    bool is_read() const { return wanted || taker || !unfit.empty(); }
   };
   class Lock;
 
@@ -114,11 +117,12 @@ class Matcher {
   bool progress(Caller& caller);
   bool send_to(int rank, Caller& caller);
   bool receive_from(int rank, Caller& caller);
-  Operation* find_taker(int rank, const Envelope& envelope);
+  Operation* find_taker(int rank, const Envelope& envelope, bool has_come = false);
   Operation* first_posted(int rank, int64_t tag) const;
   Messages::iterator first_unexpected(int rank, int64_t tag);
   Messages::iterator keep(int rank, Envelope envelope);
-  bool offer(Operation& receive, int rank, const Envelope& envelope);
+  bool offer(Operation& receive, int rank, const Envelope& envelope, bool has_come);
+  void release_unfit(Peer& peer);
   void withdraw(Operation& receive);
   void lack_memory(int rank);
   void deliver(Operation& receive, Caller& caller);
