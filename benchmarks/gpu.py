@@ -5,8 +5,8 @@ from argparse import ArgumentParser
 
 import distops
 from benchmarks import gpu_allreduce, gpu_kernels
-from benchmarks.contestant import BenchmarkError
-from benchmarks.kernels_cases import CASES, DTYPES
+from benchmarks.harness.contestant import BenchmarkError
+from benchmarks.kernels.cases import CASES, DTYPES
 from distops import cuda
 from distops.bench.devices import Gpu
 from distops.bench.options import at_least

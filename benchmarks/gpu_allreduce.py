@@ -8,8 +8,8 @@ from functools import partial
 import numpy as np
 
 import distops
-from benchmarks.contestant import BenchmarkError
-from benchmarks.kernels import print_row
+from benchmarks.harness.contestant import BenchmarkError
+from benchmarks.kernels.table import print_row
 from benchmarks.shared_gpu import nccl_settings
 from distops import cuda
 from distops.bench import oracle

@@ -13,11 +13,11 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks import kernels_libraries as libraries
-from benchmarks.contestant import BenchmarkError
-from benchmarks.kernels import print_row
-from benchmarks.kernels_cases import CASES, DTYPES, ELEMENTS, Case, Problem
-from benchmarks.kernels_libraries import Call
+from benchmarks.harness.contestant import BenchmarkError
+from benchmarks.kernels import libraries
+from benchmarks.kernels.cases import CASES, DTYPES, ELEMENTS, Case, Problem
+from benchmarks.kernels.libraries import Call
+from benchmarks.kernels.table import print_row
 from distops.bench.devices import Gpu
 
 TARGET_SHARE = 0.85

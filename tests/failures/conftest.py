@@ -5,7 +5,7 @@ from textwrap import dedent
 
 import pytest
 
-from benchmarks.fault_job import DISTOPS_RUN, execute
+from benchmarks.faults.job import DISTOPS_RUN, execute
 
 PRELUDE = Path(__file__).with_name("prelude.py").read_text()
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 import distops
-from benchmarks import tripwire
+from benchmarks.faults import tripwire
 
 RANK, SIZE = int(os.environ["DISTOPS_RANK"]), int(os.environ["DISTOPS_SIZE"])
 FOLDER = Path(__file__).parent

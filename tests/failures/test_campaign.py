@@ -7,9 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import fault_job, faults
-from benchmarks.fault_plan import draw
-from benchmarks.fault_verdict import problems
+from benchmarks.faults import __main__ as faults
+from benchmarks.faults import job
+from benchmarks.faults.plan import draw
+from benchmarks.faults.verdict import problems
 
 KINDS = {draw(seed).kind for seed in range(500)}
 
@@ -83,9 +84,9 @@ def test_each_check_can_fail(real_runs, run, spoil, problem):
 
 
 def test_orphans_and_files_are_found(monkeypatch, tmp_path):
-    monkeypatch.setattr(fault_job, "_SHARED_MEMORY", tmp_path)
-    monkeypatch.setattr(fault_job, "_OTHERS_FILES_SECONDS", 0)
+    monkeypatch.setattr(job, "_SHARED_MEMORY", tmp_path)
+    monkeypatch.setattr(job, "_OTHERS_FILES_SECONDS", 0)
     script = 'sleep 60 & echo $!; touch "$TMPDIR/temporary" "$0/segment"'
-    outcome = fault_job.execute(["sh", "-c", script, str(tmp_path)], limit=30)
+    outcome = job.execute(["sh", "-c", script, str(tmp_path)], limit=30)
     assert outcome.orphans == [int(outcome.stdout)]
     assert {Path(file).name for file in outcome.files} == {"temporary", "segment"}

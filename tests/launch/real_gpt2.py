@@ -6,7 +6,7 @@ from gpt2_decoder import Decoder
 from gpt2_network import Shard
 
 import distops
-from benchmarks import gpt2_transformers
+from benchmarks.gpt2 import with_transformers
 
 TOKENS = 32
 PROMPTS = [
@@ -27,8 +27,8 @@ def folder():
 def expected(folder):
     from transformers import AutoTokenizer
 
-    tokenizer, model = AutoTokenizer.from_pretrained(folder), gpt2_transformers.load(folder)
-    return [gpt2_transformers.generate(model, tokenizer.encode(text), TOKENS) for text in PROMPTS]
+    tokenizer, model = AutoTokenizer.from_pretrained(folder), with_transformers.load(folder)
+    return [with_transformers.generate(model, tokenizer.encode(text), TOKENS) for text in PROMPTS]
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 3])

@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 from launcher.jobs import assert_all_end
 
-from benchmarks.peers import peer_at_hand
-from benchmarks.two_hosts import ADDRESSES, HostsUnavailable, two_hosts
+from benchmarks.harness.peers import peer_at_hand
+from benchmarks.hosts.two_hosts import ADDRESSES, HostsUnavailable, two_hosts
 
 pytestmark = pytest.mark.alone
 
@@ -140,7 +140,7 @@ def test_the_launcher_signals_and_stops_ranks_on_another_host(hosts, tmp_path, m
 def test_the_hosts_and_their_processes_go_when_their_maker_is_killed():
     script = """
 import os, subprocess
-from benchmarks.two_hosts import two_hosts
+from benchmarks.hosts.two_hosts import two_hosts
 
 with two_hosts() as hosts:
     print(*hosts.namespaces, flush=True)

@@ -8,8 +8,8 @@ from contextlib import ExitStack
 
 import pytest
 
-from benchmarks.peers import peer_at_hand
-from benchmarks.two_hosts import HostsUnavailable, two_hosts
+from benchmarks.harness.peers import peer_at_hand
+from benchmarks.hosts.two_hosts import HostsUnavailable, two_hosts
 from distops.job import Job
 from distops.launcher import mpiexec
 

@@ -1,0 +1,1 @@
+"""What running a network costs."""

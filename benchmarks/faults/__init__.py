@@ -1,0 +1,1 @@
+"""The fault campaign: random jobs with a failure in each."""

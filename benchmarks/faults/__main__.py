@@ -1,0 +1,68 @@
+"""Run random jobs with a kill, freeze, exception or mismatch in each, and check how they end.
+
+A run fails if it hangs, returns a wrong result, raises the wrong error, blames the wrong rank, or
+leaves a process or a file. Run i has the seed SEED + i, which alone decides what it does.
+"""
+
+import sys
+import time
+from argparse import ArgumentParser
+from collections import Counter
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from statistics import median
+from tempfile import NamedTemporaryFile
+
+from benchmarks.faults import verdict
+from benchmarks.faults.job import DISTOPS_RUN, Outcome, execute
+from benchmarks.faults.plan import Plan, draw
+from distops.bench.options import at_least
+
+HANG_SECONDS = 30  # far below the default timeout, so a run that waits for that has hung
+
+
+def run(plan: Plan) -> Outcome:
+    flags = ["-n", str(plan.size), *(["--keep-going"] if plan.shrinks else [])]
+    with NamedTemporaryFile() as gate:
+        program = ["-m", "benchmarks.faults.rank", str(plan.seed), gate.name]
+        return execute([*DISTOPS_RUN, *flags, *program], HANG_SECONDS)
+
+
+def campaign(seeds: Iterable[int], jobs: int) -> int:
+    """Print each failed run and a summary, and return how many failed."""
+    plans = [draw(seed) for seed in seeds]
+    failed: Counter[str] = Counter()
+    notices: list[float] = []
+    results, start = 0, time.monotonic()
+    with ThreadPoolExecutor(jobs) as pool:
+        for plan, outcome in zip(plans, pool.map(run, plans), strict=True):
+            notices += verdict.notice_seconds(outcome)
+            results += len(verdict.records(outcome, "result"))
+            if problems := list(verdict.problems(plan, outcome)):
+                failed[plan.kind] += 1
+                replay = f"replay: python -m benchmarks.faults --runs 1 --seed {plan.seed}"
+                print(f"FAILED {plan}", *problems, replay, sep="\n  ", flush=True)
+                if len(plans) == 1:
+                    print(outcome.stdout, outcome.stderr, sep="\n")
+
+    print(f"{'fault':32} runs  failed")
+    for kind, runs in sorted(Counter(plan.kind for plan in plans).items()):
+        print(f"{kind:32} {runs:4}  {failed[kind]:6}")
+    if notices:
+        print(f"A lost rank was named in {median(notices):.3f} s, at worst {max(notices):.3f} s.")
+    seconds = time.monotonic() - start
+    print(f"{len(plans)} runs, {failed.total()} failed; {results} results checked; {seconds:.0f} s")
+    return failed.total()
+
+
+def main() -> int:
+    parser = ArgumentParser(prog="python -m benchmarks.faults", description=__doc__)
+    parser.add_argument("--runs", type=at_least(1), default=500, help="default: 500")
+    parser.add_argument("--seed", type=at_least(0), default=0, help="the first run's; default: 0")
+    parser.add_argument("--jobs", type=at_least(1), default=3, help="runs at once; default: 3")
+    options = parser.parse_args()
+    return 1 if campaign(range(options.seed, options.seed + options.runs), options.jobs) else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

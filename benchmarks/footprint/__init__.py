@@ -1,0 +1,1 @@
+"""What calls cost besides their time."""

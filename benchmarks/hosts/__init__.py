@@ -1,0 +1,1 @@
+"""Jobs under mpiexec, on one host and across two."""

@@ -1,0 +1,1 @@
+"""The local kernels and layers, beside NumPy and PyTorch."""

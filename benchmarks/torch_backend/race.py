@@ -1,0 +1,142 @@
+"""One rank of `benchmarks.torch_backend`. It holds a group of each backend, used in turns."""
+
+import os
+from contextlib import suppress
+from itertools import cycle
+from pathlib import Path
+from typing import NamedTuple
+
+import digits
+import torch
+import torch.distributed as dist
+from ddp_digits import Learner
+
+import distops
+from benchmarks.harness.contestant import BenchmarkError
+from benchmarks.harness.race import BATCH_SECONDS, BATCHES, FEWEST_CALLS, MOST_CALLS
+from benchmarks.harness.rank import DTYPE, StartingLine
+from distops.bench import oracle
+from distops.bench.sizes import format_size
+from distops.bench.timing import time_batch, typical_seconds
+
+STEPS = 20  # in a batch; the same for all, so that their weights can be compared
+
+
+class Setting(NamedTuple):
+    name: str
+    group: dist.ProcessGroup
+    cores: set[int]
+    policy: int
+
+    def apply(self) -> None:
+        for thread in map(int, os.listdir("/proc/self/task")):
+            with suppress(ProcessLookupError):
+                os.sched_setaffinity(thread, self.cores)
+                os.sched_setscheduler(thread, self.policy, os.sched_param(0))
+
+
+class Sum:
+    """An all_reduce. Every call has new values, so a stale result cannot pass."""
+
+    def __init__(self, group: dist.ProcessGroup, inputs: list[torch.Tensor]) -> None:
+        self._group, self._inputs, self._own = group, inputs, inputs[dist.get_rank()]
+        self._x = torch.empty_like(self._own)
+        self._rewrites = 0
+
+    def rewrite(self) -> None:
+        self._rewrites += 1
+        torch.add(self._own, self._rewrites, out=self._x)
+
+    def call(self) -> None:
+        dist.all_reduce(self._x, group=self._group)
+
+    def is_right(self) -> bool:
+        return bool(torch.equal(self._x, sum(x + self._rewrites for x in self._inputs)))
+
+
+class Step:
+    """Forward, backward with DDP's exchange, and the update."""
+
+    def __init__(self, group: dist.ProcessGroup, batches: list[digits.Examples]) -> None:
+        self.learner, self._batches = Learner(group), cycle(batches)
+
+    def rewrite(self) -> None:
+        self._batch = next(self._batches)
+
+    def call(self) -> None:
+        self.learner.step(self._batch)
+
+
+class Race:
+    def __init__(self, comm: distops.Communicator, folder: Path, all_cores: set[int]) -> None:
+        self._comm = comm
+        self._line = StartingLine(folder / "line", comm.rank, comm.size, crowded=True)
+        own_cores = os.sched_getaffinity(0)
+        gloo = dist.new_group(backend="gloo")
+        # A call of Gloo's passes through three threads. Under SCHED_BATCH, one that wakes does not
+        # take the core from the one whose lock it needs.
+        self.settings = [
+            Setting("distops", dist.group.WORLD, own_cores, os.SCHED_OTHER),
+            Setting("Gloo", gloo, all_cores, os.SCHED_OTHER),
+            Setting("pinned", gloo, own_cores, os.SCHED_OTHER),
+            Setting("SCHED_BATCH", gloo, all_cores, os.SCHED_BATCH),
+            Setting("both", gloo, own_cores, os.SCHED_BATCH),
+        ]
+
+    def sums(self, nbytes: int) -> None:
+        count, ranks = max(1, nbytes // DTYPE.itemsize), range(self._comm.size)
+        inputs = [torch.from_numpy(oracle.make_input(rank, count, DTYPE)) for rank in ranks]
+        trials = [Sum(setting.group, inputs) for setting in self.settings]
+        calls = [
+            min(max(FEWEST_CALLS, int(BATCH_SECONDS / max(self._time(*pair, 3)))), MOST_CALLS)
+            for pair in zip(self.settings, trials, strict=True)
+        ]
+        seconds = self._take_turns(trials, calls)
+        for setting, trial in zip(self.settings, trials, strict=True):
+            if not trial.is_right():
+                raise BenchmarkError(f"{setting.name} got a wrong sum of {count} elements.")
+        self._show_times(format_size(count * DTYPE.itemsize), seconds)
+
+    def steps(self) -> None:
+        batches = list(digits.batches(digits.load()[0], epoch=1))
+        trials = [Step(setting.group, batches) for setting in self.settings]
+        seconds = self._take_turns(trials, [STEPS] * len(trials))
+        if len({trial.learner.digest() for trial in trials}) > 1:
+            raise BenchmarkError("The backends trained different weights.")
+        self._show_times("DDP step", seconds)
+
+    def show_row(self, *cells: str) -> None:
+        if self._comm.rank == 0:
+            print("".join(cell.rjust(12) for cell in cells), flush=True)
+
+    def _show_times(self, label: str, seconds: list[float]) -> None:
+        ours, *theirs = seconds
+        times = (f"{time * 1e6:.1f}" for time in seconds)
+        self.show_row(label, *times, f"{theirs[0] / ours:.2f}", f"{min(theirs) / ours:.2f}")
+
+    def _take_turns(self, trials: list[Sum] | list[Step], calls: list[int]) -> list[float]:
+        batches: list[list[list[float]]] = [[] for _ in trials]
+        for turn in range(BATCHES):
+            for place in range(len(trials)):
+                who = (turn + place) % len(trials)
+                batches[who].append(self._time(self.settings[who], trials[who], calls[who]))
+        return list(map(typical_seconds, batches))
+
+    def _time(self, setting: Setting, trial: Sum | Step, calls: int) -> list[float]:
+        """Return each rank's mean time, after a warm-up."""
+        setting.apply()
+        time_batch(trial.call, trial.rewrite, self._line.wait, 1 + calls // 10)
+        seconds = time_batch(trial.call, trial.rewrite, self._line.wait, calls)
+        self._line.wait()
+        return self._comm.allgather_object(seconds)
+
+
+def run(comm: distops.Communicator, folder: Path, sizes: list[int], all_cores: set[int]) -> None:
+    store = dist.FileStore(str(folder / "store"), comm.size)
+    dist.init_process_group("distops", store=store, rank=comm.rank, world_size=comm.size)
+    race = Race(comm, folder, all_cores)
+    race.show_row("", *(setting.name for setting in race.settings), "over Gloo", "over best")
+    for nbytes in sizes:
+        race.sums(nbytes)
+    race.steps()
+    dist.destroy_process_group()
