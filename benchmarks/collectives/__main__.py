@@ -1,22 +1,17 @@
 """Time a float32 collective in distops and in MPICH, Open MPI and Intel MPI, in turns."""
 
-import platform
 import subprocess
 import sys
 from argparse import ArgumentParser, Namespace
 from contextlib import ExitStack
 from statistics import geometric_mean
 
-import numpy as np
-
 from benchmarks.harness.contestant import BenchmarkError, start
-from benchmarks.harness.entries import enter
+from benchmarks.harness.entries import add_peers, describe, enter, is_crowded
 from benchmarks.harness.libraries import COMPARED
-from benchmarks.harness.peers import PEERS
+from benchmarks.harness.plain import DTYPE, DictTask, PlainTask
 from benchmarks.harness.race import race
-from benchmarks.harness.rank import DTYPE
 from benchmarks.harness.table import SIZES, add_sizes, print_row
-from distops.bench import hardware
 from distops.bench.collectives import COLLECTIVES
 from distops.bench.options import at_least
 from distops.bench.sizes import format_size, parse_size
@@ -26,24 +21,22 @@ DICT_SIZES = ("8", "64", "256", "1K")
 
 def compare(args: Namespace) -> None:
     collective, ranks = COLLECTIVES[args.collective], args.ranks
-    cores = len(hardware.usable_cores())
-    crowded = ranks > cores
+    crowded = is_crowded(ranks)
     with ExitStack() as stack:
         entries = enter(args.peers, ranks, crowded)
         contestants = [stack.enter_context(start(entry, ranks, crowded)) for entry in entries]
-        versions = {contestant.name: contestant.version for contestant in contestants}
+        names = list(dict.fromkeys(entry.name for entry in entries))
         of_dict = f" of a dict of {args.dict} arrays of each size" if args.dict else ""
         print(f"{DTYPE} {collective.name}{of_dict}, called from Python, in microseconds")
-        print(hardware.describe(ranks, cores))
-        print(f"Python {platform.python_version()}, NumPy {np.__version__}")
-        print(", ".join(f"{name} {version}" for name, version in versions.items()))
+        print(describe(contestants, ranks))
         print()
-        print_row("size", *versions, "speed-up")
+        print_row("size", *names, "speed-up")
         ratios = []
         for size in args.sizes:
             count = collective.count(size, DTYPE.itemsize, ranks)
-            seconds = race(contestants, args.dict or collective, count)
-            ours, *theirs = (seconds[name] for name in versions)
+            task = DictTask(args.dict, count) if args.dict else PlainTask(collective, count)
+            seconds = race(contestants, task)
+            ours, *theirs = (seconds[name] for name in names)
             ratios.append(min(theirs) / ours)
             print_row(
                 format_size(count * collective.blocks(ranks) * DTYPE.itemsize),
@@ -62,7 +55,7 @@ def main() -> None:
     add("collective", nargs="?", choices=COMPARED, default="allreduce")
     add("--ranks", type=at_least(2), default=2, metavar="N", help="default: 2")
     add_sizes(parser, SIZES)
-    add("--peers", nargs="+", choices=PEERS, default=list(PEERS), help="default: all")
+    add_peers(parser)
     add("--dict", type=at_least(1), metavar="N", help="a dict of N arrays, against N calls of MPI")
     args = parser.parse_args()
     if args.dict and args.collective != "allreduce":

@@ -13,6 +13,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from benchmarks.harness.peers import ROOT
+from benchmarks.harness.task import Task
 
 _PATIENCE = 120  # seconds for any one answer; MPI's way to fail is often to hang
 
@@ -47,6 +48,11 @@ class Contestant:
     def tell(self, *request: object) -> None:
         for rank in self._ranks:
             rank.send(request)
+
+    def check(self, task: Task, way: int) -> None:
+        """Raise unless the prepared task's results are right."""
+        if wrong := sum(self.ask("check", way)):
+            raise self.error(f"got {wrong} values wrong in way {way} of {task}")
 
     def admit(self, listener: socket.socket, ranks: int, crowded: bool) -> None:
         """Wait for the ranks, and make sure that they form one job and are pinned."""

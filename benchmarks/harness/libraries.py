@@ -1,6 +1,7 @@
 """The timed calls, each in its library's fastest form. Only this differs between contestants."""
 
 from collections.abc import Callable
+from importlib import import_module
 from importlib.metadata import version
 
 import distops
@@ -11,19 +12,20 @@ from distops.bench.timing import Action
 COMPARED = ("allreduce", "allgather", "broadcast", "reduce_scatter", "alltoall")
 OP = distops.ReduceOperation.SUM
 ROOT_RANK = 0
+WITHOUT_PAIR_ALGORITHMS = "distops 3+"
 
 
 class Distops:
     def __init__(self) -> None:
-        self._comm = distops.init()
-        self.rank, self.size = self._comm.rank, self._comm.size
+        self.comm = distops.init()
+        self.rank, self.size = self.comm.rank, self.comm.size
         self.version = distops.__version__
 
     def bind(self, collective: Collective, x: Array, out: Array) -> Action:
-        return collective.bind(self._comm, x, out, OP, ROOT_RANK)
+        return collective.bind(self.comm, x, out, OP, ROOT_RANK)
 
     def bind_dict(self, x: dict[str, Array]) -> Callable[[], dict[str, Array]]:
-        allreduce = self._comm.allreduce
+        allreduce = self.comm.allreduce
         return lambda: allreduce(x)
 
 
@@ -34,12 +36,12 @@ class Mpi:
         mpi4py.rc.thread_level = "single"  # the default makes MPI take locks
         from mpi4py import MPI
 
-        self._mpi = MPI
+        self.mpi = MPI
         self.rank, self.size = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
         self.version = f"{version(wheel)} (mpi4py {version('mpi4py')})"
 
     def bind(self, collective: Collective, x: Array, out: Array) -> Action:
-        mpi, world = self._mpi, self._mpi.COMM_WORLD
+        mpi, world = self.mpi, self.mpi.COMM_WORLD
         # Given bare arrays, mpi4py would ask NumPy for a buffer and look up its type on each call.
         send, receive = (x.data, mpi.FLOAT), (out.data, mpi.FLOAT)
         if collective.name == "broadcast":
@@ -55,7 +57,7 @@ class Mpi:
 
     def bind_dict(self, x: dict[str, Array]) -> Callable[[], dict[str, Array]]:
         """Return a call for each array. Unlike distops, MPI gets its results' memory for free."""
-        allreduce, kind = self._mpi.COMM_WORLD.Allreduce, self._mpi.FLOAT
+        allreduce, kind = self.mpi.COMM_WORLD.Allreduce, self.mpi.FLOAT
         out = {key: leaf.copy() for key, leaf in x.items()}
         buffers = [((x[key].data, kind), (out[key].data, kind)) for key in x]
 
@@ -65,3 +67,16 @@ class Mpi:
             return out
 
         return call
+
+
+Library = Distops | Mpi
+
+
+def load(wheel: str) -> Library:
+    """Join the job with an MPI's wheel, with "distops" or with WITHOUT_PAIR_ALGORITHMS."""
+    if wheel == WITHOUT_PAIR_ALGORITHMS:
+        # Larger machines run the algorithms for three or more ranks, which two cores cannot time.
+        import_module("distops._core").use_pair_algorithms(False)
+    elif wheel != "distops":
+        return Mpi(wheel)
+    return Distops()

@@ -7,9 +7,10 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 from benchmarks.harness.contestant import BenchmarkError, Contestant, Entry, start
+from benchmarks.harness.entries import is_crowded, under_distops_run
 from benchmarks.harness.peers import Environment, peer_at_hand
+from benchmarks.harness.plain import DTYPE, PlainTask
 from benchmarks.harness.race import race
-from benchmarks.harness.rank import DTYPE
 from benchmarks.harness.table import add_sizes, print_row
 from benchmarks.hosts.two_hosts import HostsUnavailable, TwoHosts, two_hosts
 from distops.bench import hardware
@@ -26,15 +27,14 @@ COUNTED_CALLS = 5
 def one_host(counts: list[int]) -> None:
     peer = peer_at_hand()
     launcher = [mpiexec.find().path, "-n", "2", sys.executable]
-    run = [sys.executable, "-m", "distops", "run", "-n", "2"]
     entries = [
-        Entry("distops run", "default", "distops", run, {}),
+        under_distops_run("distops run", "distops", 2),
         *under_mpiexec(launcher, peer.settings | (peer.crowded if is_crowded(2) else peer.pinned)),
     ]
     with running("One host, in microseconds", entries, 2) as contestants:
         print_row("size", "mpiexec", "distops run", "mpi4py", "/ run", "/ mpi4py")
         for count in counts:
-            seconds = race(contestants, ALLREDUCE, count)
+            seconds = race(contestants, PlainTask(ALLREDUCE, count))
             print_figures(count, *(seconds[n] * 1e6 for n in ("distops", "distops run", "mpi4py")))
 
 
@@ -45,7 +45,7 @@ def across_hosts(counts: list[int]) -> None:
     ):
         print_row("size", "distops", "mpi4py", "/ mpi4py")
         for count in counts:
-            seconds = race(contestants, ALLREDUCE, count)
+            seconds = race(contestants, PlainTask(ALLREDUCE, count))
             print_figures(count, seconds["distops"] * 1e6, seconds["mpi4py"] * 1e6)
 
 
@@ -59,13 +59,13 @@ def link_traffic(counts: list[int]) -> None:
 
 
 def bytes_per_call(hosts: TwoHosts, contestant: Contestant, count: int) -> float:
-    contestant.ask("prepare", ALLREDUCE, count)
-    contestant.ask("time", 1, 1)  # MPI connects ranks when they first talk
+    task = PlainTask(ALLREDUCE, count)
+    contestant.ask("prepare", task)
+    contestant.ask("time", 0, 1, 1)  # MPI connects ranks when they first talk
     before = sum(hosts.bytes_sent())
-    contestant.ask("time", 1, COUNTED_CALLS - 1)
+    contestant.ask("time", 0, 1, COUNTED_CALLS - 1)
     crossed = sum(hosts.bytes_sent()) - before
-    if wrong := sum(contestant.ask("check")):
-        raise contestant.error(f"got {wrong} of {count} elements wrong")
+    contestant.check(task, 0)
     if crossed < 2 * COUNTED_CALLS * count * DTYPE.itemsize:
         raise contestant.error(f"put only {crossed} bytes on the link, so it found a way round")
     return crossed / COUNTED_CALLS
@@ -86,10 +86,6 @@ def under_mpiexec(launcher: list[str], settings: Environment) -> list[Entry]:
             for tuning, variables in peer.tunings.items()
         ),
     ]
-
-
-def is_crowded(ranks: int) -> bool:
-    return ranks > len(hardware.usable_cores())
 
 
 @contextmanager

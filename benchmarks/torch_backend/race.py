@@ -13,8 +13,9 @@ from ddp_digits import Learner
 
 import distops
 from benchmarks.harness.contestant import BenchmarkError
+from benchmarks.harness.plain import DTYPE
 from benchmarks.harness.race import BATCH_SECONDS, BATCHES, FEWEST_CALLS, MOST_CALLS
-from benchmarks.harness.rank import DTYPE, StartingLine
+from benchmarks.harness.starting_line import StartingLine
 from distops.bench import oracle
 from distops.bench.sizes import format_size
 from distops.bench.timing import time_batch, typical_seconds
