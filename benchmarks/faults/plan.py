@@ -9,12 +9,14 @@ from distops.arrays import Array
 
 REDUCTIONS = ("allreduce", "reduce", "reduce_scatter", "scan")
 MOVES = ("allgather", "gather", "broadcast", "scatter", "alltoall")
+TRANSFERS = ("sendrecv", "send and recv")  # in a ring, and in pairs
 ROOTED = ("reduce", "gather", "broadcast", "scatter")
 DTYPES = ("int8", "int32", "int64", "float32", "float64")
 MISMATCHES = ("collective", "operation", "dtype", "shape", "argument")
 
 FREEZE_TIMEOUT = 1.0  # long enough that a healthy rank on a crowded host is not late
 _MOST_BYTES = 2 << 20  # a transfer of several steps
+_LONG_MESSAGE_BYTES = 2 << 20, 6 << 20  # many times what a ring holds
 _INIT_EVENTS = 400  # about as many calls and returns as `init` makes
 
 
@@ -25,6 +27,28 @@ class Call(NamedTuple):
     op: str
     root: int  # modulo the size, which shrinks
     salt: int
+    submitters: int  # a bit for each world rank that makes the call in the background
+    lag: int  # the calls that those make before they read it
+
+    def is_submitted_by(self, world_rank: int) -> bool:
+        return bool(self.submitters >> world_rank & 1)
+
+    def peers(self, rank: int, size: int) -> tuple[int | None, int | None]:
+        """Return whom a transfer sends to, and whom it receives from."""
+        if self.name == "sendrecv":
+            step = 1 + self.root % max(1, size - 1)
+            return (rank + step) % size, (rank - step) % size
+        # The pairs begin at the root. Of an odd number of ranks, the last has no partner.
+        place = (rank - self.root) % size
+        if place % 2:
+            return None, (rank - 1) % size
+        return (rank + 1) % size if place + 1 < size else None, None
+
+    def reads_input(self, rank: int, size: int) -> bool:
+        """Return whether the call is sure to read all of this rank's input."""
+        if self.name in TRANSFERS:
+            return self.peers(rank, size)[0] is not None
+        return self.name not in ("broadcast", "scatter")
 
     def input(self, world_rank: int) -> Array:
         """Return values that vary with call, rank and position, and whose float sums round."""
@@ -36,6 +60,8 @@ class Call(NamedTuple):
         if self.name == "barrier" or (
             self.name in ("reduce", "gather") and rank != self.root % size
         ):
+            return None
+        if self.name in TRANSFERS and self.peers(rank, size)[1] is None:
             return None
         piece = self.length // size + (rank < self.length % size)
         if self.name in ("reduce_scatter", "scatter"):
@@ -58,6 +84,7 @@ class Plan(NamedTuple):
     on_input: bool  # and whether that array is the input, where the victim has both
     mismatch: str
     shrinks: bool
+    reads_on: bool  # after an error, the ranks read their other background calls
 
     @property
     def kind(self) -> str:
@@ -71,6 +98,8 @@ class Plan(NamedTuple):
     def __str__(self) -> str:
         call = self.calls[self.at]
         where = f"call {self.at}, {call.name} of {call.length} {call.dtype}"
+        if call.is_submitted_by(self.victim):
+            where += " in the background"
         if self.moment == "start-up":
             where = f"event {self.init_event} of init"
         return f"{self.kind}: rank {self.victim} of {self.size} at {where}"
@@ -82,21 +111,27 @@ def draw(seed: int) -> Plan:
     fault = rng.choice(("kill", "kill", "freeze", "exception", "mismatch"))
     moment = rng.choice(("start-up", "between calls", "mid-transfer"))
     mismatch = rng.choice(MISMATCHES)
-    calls = [_call(rng, (*REDUCTIONS, *MOVES, "barrier")) for _ in range(rng.randint(1, 6))]
+    victim = rng.randrange(size)
+    # A third of the programs have only collectives, where all ranks wait for the victim alone.
+    names = REDUCTIONS + MOVES + TRANSFERS * rng.choice((0, 2, 4))
+    calls = [_call(rng, (*names, "barrier")) for _ in range(rng.randint(1, 6))]
     at = rng.randrange(len(calls))
     if fault == "mismatch":
         moment = "between calls"
         calls[at] = _call(rng, REDUCTIONS + MOVES if mismatch == "collective" else REDUCTIONS)
     elif moment == "mid-transfer":
-        calls[at] = _call(rng, REDUCTIONS + MOVES, least_bytes=_MOST_BYTES // 4)
-    # Peers may complete the call that the victim fails in, so it is never the last.
-    calls.append(_call(rng, ("allreduce",)))
+        calls[at] = _call(rng, names, least_bytes=_MOST_BYTES // 4)
+        if calls[at].name == "send and recv":  # the victim must have a partner
+            calls[at] = calls[at]._replace(root=victim - rng.randrange(2))
+    # Peers may complete the call that the victim fails in, or have no part in it. They
+    # learn of the failure in this one at the latest.
+    calls.append(_call(rng, ("allreduce",))._replace(lag=0))
     return Plan(
         seed,
         size,
         calls,
         fault,
-        victim=rng.randrange(size),
+        victim=victim,
         moment=moment,
         at=at,
         init_event=rng.choice((0, *(rng.randrange(_INIT_EVENTS) for _ in range(3)))),
@@ -104,12 +139,17 @@ def draw(seed: int) -> Plan:
         on_input=rng.random() < 0.5,
         mismatch=mismatch,
         shrinks=fault == "kill" and moment != "start-up" and rng.random() < 0.5,
+        reads_on=rng.random() < 0.5,
     )
 
 
 def _call(rng: random.Random, names: tuple[str, ...], least_bytes: int = 1) -> Call:
-    dtype = rng.choice(DTYPES)
+    name, dtype = rng.choice(names), rng.choice(DTYPES)
     nbytes = int(least_bytes * (_MOST_BYTES / least_bytes) ** rng.random())
+    if name in TRANSFERS and rng.random() < 1 / 3:
+        nbytes = rng.randint(*_LONG_MESSAGE_BYTES)
     length = nbytes // np.dtype(dtype).itemsize
     op = rng.choice(("sum", "sum", "max", "min"))
-    return Call(rng.choice(names), length, dtype, op, rng.randrange(840), rng.randrange(8191))
+    root, salt = rng.randrange(840), rng.randrange(8191)
+    submitters = rng.choice((0, 0, 0, 0xFF, 0xFF, rng.randrange(0x100)))
+    return Call(name, length, dtype, op, root, salt, submitters, lag=rng.randrange(4))

@@ -1,27 +1,38 @@
 """One rank of a run of the fault campaign. It prints what it sees, and judges nothing."""
 
 import json
+import math
 import os
 import signal
 import sys
 import time
 import zlib
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 import distops
 from benchmarks.faults import tripwire
-from benchmarks.faults.plan import FREEZE_TIMEOUT, REDUCTIONS, ROOTED, Call, Plan, draw
+from benchmarks.faults.plan import FREEZE_TIMEOUT, REDUCTIONS, ROOTED, TRANSFERS, Call, Plan, draw
 from distops.arrays import Array
 
 _UNWRITTEN = 85
+_TAGS = 3  # so few that messages under way often share one, and must keep their order
+
+Seer = Callable[
+    [Callable[[], Any]], None
+]  # gets a function that returns a call's result, or raises
 
 
 class Rank:
     def __init__(self, plan: Plan, rank: int) -> None:
         self.plan, self.rank = plan, rank
         self.is_victim = rank == plan.victim
+        self.index = 0  # of the call being made
+        # For each background call, the call after which it is read, and how.
+        self.unread: list[tuple[int, Callable[[], None]]] = []
 
     def record(self, event: str, **facts: object) -> None:
         line = json.dumps({"rank": self.rank, "event": event, "time": time.monotonic(), **facts})
@@ -36,17 +47,19 @@ class Rank:
         if self.plan.fault != "exception":
             os.kill(os.getpid(), signal.SIGKILL if self.plan.fault == "kill" else signal.SIGSTOP)
         elif self.plan.moment == "mid-transfer":
-            signal.signal(signal.SIGUSR1, _raise)
             tripwire.signal_after_trip(signal.SIGUSR1)
         else:
             _raise()
 
     def run(self) -> None:
+        signal.signal(signal.SIGUSR1, _raise)  # here, since a helper thread may trip the wire
         try:
             comm = self.join()
             self.make_calls(comm, faulty=True)
         except distops.DistopsError as error:
             self.record_error(error)
+            if self.plan.reads_on:
+                self.read_on()
             if not self.plan.shrinks:
                 raise
             self.make_calls(distops.init().shrink(), faulty=False)
@@ -61,7 +74,11 @@ class Rank:
 
     def make_calls(self, comm: distops.Communicator, *, faulty: bool) -> None:
         plan = self.plan
+        self.unread = []
         for index, call in enumerate(plan.calls):
+            self.index = index
+            # Were a call still under way, a fault in it could come after the last one.
+            self.read(before=math.inf if index == len(plan.calls) - 1 else index)
             x, out = call.input(self.rank), None
             # Every other call leaves the result to distops.
             if index == plan.at or call.salt % 2:
@@ -72,13 +89,39 @@ class Rank:
                 elif self.is_victim and plan.moment == "between calls":
                     self.strike()
                 elif self.is_victim and plan.moment == "mid-transfer":
-                    sends = call.name not in ("broadcast", "scatter")
-                    if out is None or (sends and plan.on_input):
+                    if out is None or (plan.on_input and call.reads_input(comm.rank, comm.size)):
                         x = tripwire.wired(x, plan.depth, self.strike)
                     else:
                         out = tripwire.wired(out, plan.depth, self.strike)
-            result = _make(comm, call, x, out)
-            self.record("result", call=index, members=comm.world_ranks, digest=digest(result))
+            self.make(comm, call, x, out, partial(self.record_result, index, comm.world_ranks))
+        self.read(before=math.inf)
+
+    def make(
+        self, comm: distops.Communicator, call: Call, x: Array, out: Array | None, see: Seer
+    ) -> None:
+        """Make the call, and give `see` its outcome: now, or when a submitted one is read."""
+        method, args, options = _spell(comm, call, x, out)
+        if call.is_submitted_by(self.rank):
+            future = comm.submit(method, *args, **options)
+            self.unread.append((self.index + call.lag, partial(see, future.result)))
+        else:
+            see(partial(method, *args, **options))
+
+    def read(self, before: float) -> None:
+        for entry in [entry for entry in self.unread if entry[0] < before]:
+            self.unread.remove(entry)
+            entry[1]()
+
+    def read_on(self) -> None:
+        """Each call that was under way must end too, with the right result or the right error."""
+        for _, read in self.unread:
+            try:
+                read()
+            except distops.DistopsError as error:
+                self.record_error(error)
+
+    def record_result(self, index: int, members: object, outcome: Callable[[], Any]) -> None:
+        self.record("result", call=index, members=members, digest=digest(outcome()))
 
     def mismatch(self, comm: distops.Communicator, call: Call) -> None:
         if self.is_victim:
@@ -91,10 +134,14 @@ class Rank:
                 "argument": call._replace(op="no such operation"),
             }[self.plan.mismatch]
         out = _output(call, comm)
-        try:
-            _make(comm, call, call.input(self.rank), out)
-        except (distops.MismatchError, ValueError) as error:
-            self.record_error(error, wrote=out is not None and bool((out != _UNWRITTEN).any()))
+
+        def see(outcome: Callable[[], Any]) -> None:
+            try:
+                outcome()
+            except (distops.MismatchError, ValueError) as error:
+                self.record_error(error, wrote=out is not None and bool((out != _UNWRITTEN).any()))
+
+        self.make(comm, call, call.input(self.rank), out, see)
 
 
 def digest(result: Array | None) -> str | None:
@@ -110,15 +157,24 @@ def _output(call: Call, comm: distops.Communicator) -> Array | None:
     return None if length is None else np.full(length, _UNWRITTEN, call.dtype)
 
 
-def _make(comm: distops.Communicator, call: Call, x: Array, out: Array | None) -> Any:
+def _spell(
+    comm: distops.Communicator, call: Call, x: Array, out: Array | None
+) -> tuple[Callable[..., Any], tuple[object, ...], dict[str, object]]:
+    """Return the method and its arguments."""
     if call.name == "barrier":
-        return comm.barrier()
+        return comm.barrier, (), {}
     options: dict[str, object] = {"out": out}
+    if call.name in TRANSFERS:
+        dst, src = call.peers(comm.rank, comm.size)
+        options["tag"] = tag = call.salt % _TAGS
+        if call.name == "sendrecv":
+            return comm.sendrecv, (x, dst, src), options
+        return (comm.send, (x, dst), {"tag": tag}) if src is None else (comm.recv, (src,), options)
     if call.name in REDUCTIONS:
         options["op"] = call.op
     if call.name in ROOTED:
         options["root"] = call.root % comm.size
-    return getattr(comm, call.name)(x, **options)
+    return getattr(comm, call.name), (x,), options
 
 
 def _wait_for_all(gate: str, size: int) -> None:

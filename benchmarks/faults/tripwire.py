@@ -31,7 +31,7 @@ def wired(array: Array, depth: float, action: Callable[[], object]) -> Array:
             raise OSError(ctypes.get_errno(), "mprotect failed")
 
     def trip(_: int) -> None:
-        signal.signal(signal.SIGSEGV, signal.SIG_DFL)
+        _libc.signal(signal.SIGSEGV, None)  # `signal` would refuse in any thread but the main one
         protect(mmap.PROT_READ | mmap.PROT_WRITE)
         action()
 
@@ -43,12 +43,12 @@ def wired(array: Array, depth: float, action: Callable[[], object]) -> Array:
 
 
 def signal_after_trip(sig: int) -> None:
-    """From a `wired` action, deliver `sig` once the transfer goes on.
+    """From a `wired` action, deliver `sig` to the main thread once the transfer goes on.
 
     An exception that its handler raised inside the action would be lost.
     """
     signal.pthread_sigmask(signal.SIG_BLOCK, [sig])  # the kernel undoes this when the action ends
-    signal.pthread_kill(threading.get_ident(), sig)
+    signal.pthread_kill(threading.main_thread().ident or 0, sig)
 
 
 @contextmanager

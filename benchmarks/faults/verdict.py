@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.faults.job import Outcome
-from benchmarks.faults.plan import REDUCTIONS, Call, Plan
+from benchmarks.faults.plan import REDUCTIONS, TRANSFERS, Call, Plan
 from benchmarks.faults.rank import digest
 from distops.arrays import Array
 
@@ -55,6 +55,9 @@ def expected_results(call: Call, members: list[int]) -> list[Array | None]:
     inputs = [call.input(member) for member in members]
     if call.name == "barrier":
         return [None] * size
+    if call.name in TRANSFERS:
+        sent_to = {call.peers(rank, size)[0]: x for rank, x in enumerate(inputs)}
+        return [sent_to.get(rank) for rank in range(size)]
     if call.name == "scan":
         return [reduce(_FOLDS[call.op], inputs[: rank + 1]) for rank in range(size)]
     if call.name == "alltoall":
@@ -91,19 +94,19 @@ def _wrong_results(plan: Plan, outcome: Outcome) -> Iterator[str]:
 
 
 def _wrong_errors(plan: Plan, outcome: Outcome) -> Iterator[str]:
-    errors = {record["rank"]: record for record in records(outcome, "error")}
+    errors = records(outcome, "error")
     usual = {"freeze": "CollectiveTimeout", "mismatch": "MismatchError"}
     wanted = dict.fromkeys(plan.survivors, usual.get(plan.fault, "PeerLostError"))
     if plan.fault == "mismatch":
         wanted[plan.victim] = "ValueError" if plan.mismatch == "argument" else "MismatchError"
     for rank, name in wanted.items():
-        error = errors.get(rank, {"type": "nothing"})
-        if error["type"] != name:
-            yield f"wrong error: rank {rank} raised {error['type']}, not {name}"
-        elif name != "ValueError" and not _blames(error, plan):
-            yield f"wrong culprit: rank {rank} said: {error['message']}"
-        if error.get("wrote"):
-            yield f"wrong result: the mismatch wrote to rank {rank}'s out"
+        for error in [each for each in errors if each["rank"] == rank] or [{"type": "nothing"}]:
+            if error["type"] != name:
+                yield f"wrong error: rank {rank} raised {error['type']}, not {name}"
+            elif name != "ValueError" and not _blames(error, plan):
+                yield f"wrong culprit: rank {rank} said: {error['message']}"
+            if error.get("wrote"):
+                yield f"wrong result: the mismatch wrote to rank {rank}'s out"
     if (slowest := max(notice_seconds(outcome), default=0)) > _NOTICE_SECONDS:
         yield f"slow: the loss was named after {slowest:.2f} s"
 
