@@ -21,9 +21,8 @@ from distops.arrays import Array
 _UNWRITTEN = 85
 _TAGS = 3  # so few that messages under way often share one, and must keep their order
 
-Seer = Callable[
-    [Callable[[], Any]], None
-]  # gets a function that returns a call's result, or raises
+# It is given a function that returns a call's result, or raises its error.
+Seer = Callable[[Callable[[], Any]], None]
 
 
 class Rank:
