@@ -91,8 +91,8 @@ format: .venv/.lint
 	$(BIN)/ruff format
 	$(BIN)/clang-format -i $(CXX_FILES)
 
-bench: build
-	$(BIN)/python -m benchmarks.collectives
+bench: build .venv/.test
+	$(BIN)/python -m benchmarks.everyday
 
 bench-gpu: $(GPU_SETUP)
 	$(ON_GPU) -m benchmarks.gpu

@@ -28,7 +28,7 @@ def torch_folder() -> str | None:
     return str(Path(spec.origin).parents[1]) if spec and spec.origin else None
 
 
-def run(entries: list[Entry], results: dict[Case, report.Runs]) -> str:
+def run(entries: list[Entry], results: dict[Case, report.Runs], batches: int) -> str:
     """Time each case in new processes, and return a description of those."""
     with ExitStack() as stack:
         contestants = [stack.enter_context(start(e, RANKS, is_crowded(RANKS))) for e in entries]
@@ -36,7 +36,7 @@ def run(entries: list[Entry], results: dict[Case, report.Runs]) -> str:
             for contestant in contestants:
                 contestant.tell("borrow", torch_folder())
         for case, runs in results.items():
-            runs.append(race(contestants, case.task(), BATCHES, BATCH_SECONDS))
+            runs.append(race(contestants, case.task(), batches, BATCH_SECONDS))
         return describe(contestants, RANKS)
 
 
@@ -48,7 +48,7 @@ def compare(cases: list[Case], args: Namespace) -> None:
     results: dict[Case, report.Runs] = {case: [] for case in cases}
     for number in range(1, args.runs + 1):
         print(f"Run {number} of {args.runs}", file=sys.stderr)
-        description = run(variants + mpis, results)
+        description = run(variants + mpis, results, args.batches)
 
     ours, peers = [entry.name for entry in variants], list(dict.fromkeys(e.name for e in mpis))
     print(f"Everyday calls from Python; runs: {args.runs}\n{description}\n")
@@ -86,6 +86,7 @@ def main() -> None:
     add("--sizes", nargs="+", type=parse_size, metavar="SIZE", help="only cases of these sizes")
     add_peers(parser)
     add("--runs", type=at_least(1), default=3, metavar="N", help="default: 3")
+    add("--batches", type=at_least(1), default=BATCHES, metavar="N", help=f"default: {BATCHES}")
     add(
         "--without-pair-algorithms",
         action="store_true",
