@@ -91,18 +91,16 @@ def test_groups_are_matched_apart_and_named_by_the_jobs_ranks(trace):
 def test_calls_that_fail_do_not_put_the_ranks_out_of_step(trace):
     source = """
         from contextlib import suppress
-        if comm.rank == 0:
-            with suppress(TypeError):
-                comm.allreduce()
-        with suppress(distops.MismatchError):
-            comm.allreduce(np.ones(1 + comm.rank))
+        from distops.comm.extension import refuse
+        with suppress(distops.MismatchError, TypeError):
+            comm.allreduce(1) if comm.rank else comm.allreduce()
         with suppress(distops.MismatchError, ValueError):
-            comm.barrier() if comm.rank else comm._refuse("run", ValueError("bad input"))
+            comm.barrier() if comm.rank else refuse(comm, "run", ValueError("bad input"))
         comm.scan(1)
     """
     calls, summary = trace(2, source)
-    for mismatch, _, scan in calls.values():
-        assert mismatch["args"]["outcome"] == "MismatchError"
+    for rank, (mismatch, _, scan) in calls.items():
+        assert mismatch["args"]["outcome"] == ("MismatchError" if rank else "TypeError")
         assert (scan["name"], scan["args"]["call"]) == ("scan", 2)
     assert "never entered" not in summary
 

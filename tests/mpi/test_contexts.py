@@ -7,7 +7,7 @@ PROGRAM = """
 import gc
 from contextlib import suppress
 from mpi4py import MPI
-from distops.transport import mpi_wire
+from distops.transport.mpi import channel
 
 world = MPI.COMM_WORLD
 rank = world.rank
@@ -55,9 +55,9 @@ def left_in_a_collective(theirs):
             raises(distops.PeerLostError, comm.barrier)
 
 def left_in_a_large_job(theirs):
-    mpi_wire.FEW_RANKS = 1
+    channel.FEW_RANKS = 1
     left_in_a_collective(theirs)
-    mpi_wire.FEW_RANKS = 32
+    channel.FEW_RANKS = 32
 
 def left_in_a_transfer(theirs):
     with distops.from_mpi(theirs, "mpi") as comm:
@@ -109,14 +109,14 @@ def test_no_ending_keeps_a_context(size, endings):
 @pytest.mark.parametrize("delay", [0, 0.3], ids=["before the recv", "during it"])
 def test_a_recv_hears_of_the_exit_of_a_rank_that_is_no_neighbour(delay):
     source = f"""
-        from distops.transport import mpi_post
-        mpi_post._NEIGHBOURS = 0
+        from distops.transport.mpi import control
+        control._NEIGHBOURS = 0
         comm = distops.init("mpi")
         comm.barrier()
         if comm.rank == 0:
             end = time.monotonic() + {delay}
             while time.monotonic() < end:
-                comm._transport.look_out(())
+                comm._transport.poll(())
         else:
             try:
                 comm.recv(0)

@@ -40,7 +40,7 @@ os.environ["DISTOPS_HOST_ID"] = str(rank // 2)
 comm = distops.init()
 comm.timeout = 1
 if rank == 2:
-    comm._transport._between.allreduce = lambda *_: time.sleep(60)
+    comm._transport._leaders.allreduce = lambda *_: time.sleep(60)
 tell(lambda: comm.allreduce(np.ones(1000)))
 """
 

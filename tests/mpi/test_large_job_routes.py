@@ -14,9 +14,10 @@ import os
 import numpy as np
 import pytest
 import distops
-from distops.transport import hosts, mpi_wire
+from distops.transport import hierarchical
+from distops.transport.mpi import channel
 
-mpi_wire.FEW_RANKS = hosts.FEW_HOSTS = 1
+channel.FEW_RANKS = hierarchical.FEW_HOSTS = 1
 os.environ["DISTOPS_HOST_ID"] = str(distops.job.current().rank % 2)
 comm = distops.init()
 assert comm.transport == "shm+mpi"
@@ -48,9 +49,9 @@ def test_halving_with_hosts_beyond_a_power_of_two_and_in_any_float_mode():
     source = """
         from support.float_mode import odd_float_mode
         import distops.job
-        from distops.transport import hosts
+        from distops.transport import hierarchical
 
-        hosts.FEW_HOSTS = 1
+        hierarchical.FEW_HOSTS = 1
         os.environ["DISTOPS_HOST_ID"] = str(distops.job.current().rank)
         comm = distops.init()
         assert comm.transport == "shm+mpi"

@@ -327,7 +327,7 @@ void Transfers::look() {
   static Imported blame("distops.transport.contract", "blame");
   static Imported time_out("distops.transport.contract", "time_out");
   struct Awaited {
-    std::set<int> needed, late;
+    std::set<int> needed, watched, late;
     bool needs_any = false;
   };
   const auto find_awaited = [&] {
@@ -344,6 +344,7 @@ void Transfers::look() {
         const int peer = operation.awaited;
         const bool is_late = transfer->watchers && now >= transfer->since + comm_.timeout;
         if (peer != kAnySource && !is_on_gpu) awaited.needed.insert(peer);
+        if (peer != kAnySource && transfer->watchers) awaited.watched.insert(peer);
         awaited.needs_any |= peer == kAnySource && transfer->watchers;
         for (int rank = 0; is_late && rank < comm_.size; ++rank) {
           const bool is_candidate = peer == kAnySource && (rank != comm_.rank || comm_.size == 1);
@@ -356,6 +357,7 @@ void Transfers::look() {
   const auto listed = [](const std::set<int>& ranks) { return std::vector(ranks.begin(), ranks.end()); };
 
   Awaited awaited = find_awaited();
+  link_.transport->show_awaited(listed(awaited.watched));
   std::set<int> asked = awaited.needed;
   for (int rank = 0; awaited.needs_any && rank < comm_.size; ++rank) asked.insert(rank);
   asked.erase(comm_.rank);

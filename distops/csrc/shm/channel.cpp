@@ -106,6 +106,15 @@ Activity Channel::activity(int rank) const {
   return {{call.data(), strnlen(call.data(), call.size())}, coarse_seconds() - control.called_at};
 }
 
+void Channel::show_awaited(std::span<const int> ranks) {
+  if (!usable()) return;
+  Control& control = segment_.control(rank_);
+  uint64_t words[kMaxRanks / 64]{};
+  for (int rank : ranks) words[rank / 64] |= uint64_t{1} << rank % 64;
+  std::ranges::copy(words, control.awaited);
+  control.in_transfer_at = coarse_seconds();
+}
+
 Status Channel::agree(Exchange& exchange, Caller& caller, bool offers) {
   if (broken()) return Status::Broken;
   first_step_ = step_;
@@ -173,6 +182,7 @@ Status Channel::sleep(Caller& caller) {
     if (!broken()) sleep_on(sleeping, 1);
     if (all_arrived()) return Status::Ok;
 
+    segment_.control(rank_).in_step_at = coarse_seconds();
     if (stops(caller)) return Status::Interrupted;
     const std::vector<int> gone =
         ranks_where([this](int rank) { return presence(rank) >= Presence::Closed; });
@@ -194,6 +204,28 @@ std::vector<int> Channel::to_blame(const std::vector<int>& late) const {
       ranks_where([this](int rank) { return presence(rank) == Presence::Expected; });
   if (absent.empty()) return late;
   return activity(0).seconds_ago < timeout / 2 ? absent : std::vector{0};
+}
+
+// A rank that is late because it waits for another is not to blame, unless they all wait.
+std::vector<int> Channel::first_causes(const std::vector<int>& late) const {
+  // A waiting rank shows that it waits at every tick, and a frozen one does not.
+  const double lately = coarse_seconds() - std::min(timeout / 2, 0.5);
+  std::vector<int> reached = late, causes;
+  std::vector<bool> is_reached(size_);
+  for (int rank : late) is_reached[rank] = true;
+  for (size_t at = 0; at < reached.size(); ++at) {
+    const int rank = reached[at];
+    const Control& control = segment_.control(rank);
+    const std::vector<int> awaited = ranks_where([&](int other) {
+      return (control.in_step_at > lately && steps(other) < steps(rank)) ||
+             (control.in_transfer_at > lately && control.awaited[other / 64] >> other % 64 & 1);
+    });
+    if (awaited.empty() && rank != rank_) causes.push_back(rank);
+    for (int other : awaited) {
+      if (!is_reached[other]) is_reached[other] = true, reached.push_back(other);
+    }
+  }
+  return causes.empty() ? late : causes;
 }
 
 void Channel::wake(uint64_t step) {
@@ -219,7 +251,7 @@ void Channel::fail(Fault fault, const std::vector<int>& culprits) {
   Control& control = segment_.control(rank_);
   control.fault = fault;
   control.waited = timeout;
-  for (int rank : culprits) control.culprits.set(rank);
+  for (int rank : fault == Fault::Timeout ? first_causes(culprits) : culprits) control.culprits.set(rank);
   uint32_t nobody = 0;
   segment_.header().witness.compare_exchange_strong(nobody, rank_ + 1);
   wake(0);

@@ -61,6 +61,7 @@ class Channel {
   // What each rank last did, for the report of a timeout.
   void enter(const CallName& call);
   Activity activity(int rank) const;
+  void show_awaited(std::span<const int> ranks);
 
   // The first step of a collective, which exchanges headers, and the later ones. A rank that
   // `offers` has staged no data, but says where its peers can read it: see direct.h.
@@ -105,6 +106,7 @@ class Channel {
   bool stops(Caller& caller);
   Status sleep(Caller& caller);
   std::vector<int> to_blame(const std::vector<int>& late) const;
+  std::vector<int> first_causes(const std::vector<int>& late) const;
   void wake(uint64_t step);
   template <class Test>
   std::vector<int> ranks_where(Test test) const;

@@ -69,6 +69,9 @@ struct alignas(kLinePair) Control {
   // The name of its latest call and when that began. Peers read them only after a timeout.
   alignas(kLinePair) std::atomic<uint64_t> call[sizeof(CallName) / 8];
   std::atomic<double> called_at;
+  // Whom it waits for in a transfer, and when it last showed that it waits there or in a step.
+  std::atomic<uint64_t> awaited[kMaxRanks / 64];
+  std::atomic<double> in_transfer_at, in_step_at;
   Doorbell doorbell;
 };
 

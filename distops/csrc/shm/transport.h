@@ -36,6 +36,7 @@ class SharedMemory final : public Transport {
     channel_.enter(call);
     return channel_.usable();
   }
+  void show_awaited(std::span<const int> ranks) override { channel_.show_awaited(ranks); }
 
  private:
   Status move(Exchange& exchange, Caller& caller);  // in move.cpp

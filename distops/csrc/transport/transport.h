@@ -156,6 +156,8 @@ class Transport {
 
   // Records that a call begins, for the report of a timeout. False if the transport is broken.
   virtual bool enter(const CallName&) = 0;
+  // Likewise the ranks that transfers wait for, which is said again at every tick.
+  virtual void show_awaited(std::span<const int>) {}
 };
 
 }  // namespace distops
