@@ -33,26 +33,24 @@ def test_gradients_and_a_number_travel_together(comm, gpu):
 @pytest.mark.parametrize("call", ["allreduce", "allgather", "scan", "alltoall", "reduce_scatter"])
 def test_a_host_array_opposite_a_gpu_array_is_a_mismatch(comm, gpu, call):
     x = values(comm.rank, 8)
-    comm.allreduce(gpu.asarray(x))  # which opens the express route
+    comm.allreduce(gpu.asarray(x))
     with pytest.raises(distops.MismatchError, match=r"rank 0: .*float32 \(8,\) on a GPU"):
         getattr(comm, call)(x if comm.rank else gpu.asarray(x))
     np.testing.assert_array_equal(comm.allreduce(gpu.asarray(x)).get(), total(comm, 8))
 
 
 @pytest.mark.parametrize("op", ["sum", "avg"])
-def test_express_ranks_meet_general_ones(comm, gpu, op, monkeypatch):
+def test_contiguous_ranks_meet_strided_ones(comm, gpu, op):
     x, expected = gpu.asarray(values(comm.rank)), total(comm) / (2 if op == "avg" else 1)
     comm.allreduce(x, op)
     if comm.rank:
         x = gpu.asarray(values(comm.rank).repeat(2))[::2]
-    else:
-        monkeypatch.setattr(comm, "_general", None)
     np.testing.assert_array_equal(comm.allreduce(x, op).get(), expected)
     assert comm.allreduce(x, op, out=x) is x
     np.testing.assert_array_equal(x.get(), expected)
 
 
-def test_express_ranks_that_differ_see_both_calls(comm, gpu):
+def test_ranks_that_differ_see_both_calls(comm, gpu):
     arrays = [gpu.asarray(values(comm.rank, n)) for n in (3, 4)]
     for x in arrays:
         comm.allreduce(x)

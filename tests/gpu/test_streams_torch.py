@@ -66,7 +66,7 @@ def torch(gpu, monkeypatch):
     return module
 
 
-def test_tensors_use_torchs_stream_on_every_route(comm, gpu, rig, torch, monkeypatch):
+def test_tensors_use_torchs_stream_in_every_call(comm, gpu, rig, torch):
     x, total = Tensor(gpu.asarray(values(comm.rank))), values(0) + values(1)
     with torch.cuda.stream(gpu.cuda.Stream(non_blocking=True)) as stream, rig.watch() as watch:
         results = [
@@ -74,7 +74,6 @@ def test_tensors_use_torchs_stream_on_every_route(comm, gpu, rig, torch, monkeyp
             comm.submit(comm.allreduce, x, "avg").result(),
             comm.allreduce(x),
         ]
-        monkeypatch.setattr(comm, "_general", None)
         results += [comm.allreduce(x, "avg"), comm.allreduce(x, out=x)]
         assert [call.stream for call in watch.nccl_calls] == [stream.ptr] * 5
         results.append(comm.sendrecv(x, 1 - comm.rank, 1 - comm.rank))
