@@ -8,9 +8,9 @@ import numpy as np
 
 from distops import cuda, dtypes
 from distops._core import array_at, check_out
+from distops.dtypes import Array as Array
 from distops.dtypes import DType
 
-Array = np.ndarray[Any, Any]  # for the GPU kinds a cupy.ndarray, which has most of its interface
 Shape = tuple[int, ...]
 # A scalar is NumPy's, and a number is Python's.
 Kind = Literal["numpy", "scalar", "number", "torch", "cupy", "torch-cuda"]

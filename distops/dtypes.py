@@ -8,6 +8,7 @@ import numpy as np
 from distops.enums import BitwiseOperation, DataType, ReduceOperation, Reduction
 
 DType = np.dtype[Any]
+Array = np.ndarray[Any, Any]  # for the GPU kinds a cupy.ndarray, which has most of its interface
 
 # A name's position is its code in the core: see DType in csrc/dtypes.h.
 ARITHMETIC = (

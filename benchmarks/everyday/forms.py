@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from distops.arrays import Array
+from distops.dtypes import Array
 
 BUCKETS = 8
 LEAVES = 30

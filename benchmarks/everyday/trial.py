@@ -13,9 +13,9 @@ from benchmarks.everyday.slot import Call, Slot
 from benchmarks.harness.libraries import Library, Mpi
 from benchmarks.harness.plain import DTYPE
 from benchmarks.harness.starting_line import StartingLine
-from distops.arrays import Array
 from distops.bench import oracle
 from distops.bench.timing import time_batch
+from distops.dtypes import Array
 
 _CHECKED_CALLS = 2  # so that a result or a length left from the call before cannot pass
 _OFFSETS = 1021  # few enough that every sum is exact

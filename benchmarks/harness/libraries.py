@@ -5,9 +5,9 @@ from importlib import import_module
 from importlib.metadata import version
 
 import distops
-from distops.arrays import Array
 from distops.bench.collectives import Collective
 from distops.bench.timing import Action
+from distops.dtypes import Array
 
 COMPARED = ("allreduce", "allgather", "broadcast", "reduce_scatter", "alltoall")
 OP = distops.ReduceOperation.SUM

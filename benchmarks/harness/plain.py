@@ -7,10 +7,10 @@ import numpy as np
 
 from benchmarks.harness.libraries import OP, ROOT_RANK, Library
 from benchmarks.harness.starting_line import StartingLine
-from distops.arrays import Array
 from distops.bench import oracle
 from distops.bench.collectives import COLLECTIVES, Collective
 from distops.bench.timing import time_batch
+from distops.dtypes import Array
 
 DTYPE = np.dtype(np.float32)
 

@@ -4,9 +4,8 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from distops.arrays import Array
 from distops.bench.collectives import Collective
-from distops.dtypes import DType
+from distops.dtypes import Array, DType
 from distops.enums import ReduceOperation
 
 _UFUNCS: dict[ReduceOperation, np.ufunc] = {
