@@ -65,7 +65,8 @@ nb::object packed(std::span<const Piece> pieces, DType dtype, bool must_copy = f
 // An array for an engine to fill, whose contents `unpack` puts in the pieces.
 struct Room {
   Room() = default;
-  Room(std::span<const Piece> pieces, DType dtype) : array(row_on(pieces, dtype)), is_apart(!array) {
+  Room(std::span<const Piece> pieces, DType dtype)
+      : array(row_on(pieces, dtype)), is_apart(!array) {
     if (is_apart) array = new_row(dtype, total_of(pieces));
   }
   void unpack(std::span<const Piece> pieces) const {
@@ -215,7 +216,9 @@ class Adapter final : public Transport {
     if (exchange.meanwhile) std::exchange(exchange.meanwhile, {})();
     // Short data travels with the header, in lanes of the longest piece's length.
     const size_t lanes = exchange.sources.size(), stride = sizeof(Header) + short_bytes_;
-    const auto is_short = [&](const Header& header) { return header.bytes * lanes <= short_bytes_; };
+    const auto is_short = [&](const Header& header) {
+      return header.bytes * lanes <= short_bytes_;
+    };
     const nb::object record = checked(PyBytes_FromStringAndSize(nullptr, stride));
     char* const own = PyBytes_AS_STRING(record.ptr());
     std::memset(own, 0, stride);
@@ -247,7 +250,8 @@ class Adapter final : public Transport {
     const Piece& target = exchange.targets[0];
     const size_t stride = round_up(target.bytes, 16);  // a record aligns nothing
     for (int rank = 0; rank < ranks; ++rank) {
-      pieces[rank] = static_cast<char*>(std::memcpy(scratch() + rank * stride, pieces[rank], target.bytes));
+      pieces[rank] =
+          static_cast<char*>(std::memcpy(scratch() + rank * stride, pieces[rank], target.bytes));
     }
     const StandardFloatMode mode;
     exchange.fold(pieces.data(), ranks, scratch(), nullptr, target.bytes);

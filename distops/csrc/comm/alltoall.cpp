@@ -29,8 +29,8 @@ nb::object swap_rows(Call& call, nb::handle given, nb::handle counts, nb::handle
     Layout joined = x;
     joined.shape[0] = sum_of(received);
     results.expect(0, joined);
-    results.protect(inputs,
-                    [&](size_t) { return in_place = sent == received && results[0].is_same_view(x); });
+    results.protect(
+        inputs, [&](size_t) { return in_place = sent == received && results[0].is_same_view(x); });
     results.allocate();
     targets.cut(results[0], 0, received);
   };
@@ -44,7 +44,8 @@ nb::object swap_rows(Call& call, nb::handle given, nb::handle counts, nb::handle
       sources.next().add(reinterpret_cast<char*>(&sent[rank]), sizeof(npy_intp));
       targets.next().add(reinterpret_cast<char*>(&received[rank]), sizeof(npy_intp));
     }
-    Exchange exchange{.header = {signature.value(), 0, is_even ? Guess::of(out, x, 0) : kSendsLengths}};
+    Exchange exchange{
+        .header = {signature.value(), 0, is_even ? Guess::of(out, x, 0) : kSendsLengths}};
     const auto settle = [&](const Headers& headers) {
       for (int rank = 0; rank < call.size; ++rank) {
         knows_lengths &= (headers[rank].expects != kSendsLengths) == is_even;
@@ -92,7 +93,8 @@ nb::object swap_blocks(Call& call, nb::handle given, nb::handle counts, nb::hand
   const bool has_numbers = all_are(is_number);
   // Among this rank's own, only Python's ints can become floats.
   if (has_numbers && !all_are([](const Buffer& it) { return it.code == DType::Int64; }) &&
-      !all_are([](const Buffer& it) { return it.code == DType::Float64 || it.kind == Kind::Number; })) {
+      !all_are(
+          [](const Buffer& it) { return it.code == DType::Float64 || it.kind == Kind::Number; })) {
     complain("ints_beside_floats");
   }
   if (!has_numbers && !all_are([&](const Buffer& block) {

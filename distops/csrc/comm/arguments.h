@@ -30,7 +30,8 @@ inline bool as_flag(nb::handle value, const char* argument) {
 using Lengths = SmallVector<npy_intp, 8>;
 
 // Each rank's length along `axis`: `counts`, or else those of numpy.array_split.
-inline void piece_lengths(Lengths& lengths, nb::handle counts, const Layout& x, int axis, int size) {
+inline void piece_lengths(Lengths& lengths, nb::handle counts, const Layout& x, int axis,
+                          int size) {
   static Imported convert("distops.arguments", "as_counts");
   const npy_intp whole = x.shape[axis];
   lengths.clear();

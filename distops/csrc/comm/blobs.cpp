@@ -24,7 +24,8 @@ void Blob::allocate(size_t bytes) {
     return;
   }
   const npy_intp length = bytes;
-  object = new_result(reinterpret_cast<PyArray_Descr*>(dtype_for(DType::UInt8).ptr()), {&length, 1});
+  object =
+      new_result(reinterpret_cast<PyArray_Descr*>(dtype_for(DType::UInt8).ptr()), {&length, 1});
   text = {PyArray_BYTES(reinterpret_cast<PyArrayObject*>(object.ptr())), bytes};
 }
 
@@ -44,9 +45,10 @@ nb::object add_parts(Pieces& pieces, nb::handle parts) {
   return views;
 }
 
-void share_blobs(Call& call, Signature signature, const Pieces& own, Blobs& blobs, Sharing sharing) {
-  const bool receives = sharing.receiver < 0 ? call.rank != sharing.sender
-                                             : call.rank == sharing.receiver;
+void share_blobs(Call& call, Signature signature, const Pieces& own, Blobs& blobs,
+                 Sharing sharing) {
+  const bool receives =
+      sharing.receiver < 0 ? call.rank != sharing.sender : call.rank == sharing.receiver;
   Lengths lengths;
   Pieces targets;
   Exchange exchange{.header = {signature.value(), 0, sharing.expects},

@@ -17,8 +17,8 @@ using Blobs = SmallVector<Blob, 4>;  // by sender
 // Appends a `bytes`, or a list of contiguous buffers, to the last piece. The result keeps them.
 nb::object add_parts(Pieces& pieces, nb::handle parts);
 
-// Each rank's one piece goes to `receiver`, or to all. With a `sender`, the others have none, and it
-// gets no blob. `inspect` sees the headers, in which each rank has put `expects`.
+// Each rank's one piece goes to `receiver`, or to all. With a `sender`, the others have none, and
+// it gets no blob. `inspect` sees the headers, in which each rank has put `expects`.
 struct Sharing {
   int sender = -1, receiver = -1;
   uint64_t expects = 0;

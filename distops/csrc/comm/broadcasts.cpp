@@ -34,7 +34,8 @@ void describe(const Tree& tree, Inputs& inputs, std::string& to) {
   for (const Inputs::Leaf& leaf : inputs) {
     if (tree.is_nested()) put_number(to, leaf.value.is_valid());
     leaf.value ? put_data(to, leaf.value) : leaf.buffer.encode(to);
-    if (tree.is_nested()) to.append(reinterpret_cast<const char*>(&leaf.origin), sizeof(leaf.origin));
+    if (tree.is_nested())
+      to.append(reinterpret_cast<const char*>(&leaf.origin), sizeof(leaf.origin));
   }
 }
 
@@ -86,7 +87,8 @@ class Broadcast {
       text.resize(start + all[0].bytes);
       all[0].read(text.data() + start);
     } else {
-      results.protect(inputs, [&](size_t at) { return results[at].is_same_view(inputs[at].buffer); });
+      results.protect(inputs,
+                      [&](size_t at) { return results[at].is_same_view(inputs[at].buffer); });
     }
     share_description(text, tree.is_nested() ? kAnything : hash_of(inputs[0].buffer));
     return finish(inputs, results, std::string_view(text).substr(start));

@@ -221,8 +221,8 @@ void Buffer::pack_strides() {
 }
 
 void Buffer::find_contiguity() {
-  is_contiguous = !code || reinterpret_cast<uintptr_t>(data) % std::min<size_t>(itemsize, 8) == 0 ||
-                  on_gpu();
+  is_contiguous =
+      !code || reinterpret_cast<uintptr_t>(data) % std::min<size_t>(itemsize, 8) == 0 || on_gpu();
   npy_intp stride = itemsize;
   for (int dim = ndim(); dim-- > 0; stride *= shape[dim]) {
     is_contiguous &= shape[dim] == 1 || strides[dim] == stride;
@@ -332,10 +332,10 @@ void mark_written(nb::handle tensors) {
 nb::object array_on(nb::handle dtype, Shape shape, const npy_intp* strides, char* data,
                     nb::handle owner) {
   static char nothing[16];  // NumPy would take null as a wish for new memory
-  nb::object array = checked(PyArray_NewFromDescr(
-      &PyArray_Type, reinterpret_cast<PyArray_Descr*>(dtype.inc_ref().ptr()),
-      static_cast<int>(shape.size()), shape.data(), strides, data ? data : nothing,
-      NPY_ARRAY_WRITEABLE, nullptr));
+  nb::object array = checked(
+      PyArray_NewFromDescr(&PyArray_Type, reinterpret_cast<PyArray_Descr*>(dtype.inc_ref().ptr()),
+                           static_cast<int>(shape.size()), shape.data(), strides,
+                           data ? data : nothing, NPY_ARRAY_WRITEABLE, nullptr));
   if (owner) PyArray_SetBaseObject(as_ndarray(array), owner.inc_ref().ptr());
   return array;
 }

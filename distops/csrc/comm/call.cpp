@@ -98,7 +98,8 @@ void Call::exchange_on_gpu(Collective collective, Exchange& exchange, const Piec
   SmallVector<int, 8> devices(size);
   share(Signature().add(exchange.header.signature), &device_, devices.data(), sizeof(device_));
   try {
-    const nb::object key = bytes_from({reinterpret_cast<char*>(devices.data()), size * sizeof(int)});
+    const nb::object key =
+        bytes_from({reinterpret_cast<char*>(devices.data()), size * sizeof(int)});
     call_engine(engine(placement_, key), collective, exchange, src, dst);
     if (!is_direct) spread(placement_, dst, listed(targets));
   } catch (...) {

@@ -202,7 +202,8 @@ void bind_communicator(nb::module_& module) {
              const Method method(name);
              PyObject* const* const raw = &PyTuple_GET_ITEM(arguments.ptr(), 0);
              return comm.run(method, nullptr, true, [&](Call&) {
-               const nb::object bound = checked(PyMethod_New(function.ptr(), comm.inner_calls().ptr()));
+               const nb::object bound =
+                   checked(PyMethod_New(function.ptr(), comm.inner_calls().ptr()));
                return checked(vectorcall(bound, raw, arguments.size()));
              });
            })

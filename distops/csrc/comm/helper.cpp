@@ -24,7 +24,8 @@ void Helper::alert(bool is_urgent) {
   }
   ++available_;
   std::erase_if(threads_, [](nb::handle thread) { return thread.attr("is_alive")().is(Py_False); });
-  const nb::object thread = start(name_, nb::cpp_function([self = shared_from_this()] { self->run(); }));
+  const nb::object thread =
+      start(name_, nb::cpp_function([self = shared_from_this()] { self->run(); }));
   // Without one, as while Python exits, the work is done when somebody waits for it.
   thread.is_none() ? void(--available_) : threads_.push_back(thread);
 }

@@ -96,9 +96,10 @@ void bind_inner_calls(nb::module_& module) {
       .def("gather_bytes", &InnerCalls::gather_bytes)
       .def("alltoall_bytes", &InnerCalls::alltoall_bytes)
       .def("__getattr__", [](const InnerCalls& it, nb::handle name) {
-        return nb::cpp_function([it, &method = method_named(name)](nb::args given, nb::kwargs named) {
-          return it.collective(method, given, named);
-        });
+        return nb::cpp_function(
+            [it, &method = method_named(name)](nb::args given, nb::kwargs named) {
+              return it.collective(method, given, named);
+            });
       });
 }
 

@@ -14,9 +14,12 @@ const std::map<std::string_view, decltype(Method::collective)> kCollectives = {
     {"alltoall", alltoall}};
 
 using enum Method::Transfer;
-const std::map<std::string_view, Method::Transfer> kTransfers = {
-    {"send", Send},   {"recv", Recv},              {"sendrecv", Sendrecv},
-    {"probe", Probe}, {"send_object", SendObject}, {"recv_object", RecvObject}};
+const std::map<std::string_view, Method::Transfer> kTransfers = {{"send", Send},
+                                                                 {"recv", Recv},
+                                                                 {"sendrecv", Sendrecv},
+                                                                 {"probe", Probe},
+                                                                 {"send_object", SendObject},
+                                                                 {"recv_object", RecvObject}};
 
 // A C function gets no closure, so each method has a function of its own. None is ever freed.
 constexpr size_t kMaxMethods = 32;
@@ -39,7 +42,8 @@ void read_parameters(Method& method) {
   method.positional = nb::cast<size_t>(code.attr("co_argcount")) - 1;
   const size_t arity = method.positional + nb::cast<size_t>(code.attr("co_kwonlyargcount"));
   if (arity > Method::kMaxParameters) throw std::logic_error("a method has too many parameters");
-  const nb::object trailing = function.attr("__defaults__"), named = function.attr("__kwdefaults__");
+  const nb::object trailing = function.attr("__defaults__"),
+                   named = function.attr("__kwdefaults__");
   const size_t required = method.positional - (trailing.is_none() ? 0 : nb::len(trailing));
   for (size_t at = 0; at < arity; ++at) {
     const nb::object name = method.parameters.emplace_back(names[at + 1]);
@@ -88,8 +92,8 @@ void Method::reject(nb::handle self, PyObject* const* given, size_t count,
 const Method* Method::behind(nb::handle bound) {
   if (!PyCFunction_Check(bound.ptr())) return nullptr;
   const PyMethodDef* const definition = reinterpret_cast<PyCFunctionObject*>(bound.ptr())->m_ml;
-  const bool is_ours =
-      std::greater_equal()(definition, definitions) && std::less()(definition, definitions + declared);
+  const bool is_ours = std::greater_equal()(definition, definitions) &&
+                       std::less()(definition, definitions + declared);
   return is_ours ? methods[definition - definitions] : nullptr;
 }
 

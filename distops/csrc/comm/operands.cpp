@@ -119,7 +119,8 @@ void Results::check_aliases(Inputs* inputs, bool are_elementwise) {
         !a.has_dtype_of(b)) {
       return false;
     }
-    return (from_a.geometry == from_b.geometry && a.geometry() == b.geometry() && a.data == b.data) ||
+    return (from_a.geometry == from_b.geometry && a.geometry() == b.geometry() &&
+            a.data == b.data) ||
            (are_elementwise && from_a.geometry == a.geometry() && from_b.geometry == b.geometry());
   };
   const std::vector<size_t>& order = given_by_address();

@@ -138,7 +138,8 @@ void Transfers::post(Request& request) {
   const bool is_usable = !transfer.method || link_.transport->enter(transfer.method->call_name);
   if (has_stopped_ || !is_usable) return fail_all();
   if (operations.empty()) return ready_.push_back(nb::borrow(request.self()));
-  use_matcher([&](Matcher::News& news, Caller& caller) { matcher_.post(operations, news, caller); });
+  use_matcher(
+      [&](Matcher::News& news, Caller& caller) { matcher_.post(operations, news, caller); });
 }
 
 // Whatever goes wrong in there leaves messages half-way, so it ends all transfers.
@@ -188,10 +189,10 @@ void Transfers::collect(Matcher::News& news) {
     for (auto other = pending_.begin(); !transfer && other != pending_.end(); ++other) {
       if (Request::of(*other).transfer->selection) transfer = Request::of(*other).transfer.get();
     }
-    requests.append(nb::make_tuple(
-        each.peer, bytes_from({each.block.piece.data, each.block.piece.bytes}), out,
-        transfer ? or_none(transfer->x) : nb::none(),
-        transfer ? or_none(transfer->selection) : nb::none()));
+    requests.append(nb::make_tuple(each.peer,
+                                   bytes_from({each.block.piece.data, each.block.piece.bytes}), out,
+                                   transfer ? or_none(transfer->x) : nb::none(),
+                                   transfer ? or_none(transfer->selection) : nb::none()));
   }
   static Name answer("answer");
   for (size_t at = 0; at < news.announced.size(); ++at) {
@@ -242,8 +243,9 @@ void Transfers::complete(Request& request) {
     try {
       outcome = finish_on_gpu(
           rendezvous(comm_.self()), or_none(transfer.sent),
-          is_request ? nb::object(nb::make_tuple(transfer.receive.peer, result)) : nb::none(), or_none(result),
-          or_none(error), or_none(transfer.out), or_none(transfer.x), or_none(transfer.selection));
+          is_request ? nb::object(nb::make_tuple(transfer.receive.peer, result)) : nb::none(),
+          or_none(result), or_none(error), or_none(transfer.out), or_none(transfer.x),
+          or_none(transfer.selection));
     } catch (...) {
       error = caught();
     }
@@ -257,11 +259,12 @@ void Transfers::complete(Request& request) {
   static Name add_done_callback("add_done_callback"), exception("exception"), result_of("result");
   add_done_callback(outcome, nb::cpp_function([held = nb::borrow(request.self()),
                                                link = link_.shared_from_this()](nb::handle done) {
-    const nb::object raised = exception(done);
-    const bool has_failed = !raised.is_none();
-    link->transfers().finish(Request::of(held), has_failed ? nb::object() : result_of(done),
-                             has_failed ? raised : nb::object());
-  }));
+                      const nb::object raised = exception(done);
+                      const bool has_failed = !raised.is_none();
+                      link->transfers().finish(Request::of(held),
+                                               has_failed ? nb::object() : result_of(done),
+                                               has_failed ? raised : nb::object());
+                    }));
 }
 
 void Transfers::finish(Request& request, nb::object result, nb::object error) {
@@ -311,7 +314,8 @@ void Transfers::wait(Request& request) {
 // Moves messages until something happens, or for about a tick.
 void Transfers::turn(uint32_t seen, bool& spins) {
   if (has_stopped_) return pause_briefly();  // another thread is failing them
-  use_matcher([&](Matcher::News& news, Caller& caller) { matcher_.wait(seen, spins, news, caller); });
+  use_matcher(
+      [&](Matcher::News& news, Caller& caller) { matcher_.wait(seen, spins, news, caller); });
   spins = matcher_.changes() != seen;
   const double now = coarse_seconds();
   if (spins && now < looked_at_ + kLookSeconds) return;
@@ -354,7 +358,9 @@ void Transfers::look() {
     }
     return awaited;
   };
-  const auto listed = [](const std::set<int>& ranks) { return std::vector(ranks.begin(), ranks.end()); };
+  const auto listed = [](const std::set<int>& ranks) {
+    return std::vector(ranks.begin(), ranks.end());
+  };
 
   Awaited awaited = find_awaited();
   link_.transport->show_awaited(listed(awaited.watched));

@@ -18,7 +18,8 @@ Pieces& Pieces::add_slice(const Buffer& buffer, int axis, npy_intp start, npy_in
   const bool is_contiguous = buffer.is_contiguous && is_outermost(buffer, axis);
   if (buffer.on_gpu()) {
     nb::list index;
-    for (int dim = 0; dim < axis; ++dim) index.append(nb::slice(nb::none(), nb::none(), nb::none()));
+    for (int dim = 0; dim < axis; ++dim)
+      index.append(nb::slice(nb::none(), nb::none(), nb::none()));
     index.append(nb::slice(start, start + length));
     gpu_arrays_.push_back(axis < 0 ? buffer.owner : nb::object(buffer.owner[nb::tuple(index)]));
     is_contiguous_ &= is_contiguous;

@@ -123,8 +123,8 @@ void Queue::run(Request& request) {
   }
   CallSite::submitted = outer_site;
   // Ctrl-C is meant for the thread that ran the call, and not only for whoever reads the result.
-  const bool is_for_this_thread = error && !Helper::is_any_this_thread() &&
-                                  (was_interrupted_ || !is_a(error, PyExc_Exception));
+  const bool is_for_this_thread =
+      error && !Helper::is_any_this_thread() && (was_interrupted_ || !is_a(error, PyExc_Exception));
   const std::vector<nb::object> callbacks = request.finish(std::move(result), error);
   if (is_for_this_thread) {
     request.hand_over_error();
@@ -133,7 +133,8 @@ void Queue::run(Request& request) {
   if (sleepers_) note_change();
   for (const nb::object& each : callbacks) {
     Request& callback = Request::of(each);
-    // One whose place is behind that of the callback that is waiting runs when the queue gets there.
+    // One whose place is behind that of the callback that is waiting runs when the queue gets
+    // there.
     if (callback.phase == Phase::Queued && (!hold.outer || find(&callback) < find(hold.outer))) {
       run(callback);
     }
@@ -144,7 +145,8 @@ nb::object Queue::call(Request& request) {
   static Imported with_selection("distops.transport.gpu.streams", "call_with");
   const auto call_function = [&] {
     SmallVector<PyObject*, 8> raw;
-    if (request.selection) raw.push_back(request.selection.ptr()), raw.push_back(request.function.ptr());
+    if (request.selection)
+      raw.push_back(request.selection.ptr()), raw.push_back(request.function.ptr());
     for (const nb::object& argument : request.arguments) raw.push_back(argument.ptr());
     const size_t named = request.keywords ? PyTuple_GET_SIZE(request.keywords.ptr()) : 0;
     return checked(vectorcall(request.selection ? with_selection.get() : request.function,

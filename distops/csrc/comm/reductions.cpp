@@ -50,7 +50,8 @@ Exchange folding(Signature signature, const Layout& x, ReduceOp op) {
 
 void check_reducible(const Layout& x, ReduceOp op, const Tree& tree, size_t leaf) {
   static Imported check("distops.dtypes", "check_reducible");
-  if (!x.code || !loops().find_fold(*x.code, op)) check(x.dtype, operation_for(op), tree.name(leaf));
+  if (!x.code || !loops().find_fold(*x.code, op))
+    check(x.dtype, operation_for(op), tree.name(leaf));
 }
 
 void fill_with_empty_value(Buffer& target, ReduceOp op) {
@@ -59,8 +60,7 @@ void fill_with_empty_value(Buffer& target, ReduceOp op) {
   if (op == ReduceOp::Sum && target.is_contiguous && !target.on_gpu()) {
     std::memset(target.data, 0, target.bytes());
   } else {
-    fill(target.view(),
-         empty_value(target.dtype, operation_for(op)));
+    fill(target.view(), empty_value(target.dtype, operation_for(op)));
   }
 }
 

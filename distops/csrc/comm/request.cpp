@@ -30,7 +30,8 @@ void wait(Request& request) {
 
 void alert_helper(Request& request) {
   if (request.is_done()) return;
-  request.transfer ? request.transfer->link->transfers().alert(true) : request.comm().queue.alert(true);
+  request.transfer ? request.transfer->link->transfers().alert(true)
+                   : request.comm().queue.alert(true);
 }
 
 // Takes the arguments of Future.result and Future.exception.
@@ -135,7 +136,9 @@ PyObject* get_object(PyObject* self, void*) {
   return Py_NewRef(value ? value.ptr() : Py_None);
 }
 
-PyObject* get_is_done(PyObject* self, void*) { return PyBool_FromLong(Request::of(self).is_done()); }
+PyObject* get_is_done(PyObject* self, void*) {
+  return PyBool_FromLong(Request::of(self).is_done());
+}
 
 PyObject* cancelled(PyObject* self, PyObject*) {
   return PyBool_FromLong(Request::of(self).is_cancelled);
@@ -200,7 +203,8 @@ Request::~Request() = default;
 
 nb::object Request::make(Communicator& comm, bool is_future) {
   static Imported future_type(kFuture, "Request");
-  auto* const type = is_future ? reinterpret_cast<PyTypeObject*>(future_type.get().ptr()) : base_type;
+  auto* const type =
+      is_future ? reinterpret_cast<PyTypeObject*>(future_type.get().ptr()) : base_type;
   nb::object object = checked(type->tp_alloc(type, 0));
   Request& request = *new (&of(object)) Request;
   request.owner = nb::borrow(comm.self());
@@ -210,9 +214,7 @@ nb::object Request::make(Communicator& comm, bool is_future) {
 
 Request& Request::of(nb::handle object) { return reinterpret_cast<Object*>(object.ptr())->request; }
 
-nb::handle Request::self() const {
-  return reinterpret_cast<const PyObject*>(this) - 1;
-}
+nb::handle Request::self() const { return reinterpret_cast<const PyObject*>(this) - 1; }
 
 Communicator& Request::comm() const { return Communicator::of(owner); }
 

@@ -64,7 +64,8 @@ void Transfer::read(const Communicator& comm, PyObject* const* arguments) {
   const bool is_any = !PyLong_CheckExact(src.ptr()) && !src.is_none() && src.is(any_source.get());
   const int from = is_any || src.is_none() ? kAnySource : as_rank(src, comm.size, "src");
   nb::object big_tag;
-  const int64_t tag = as_tag(given_tag, dst.is_none() && kind != Send && kind != SendObject, big_tag);
+  const int64_t tag =
+      as_tag(given_tag, dst.is_none() && kind != Send && kind != SendObject, big_tag);
   if (!dst.is_none()) prepare_send(comm, given, to, tag, big_tag);
   if (!src.is_none()) prepare_receive(from, tag, out);
   if (receives && !receive.fills && !selection) selection = gpu_selection();
@@ -130,7 +131,8 @@ bool Transfer::needs_gpu() const {
 
 nb::object Transfer::result(Request& request) {
   static Imported probed("distops.comm.probed", "Probed");
-  if (send.outcome == Outcome::NoMemory) complain("no_room_for_message", send.envelope.bytes, false);
+  if (send.outcome == Outcome::NoMemory)
+    complain("no_room_for_message", send.envelope.bytes, false);
   if (!receives) return out ? out : nb::none();
   if (receive.outcome == Outcome::NoMemory) {
     complain("no_room_for_message", receive.envelope.bytes, true);
@@ -156,8 +158,9 @@ nb::object Transfer::received() {
   if (receive.envelope.content == Content::Request) return bytes_from({data.data, data.bytes});
   if (receive.envelope.content == Content::Object) {
     const npy_intp length = data.bytes;
-    return loads(data.bytes < kLongWorkBytes ? bytes_from({data.data, data.bytes})
-                                             : array_on_block(dtype_for(DType::UInt8), {&length, 1}));
+    return loads(data.bytes < kLongWorkBytes
+                     ? bytes_from({data.data, data.bytes})
+                     : array_on_block(dtype_for(DType::UInt8), {&length, 1}));
   }
   if (out.is_none()) {
     Buffer fresh;

@@ -11,11 +11,13 @@ namespace distops::python {
 
 struct Transfer {
   // A null `method` is for a control message.
-  Transfer(std::shared_ptr<Link> link, const Method* method) : link(std::move(link)), method(method) {}
+  Transfer(std::shared_ptr<Link> link, const Method* method)
+      : link(std::move(link)), method(method) {}
 
   // Takes the arguments in the order of the method's parameters.
   void read(const Communicator& comm, PyObject* const* arguments);
-  void prepare_send(const Communicator& comm, nb::handle x, int dst, int64_t tag, nb::handle big_tag);
+  void prepare_send(const Communicator& comm, nb::handle x, int dst, int64_t tag,
+                    nb::handle big_tag);
   void prepare_receive(int src, int64_t tag, nb::handle out);
 
   // Whether the result must wait for NCCL's part, once the operations have finished.

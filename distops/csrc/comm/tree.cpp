@@ -148,7 +148,8 @@ nb::object Tree::rebuild(int node, FunctionRef<nb::object(size_t)> value) const 
     const bool is_ordered = PyODict_CheckExact(own.object.ptr());
     nb::object dict = checked(is_ordered ? PyODict_New() : PyDict_New());
     for (int child : children_of(node)) set_item(dict, nodes_[child].key, rebuild(child, value));
-    if (!is_ordered) return PyDict_CheckExact(own.object.ptr()) ? dict : dict_like(own.object, dict);
+    if (!is_ordered)
+      return PyDict_CheckExact(own.object.ptr()) ? dict : dict_like(own.object, dict);
     // A state_dict keeps the versions of its modules there.
     if (PyDict_Update(attributes.of(dict).ptr(), attributes.of(own.object).ptr()) < 0) {
       throw nb::python_error();

@@ -27,7 +27,9 @@ class Tree {
   size_t size() const { return is_nested() ? leaves_.size() : 1; }
   nb::handle root() const { return root_; }
   nb::handle leaf(size_t at) const { return is_nested() ? nodes_[leaves_[at]].object : root_; }
-  std::string name(size_t leaf) const { return argument_ + (is_nested() ? path(leaves_[leaf]) : ""); }
+  std::string name(size_t leaf) const {
+    return argument_ + (is_nested() ? path(leaves_[leaf]) : "");
+  }
 
   // A hash of the containers and their keys.
   uint64_t structure() const { return structure_.value(); }

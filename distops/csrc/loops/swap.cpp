@@ -44,8 +44,8 @@ void move_from(const Swap& swap, size_t at) {
   refill_from(swap, refilled);
 }
 
-// `prepare` gets each block of the staging before it is delivered. Blocks are short, so that reading
-// the peer's lines, reading memory and writing it all overlap.
+// `prepare` gets each block of the staging before it is delivered. Blocks are short, so that
+// reading the peer's lines, reading memory and writing it all overlap.
 template <class Prepare>
 void stream_blocks(const Swap& swap, Prepare prepare) {
   constexpr size_t kBlock = 512;

@@ -87,7 +87,8 @@ void fold(const std::vector<nb::handle>& arrays, nb::handle dst, int dtype, int 
   PythonCaller caller;
   if (call.bytes > kLongWorkBytes) caller.before_long_work();
   StandardFloatMode mode;
-  fold_for(dtype, op)(sources.data(), static_cast<int>(sources.size()), call.data, nullptr, call.bytes);
+  fold_for(dtype, op)(sources.data(), static_cast<int>(sources.size()), call.data, nullptr,
+                      call.bytes);
 }
 
 }  // namespace
@@ -96,9 +97,8 @@ void bind_channel(nb::module_& module) {
   module.def("thresholds", thresholds);
   module.attr("STREAM_BYTES") = stream_bytes();
   module.def("fold", fold);
-  module.def("digest", [](nb::bytes text) {
-    return Signature().add({text.c_str(), text.size()}).value();
-  });
+  module.def("digest",
+             [](nb::bytes text) { return Signature().add({text.c_str(), text.size()}).value(); });
   module.def("use_pair_algorithms", [](bool uses) { uses_pair_algorithms = uses; });
   module.def("segment_bytes", Arena::bytes);
 

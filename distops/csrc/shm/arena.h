@@ -80,7 +80,7 @@ class Arena {
   std::vector<std::atomic<bool>> is_verified_;
 
   std::mutex mutex_;
-  std::deque<Mapping> recent_;                    // released here, the newest last
+  std::deque<Mapping> recent_;                     // released here, the newest last
   std::map<int, std::deque<size_t>> reclaimable_;  // by size: made here, and released here
 };
 

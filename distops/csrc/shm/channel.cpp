@@ -94,7 +94,8 @@ void Channel::enter(const CallName& call) {
   if (!usable()) return;
   Control& control = segment_.control(rank_);
   const auto words = std::bit_cast<CallWords>(call);
-  for (size_t i = 0; i < words.size(); ++i) control.call[i].store(words[i], std::memory_order_relaxed);
+  for (size_t i = 0; i < words.size(); ++i)
+    control.call[i].store(words[i], std::memory_order_relaxed);
   control.called_at.store(coarse_seconds(), std::memory_order_relaxed);
 }
 
@@ -251,7 +252,8 @@ void Channel::fail(Fault fault, const std::vector<int>& culprits) {
   Control& control = segment_.control(rank_);
   control.fault = fault;
   control.waited = timeout;
-  for (int rank : fault == Fault::Timeout ? first_causes(culprits) : culprits) control.culprits.set(rank);
+  for (int rank : fault == Fault::Timeout ? first_causes(culprits) : culprits)
+    control.culprits.set(rank);
   uint32_t nobody = 0;
   segment_.header().witness.compare_exchange_strong(nobody, rank_ + 1);
   wake(0);

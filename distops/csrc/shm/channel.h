@@ -87,8 +87,8 @@ class Channel {
   void answer_round(uint32_t number) { segment_.control(rank_).round = number; }
   uint32_t round(int rank) const { return segment_.control(rank).round; }
 
-  double timeout = 600;  // seconds, for each step
-  bool oversubscribed = true;   // ranks outnumber cores, so a waiting rank must give up its own
+  double timeout = 600;        // seconds, for each step
+  bool oversubscribed = true;  // ranks outnumber cores, so a waiting rank must give up its own
 
  private:
   Channel(std::shared_ptr<Arena> arena, Arena::Mapping mapping, std::vector<int> processes,

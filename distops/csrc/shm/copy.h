@@ -19,7 +19,8 @@ inline void deliver(const Piece& target, const Piece& source, bool streams) {
 // Empties staging of which this rank is the only reader into `target`, and refills it.
 inline void swap_staged(char* staged, const Piece& target, const Piece& refill, bool streams) {
   if (target.is_contiguous() && refill.is_contiguous()) {
-    return swap_loops().move({staged, target.data, target.bytes, refill.data, refill.bytes, streams});
+    return swap_loops().move(
+        {staged, target.data, target.bytes, refill.data, refill.bytes, streams});
   }
   target.write(staged);
   if (target.bytes > refill.bytes) {

@@ -254,7 +254,8 @@ Outcome pull(Channel& channel, Caller& caller, const Exchange& exchange) {
       } else if (mapped[rank]) {
         deliver(to, {const_cast<char*>(mapped[rank].get()) + at, to.bytes}, streams);
       } else {
-        is_read &= channel.may_read_peers() && channel.read(rank, references[rank].address + at, to);
+        is_read &=
+            channel.may_read_peers() && channel.read(rank, references[rank].address + at, to);
       }
     }
     channel.next().post.tiny[0] = is_read;

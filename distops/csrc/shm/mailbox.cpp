@@ -189,8 +189,8 @@ Progress Mailbox::read_reference(int peer, const Piece& data, Caller& caller) {
   reader.received += part.bytes;
   if (is_read && reader.received < data.bytes) return Progress::Some;
   reader.address = reader.received = 0;
-  segment_.ring(peer, rank_).answers.store(++reader.references << 1 | !is_read,
-                                           std::memory_order_release);
+  segment_.ring(peer, rank_)
+      .answers.store(++reader.references << 1 | !is_read, std::memory_order_release);
   notify(peer);
   direct::calls += is_read;
   return is_read ? Progress::Done : Progress::Some;

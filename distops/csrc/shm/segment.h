@@ -37,7 +37,7 @@ struct SegmentHeader {
 
 // Wakes a rank that sleeps until one of its rings moves.
 struct alignas(kLinePair) Doorbell {
-  std::atomic<uint32_t> rings;  // a futex
+  std::atomic<uint32_t> rings;     // a futex
   std::atomic<uint32_t> sleepers;  // 1 while one of its threads may be asleep
 };
 

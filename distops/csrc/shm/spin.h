@@ -13,7 +13,8 @@ constexpr std::chrono::milliseconds kPollFor{1};
 // After this it yields between polls, in case the peer is queued on the same core.
 constexpr std::chrono::microseconds kPollWithoutYieldFor{20};
 constexpr int kPollsPerClockReading = 32;
-// On an oversubscribed host, handing the core to the next rank is cheaper than sleeping and being woken.
+// On an oversubscribed host, handing the core to the next rank is cheaper than sleeping and being
+// woken.
 constexpr int kOversubscribedYields = 16;
 
 inline void relax() {

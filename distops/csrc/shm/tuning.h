@@ -53,8 +53,8 @@ inline bool streams_result(size_t bytes) { return bytes >= stream_bytes(); }
 
 inline std::vector<size_t> thresholds(int size) {
   const size_t chunk = best_chunk_bytes(), lane = lane_bytes(chunk, size);
-  std::vector<size_t> all{
-      kTinyBytes, kLongWorkBytes, fold_everything_limit(size), chunk, lane, lane * size, kSingleCopyBytes};
+  std::vector<size_t> all{kTinyBytes,  kLongWorkBytes,  fold_everything_limit(size), chunk, lane,
+                          lane * size, kSingleCopyBytes};
   if (size == 2) all.push_back(kFirstPairBytes);
   std::sort(all.begin(), all.end());
   all.erase(std::unique(all.begin(), all.end()), all.end());

@@ -177,7 +177,8 @@ bool Matcher::send_to(int rank, Caller& caller) {
   bool moved = false;
   while (Operation* const send = peer.first_send) {
     const bool is_busy = send->in_background || receives_ || peer.taker;
-    const Progress progress = transport_.try_send(rank, send->envelope, send->data, is_busy, caller);
+    const Progress progress =
+        transport_.try_send(rank, send->envelope, send->data, is_busy, caller);
     moved |= progress != Progress::None;
     if (progress != Progress::Done || stopped_) break;
     peer.first_send = send->next_;
