@@ -17,7 +17,7 @@ class CollectiveTimeout(errors.CollectiveTimeout, DistBackendError):  # type: ig
     pass
 
 
-class Refusal(Exception):
+class ArgumentError(Exception):
     """Carries a bad argument that the communicator has not seen, so the peers do not know of it."""
 
     def __init__(self, error: Exception) -> None:

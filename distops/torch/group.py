@@ -19,8 +19,8 @@ from distops.enums import ANY_SOURCE, Wildcard
 from distops.errors import in_call
 from distops.system.cores import cpu_quota
 from distops.torch import joining, moves, profiling, reductions
-from distops.torch.errors import Refusal, for_torch
-from distops.torch.tensors import only, view
+from distops.torch.errors import ArgumentError, for_torch
+from distops.torch.tensors import data, only
 from distops.torch.work import Finished, Submitted
 
 NAME = "distops"
@@ -59,9 +59,9 @@ def _snapshot(*arguments: Any) -> tuple[Any, ...]:
     def lists(node: Any) -> Any:
         return list(map(lists, node)) if isinstance(node, list) else node
 
-    *data, opts = arguments
+    *given, opts = arguments
     fields = {name: copy(getattr(opts, name)) for name in _OPTIONS_READ if hasattr(opts, name)}
-    return *lists(data), SimpleNamespace(**fields)
+    return *lists(given), SimpleNamespace(**fields)
 
 
 def _has_spare_cores(comm: Communicator) -> bool:
@@ -185,16 +185,16 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         try:
             try:
                 return collective(self._comm, *arguments)
-            except Refusal as refusal:
-                extension.refuse(self._comm, collective.__name__, refusal.error)
+            except ArgumentError as bad:
+                extension.refuse(self._comm, collective.__name__, bad.error)
         except Exception as error:
             raise for_torch(error) from None
 
     def _message(self, call: str, tensors: list[Tensor]) -> Any:
         try:
-            return view(only(tensors))
-        except Refusal as refusal:
-            raise in_call(refusal.error, call, self.rank()) from None
+            return data(only(tensors))
+        except ArgumentError as bad:
+            raise in_call(bad.error, call, self.rank()) from None
 
 
 def create(group: Any, options: object) -> ProcessGroup:

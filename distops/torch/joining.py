@@ -34,18 +34,18 @@ def join(store: Any, rank: int, world_ranks: Sequence[int], timeout: float) -> C
 
 def _from_store(store: Any, rank: int, world_ranks: Sequence[int], timeout: float) -> Communicator:
     size = len(world_ranks)
-    roll = _RollCall(store, rank, size, timeout)
-    key, elsewhere = roll.lead() if rank == 0 else roll.answer()
+    membership = _Membership(store, rank, size, timeout)
+    key, elsewhere = membership.lead() if rank == 0 else membership.answer()
     if not elsewhere:
         if size > job.MAX_RANKS:
-            roll.dismiss(key)
+            membership.dismiss(key)
         job.check_ranks_on_host(size)
-        meeting = Bootstrap(key, rank, size, timeout, has_left=lambda rank: False)
-        return Communicator(SharedMemory.join(meeting), world_ranks)
+        bootstrap = Bootstrap(key, rank, size, timeout, has_left=lambda rank: False)
+        return Communicator(SharedMemory.join(bootstrap), world_ranks)
     place = job.launched()
     if place and place.under_mpi and place.size == size:
         return _from_launcher(rank, timeout)
-    roll.dismiss(key)
+    membership.dismiss(key)
     raise BackendUnavailable(
         f"rank 0 shares no host (or network namespace) with {name_ranks(elsewhere)}, and distops "
         "joins hosts through MPI. Start one process for each rank with mpirun, or with "
@@ -61,11 +61,11 @@ def _from_launcher(rank: int, timeout: float) -> Communicator:
     return comm
 
 
-class _RollCall:
-    """Gives a fresh meeting's key, and the ranks that are not on rank 0's host.
+class _Membership:
+    """Gives a fresh bootstrap's key, and the ranks that are not on rank 0's host.
 
     A store outlives a destroyed group and a restarted job, and PyTorch uses the same prefix again.
-    So a rank believes only entries whose name holds a nonce of this very meeting.
+    So a rank believes only entries whose name holds a nonce of this very bootstrap.
     """
 
     def __init__(self, store: Any, rank: int, size: int, timeout: float) -> None:

@@ -1,20 +1,24 @@
 """PyTorch's other collectives. Each takes a ProcessGroup's arguments and returns its outputs."""
 
-from collections.abc import Callable
-from functools import partial
-from math import prod
 from typing import Any
 
 from torch import Tensor
 
-from distops.arrays import Shape, describe
 from distops.comm import extension
 from distops.comm.communicator import Communicator
 from distops.torch import in_place
-from distops.torch.errors import Refusal
-from distops.torch.tensors import only, view
+from distops.torch.errors import ArgumentError
+from distops.torch.tensors import (
+    check_pairs,
+    data,
+    one_for_each_rank,
+    only,
+    reshaped,
+    view,
+    write_back,
+)
 
-_COPIED_BYTES = 4096  # up to here, copying into a list costs less than an exchange for each rank
+_COPIED_BYTES = 4096  # up to here, copying into a list costs less than comparing the shapes
 
 
 def barrier(comm: Communicator, opts: Any) -> list[Tensor]:
@@ -29,46 +33,51 @@ def barrier(comm: Communicator, opts: Any) -> list[Tensor]:
 
 
 def broadcast(comm: Communicator, tensors: list[Tensor], opts: Any) -> list[Tensor]:
-    extension.run(comm, "broadcast", in_place.broadcast, view(only(tensors)), opts.rootRank)
+    extension.run(comm, "broadcast", in_place.broadcast, data(only(tensors)), opts.rootRank)
     return tensors
 
 
 def allgather(
     comm: Communicator, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any
 ) -> list[Tensor]:
-    tensors = one_for_each_rank(comm, only(outputs), "tensor_list")
-    x, outs = view(only(inputs)), [view(tensor) for tensor in tensors]
-    if x.nbytes <= _COPIED_BYTES and all(_is_like(out, x) for out in outs):
-        for out, piece in zip(outs, comm.allgather(x, stack=True), strict=True):
-            out[...] = piece
-    else:
-        everyone = range(comm.size)
-        _swap(comm, "allgather", dict.fromkeys(everyone, x), dict(enumerate(outs)))
+    tensors, x = one_for_each_rank(only(outputs), comm.size, "tensor_list"), view(only(inputs))
+    if x.nbytes <= _COPIED_BYTES:
+        outs = [view(tensor) for tensor in tensors]
+        if all((type(out), out.dtype, out.shape) == (type(x), x.dtype, x.shape) for out in outs):
+            for out, piece in zip(outs, comm.allgather(x, stack=True), strict=True):
+                out[...] = piece
+            return tensors
+    sent = [data(inputs[0])] * comm.size
+    extension.run(comm, "allgather", in_place.swap_blocks, sent, list(map(data, tensors)))
     return tensors
 
 
 def allgather_coalesced(
     comm: Communicator, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any
 ) -> list[Tensor]:
-    agree_on_lists(comm, "allgather_coalesced", inputs, *one_for_each_rank(comm, outputs, "output"))
-    for at, tensor in enumerate(inputs):
-        allgather(comm, [[of_rank[at] for of_rank in outputs]], [tensor], opts)
+    for of_rank in one_for_each_rank(outputs, comm.size, "output"):
+        check_pairs(inputs, of_rank)
+    xs, *outs = (list(map(data, each)) for each in (inputs, *outputs))
+    extension.run(comm, "allgather", in_place.allgather_each, xs, outs)
     return [tensor for of_rank in outputs for tensor in of_rank]
 
 
 def all_gather_single(
     comm: Communicator, output: Tensor, tensor: Tensor, opts: Any
 ) -> list[Tensor]:
-    fill(output, (comm.size, *tensor.shape), partial(comm.allgather, view(tensor), stack=True))
+    x, out = data(tensor), reshaped(output, (comm.size, *tensor.shape))
+    write_back(output, comm.allgather(x, stack=True, out=out))
     return [output]
 
 
 def all_gather_single_coalesced(
     comm: Communicator, outputs: list[Tensor], inputs: list[Tensor], opts: Any
 ) -> list[Tensor]:
-    agree_on_lists(comm, "allgather_coalesced", inputs, outputs)
-    for output, tensor in zip(outputs, inputs, strict=True):
-        all_gather_single(comm, output, tensor, opts)
+    check_pairs(inputs, outputs)
+    xs = list(map(data, inputs))
+    outs = [reshaped(each, (comm.size, *x.shape)) for each, x in zip(outputs, xs, strict=True)]
+    for output, out in zip(outputs, comm.allgather(xs, stack=True, out=outs), strict=True):
+        write_back(output, out)
     return outputs
 
 
@@ -76,25 +85,26 @@ def gather(
     comm: Communicator, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any
 ) -> list[Tensor]:
     root = opts.rootRank
-    tensors = one_for_each_rank(comm, only(outputs), "gather_list") if comm.rank == root else []
-    _swap(comm, "gather", {root: view(only(inputs))}, _by_rank(tensors), root)
-    return tensors
+    sent, received = _rooted(comm, root, inputs, outputs, "gather_list")
+    extension.run(comm, "gather", in_place.swap_blocks, sent, received, root)
+    return outputs[0] if comm.rank == root else []
 
 
 def scatter(
     comm: Communicator, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any
 ) -> list[Tensor]:
     root = opts.rootRank
-    tensors = one_for_each_rank(comm, only(inputs), "scatter_list") if comm.rank == root else []
-    _swap(comm, "scatter", _by_rank(tensors), {root: view(only(outputs))}, root)
+    received, sent = _rooted(comm, root, outputs, inputs, "scatter_list")
+    extension.run(comm, "scatter", in_place.swap_blocks, sent, received, root)
     return outputs
 
 
 def alltoall(
     comm: Communicator, outputs: list[Tensor], inputs: list[Tensor], opts: Any
 ) -> list[Tensor]:
-    sent = _by_rank(one_for_each_rank(comm, inputs, "input_tensor_list"))
-    _swap(comm, "alltoall", sent, _by_rank(one_for_each_rank(comm, outputs, "output_tensor_list")))
+    sent = _blocks(comm, inputs, "input_tensor_list")
+    received = _blocks(comm, outputs, "output_tensor_list")
+    extension.run(comm, "alltoall", in_place.swap_blocks, sent, received)
     return outputs
 
 
@@ -106,81 +116,37 @@ def all_to_all_single(
     input_splits: list[int],
     opts: Any,
 ) -> list[Tensor]:
-    x, out = view(tensor), view(output)
-    sent, received = _cut(comm, x, input_splits, "input"), _cut(comm, out, output_splits, "output")
-    _swap(comm, "alltoall", sent, received)
+    x, out = data(tensor), data(output)
+    sent, received = (
+        _rows(comm, x, input_splits, "input"),
+        _rows(comm, out, output_splits, "output"),
+    )
+    extension.run(comm, "alltoall", in_place.swap_rows, x, sent, out, received)
     return [output]
 
 
-def fill(output: Tensor, shape: Shape, collective: Callable[..., Any]) -> None:
-    """Have `collective`, whose result has `shape`, write to a tensor of as many elements."""
-    out = view(output)
-    if output.numel() != prod(shape):
-        raise Refusal(
-            ValueError(
-                f"output has shape {tuple(output.shape)}, but the result has shape {shape}. "
-                f"Give it {prod(shape)} elements."
-            )
-        )
-    dense = out if output.is_contiguous() else view(output.detach().contiguous())
-    collective(out=dense.reshape(shape))
-    if dense is not out:
-        out[...] = dense
+def _blocks(comm: Communicator, tensors: list[Tensor], argument: str) -> list[Tensor]:
+    return list(map(data, one_for_each_rank(tensors, comm.size, argument)))
 
 
-def one_for_each_rank(comm: Communicator, items: list[Any], argument: str) -> list[Any]:
-    if len(items) != comm.size:
-        raise Refusal(
-            ValueError(
-                f"{argument} has {len(items)} items. Pass one for each of the {comm.size} ranks."
-            )
-        )
-    return items
+def _rooted(
+    comm: Communicator, root: int, own: list[Tensor], roots: list[list[Tensor]], argument: str
+) -> tuple[in_place.Blocks, in_place.Blocks]:
+    """Return the blocks of the side that every rank has, and those of the root's side."""
+    x = data(only(own))
+    one = [x if rank == root else None for rank in range(comm.size)]
+    return one, _blocks(comm, only(roots), argument) if comm.rank == root else [None] * comm.size
 
 
-def agree_on_lists(
-    comm: Communicator, call: str, inputs: list[Tensor], *outputs: list[Tensor]
-) -> None:
-    """Check a call that is made of one for each input, before any of them writes."""
-    if lengths := {len(each) for each in outputs} - {len(inputs)}:
-        raise Refusal(
-            ValueError(f"there are {len(inputs)} inputs and {min(lengths)} outputs. Pair them up.")
-        )
-    forms = ", ".join(describe(view(tensor)) for tensor in inputs)
-    extension.run(comm, call, in_place.agree, {"x": f"[{forms}]"})
-
-
-def _is_like(a: Any, b: Any) -> bool:
-    return (type(a), a.dtype, a.shape) == (type(b), b.dtype, b.shape)
-
-
-def _by_rank(tensors: list[Tensor]) -> dict[int, Any]:
-    return dict(enumerate(map(view, tensors)))
-
-
-def _cut(comm: Communicator, array: Any, splits: list[int], argument: str) -> dict[int, Any]:
-    rows = len(array) if array.ndim else -1
+def _rows(comm: Communicator, tensor: Tensor, splits: list[int], argument: str) -> list[int]:
+    rows = tensor.shape[0] if tensor.ndim else -1
     lengths = list(splits) or [rows // comm.size] * comm.size
     if len(lengths) != comm.size or sum(lengths) != rows or min(lengths) < 0:
-        raise Refusal(
+        raise ArgumentError(
             ValueError(
-                f"{argument} has shape {tuple(array.shape)}, which does not split "
+                f"{argument} has shape {tuple(tensor.shape)}, which does not split "
                 f"{f'into {lengths}' if splits else 'evenly'} for {comm.size} ranks. Pass "
                 f"{argument}_split_sizes with each rank's rows."
             )
         )
-    pieces, start = {}, 0
-    for rank, length in enumerate(lengths):
-        pieces[rank] = array[start : start + length]
-        start += length
-    return pieces
-
-
-def _swap(
-    comm: Communicator,
-    call: str,
-    sent: dict[int, Any],
-    received: dict[int, Any],
-    root: int | None = None,
-) -> None:
-    extension.run(comm, call, in_place.swap, sent, received, root)
+    return lengths

@@ -1,4 +1,8 @@
-"""Events for PyTorch's profiler, named as Gloo's are."""
+"""Events for PyTorch's profiler, named as Gloo's are.
+
+This is no observer of the communicator. The profiler records only in the thread that started it, so
+an event must begin where a call is submitted, and observers hear of a collective where it runs.
+"""
 
 import threading
 from collections.abc import Iterator

@@ -1,6 +1,5 @@
 """PyTorch's reducing collectives. Each takes a ProcessGroup's arguments and returns its outputs."""
 
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,12 +8,12 @@ from torch import Tensor
 from torch.distributed import ReduceOp
 
 from distops._core import StandardFloatMode
-from distops.arrays import may_overlap
+from distops.comm import extension
 from distops.comm.communicator import Communicator
 from distops.kernels.floats import working_dtype
-from distops.torch.errors import Refusal
-from distops.torch.moves import agree_on_lists, fill, one_for_each_rank
-from distops.torch.tensors import only, view
+from distops.torch import in_place
+from distops.torch.errors import ArgumentError
+from distops.torch.tensors import check_pairs, data, one_for_each_rank, only, view
 
 # By hash, which is the operation's number: comparing two ReduceOps costs more than a small call.
 _OPS = {
@@ -30,85 +29,83 @@ _OPS = {
 
 
 def allreduce(comm: Communicator, tensors: list[Tensor], opts: Any) -> list[Tensor]:
-    tensor, op = only(tensors), opts.reduceOp
-    array = view(tensor)
-    if name := _OPS.get(hash(op)):
-        comm.allreduce(array, name, out=array)
-    else:
-        comm.allreduce(*_operand(tensor, op), out=array)
+    out = data(only(tensors))
+    comm.allreduce(*_operand(out, opts.reduceOp), out=out)
     return tensors
 
 
 def allreduce_coalesced(comm: Communicator, tensors: list[Tensor], opts: Any) -> list[Tensor]:
-    agree_on_lists(comm, "allreduce_coalesced", tensors)
-    for tensor in tensors:
-        allreduce(comm, [tensor], opts)
+    outs = list(map(data, tensors))
+    comm.allreduce(*_operands(outs, opts.reduceOp), out=outs)
     return tensors
 
 
 def reduce(comm: Communicator, tensors: list[Tensor], opts: Any) -> list[Tensor]:
-    tensor = only(tensors)
-    _reduce(comm, tensor, opts.reduceOp, opts.rootRank, view(tensor))
+    out = data(only(tensors))
+    comm.reduce(*_operand(out, opts.reduceOp), root=opts.rootRank, out=out)
     return tensors
 
 
 def reduce_scatter(
     comm: Communicator, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any
 ) -> list[Tensor]:
-    pieces = one_for_each_rank(comm, only(inputs), "input_list")
-    out = view(only(outputs))
-    # The pieces for later ranks are read after this rank's result is written.
-    clashes = isinstance(out, np.ndarray) and any(
-        may_overlap(out, view(piece)) for piece in pieces[comm.rank + 1 :] if piece.is_cpu
-    )
-    agree_on_lists(comm, "reduce_scatter", pieces)
-    target = np.empty_like(out) if clashes else out
-    for root, piece in enumerate(pieces):
-        _reduce(comm, piece, opts.reduceOp, root, target)
-    if clashes:
-        out[...] = target
+    pieces = list(map(data, one_for_each_rank(only(inputs), comm.size, "input_list")))
+    xs, op = _operands(pieces, opts.reduceOp)
+    extension.run(comm, "reduce_scatter", in_place.reduce_scatter, xs, op, data(only(outputs)))
     return outputs
 
 
 def reduce_scatter_single(
     comm: Communicator, output: Tensor, tensor: Tensor, opts: Any
 ) -> list[Tensor]:
-    op, shape = opts.reduceOp, (comm.size, *output.shape)
-    if tensor.numel() != comm.size * output.numel():
-        raise Refusal(
-            ValueError(
-                f"input has shape {tuple(tensor.shape)} and output {tuple(output.shape)}. Give "
-                f"input {comm.size} times as many elements as output."
-            )
-        )
-    x, name = _operand(tensor, op)
-    fill(output, (1, *output.shape), partial(comm.reduce_scatter, x.reshape(shape), name))
+    x, op = _stacked(comm, tensor, output, opts.reduceOp)
+    comm.reduce_scatter(x, op, out=view(output)[None])
     return [output]
 
 
 def reduce_scatter_single_coalesced(
     comm: Communicator, outputs: list[Tensor], inputs: list[Tensor], opts: Any
 ) -> list[Tensor]:
-    agree_on_lists(comm, "reduce_scatter_coalesced", inputs, outputs)
-    for output, tensor in zip(outputs, inputs, strict=True):
-        reduce_scatter_single(comm, output, tensor, opts)
+    check_pairs(inputs, outputs)
+    xs = [_stacked(comm, x, out, opts.reduceOp) for x, out in zip(inputs, outputs, strict=True)]
+    outs = [view(output)[None] for output in outputs]
+    extension.run(comm, "reduce_scatter", in_place.reduce_scatter_each, xs, outs)
     return outputs
 
 
-def _reduce(comm: Communicator, tensor: Tensor, op: Any, root: int, out: Any) -> None:
-    comm.reduce(*_operand(tensor, op), root=root, out=out)
+def _stacked(comm: Communicator, tensor: Tensor, output: Tensor, op: Any) -> tuple[Any, str]:
+    """Return the communicator's `x`, with a row for each rank's output, and `op`."""
+    if tensor.numel() != comm.size * output.numel():
+        raise ArgumentError(
+            ValueError(
+                f"input has shape {tuple(tensor.shape)} and output {tuple(output.shape)}. Give "
+                f"input {comm.size} times as many elements as output."
+            )
+        )
+    name = _OPS.get(hash(op))
+    x = view(tensor) if name else _scaled(data(tensor), op)
+    return x.reshape((comm.size, *output.shape)), name or "sum"
 
 
 def _operand(tensor: Tensor, op: Any) -> tuple[Any, str]:
     """Return the communicator's `x` and `op`."""
-    array = view(tensor)
-    if name := _OPS.get(hash(op)):
-        return array, name
+    name = _OPS.get(hash(op))
+    return (tensor, name) if name else (_scaled(tensor, op), "sum")
+
+
+def _operands(tensors: list[Tensor], op: Any) -> tuple[list[Any], str]:
+    name = _OPS.get(hash(op))
+    return (tensors, name) if name else ([_scaled(tensor, op) for tensor in tensors], "sum")
+
+
+def _scaled(tensor: Tensor, op: Any) -> Any:
+    """Return what PREMUL_SUM adds up."""
     if op.op != ReduceOp.PREMUL_SUM or not tensor.is_floating_point():
-        raise Refusal(TypeError(f"{op.op.name} is not supported on {tensor.dtype}. Use SUM."))
+        raise ArgumentError(TypeError(f"{op.op.name} is not supported on {tensor.dtype}. Use SUM."))
     factor = op.factor.reshape(()) if isinstance(op.factor, Tensor) else op.factor
-    if tensor.is_cpu:  # PyTorch's threads would keep their own float modes
-        with StandardFloatMode(), np.errstate(all="ignore"):
-            wide = np.multiply(array, float(factor), dtype=working_dtype(array.dtype))
-            return np.asarray(wide).astype(array.dtype), "sum"
-    return view(torch.mul(tensor.detach(), factor)), "sum"
+    if not tensor.is_cpu:
+        return torch.mul(tensor, factor)
+    array = view(tensor.resolve_neg())
+    with StandardFloatMode(), np.errstate(all="ignore"):  # PyTorch's threads keep their own modes
+        wide = np.multiply(array, float(factor), dtype=working_dtype(array.dtype))
+        return np.asarray(wide).astype(array.dtype)

@@ -1,4 +1,4 @@
-"""Tensors as the communicator takes them fastest."""
+"""PyTorch's arguments as the communicator takes them."""
 
 from typing import Any
 
@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 
 from distops.arrays import dtype_of_tensor, view_of_tensor
-from distops.torch.errors import Refusal
+from distops.torch.errors import ArgumentError
 
 
-def view(tensor: Tensor) -> Any:
-    """Return a NumPy view of a CPU tensor. Any other is for the communicator to take or refuse."""
+def data(tensor: Tensor) -> Tensor:
+    """Return an alias that autograd does not watch, since it sees none of Gloo's writes either."""
     if tensor.layout is not torch.strided:
-        raise Refusal(
+        raise ArgumentError(
             TypeError(
                 f"sparse tensors are not supported, and this one has layout {tensor.layout}. "
                 "Pass tensor.to_dense(), or give the embedding that it comes from sparse=False."
@@ -20,17 +20,58 @@ def view(tensor: Tensor) -> Any:
         )
     if type(tensor) is not Tensor and hasattr(tensor, "trigger_wait"):
         tensor = tensor.trigger_wait()  # the result of a functional collective
+    return tensor.data
+
+
+def view(tensor: Tensor) -> Any:
+    """As `data`, for reshaping or copying. PyTorch would give up the GIL for that, unlike NumPy."""
+    tensor = data(tensor)
     if not tensor.is_cpu or tensor.is_conj() or tensor.is_neg():
-        return tensor.data
+        return tensor
     try:
         return view_of_tensor(tensor, dtype_of_tensor(tensor.dtype))
     except TypeError as error:
-        raise Refusal(error) from None
+        raise ArgumentError(error) from None
 
 
 def only(tensors: list[Any]) -> Any:
     if len(tensors) != 1:
-        raise Refusal(
+        raise ArgumentError(
             ValueError(f"lists of {len(tensors)} tensors are not supported here. Pass one a call.")
         )
     return tensors[0]
+
+
+def one_for_each_rank(items: list[Any], size: int, argument: str) -> list[Any]:
+    if len(items) != size:
+        raise ArgumentError(
+            ValueError(f"{argument} has {len(items)} items. Pass one for each of the {size} ranks.")
+        )
+    return items
+
+
+def check_pairs(inputs: list[Tensor], outputs: list[Tensor]) -> None:
+    if len(inputs) != len(outputs):
+        raise ArgumentError(
+            ValueError(f"there are {len(inputs)} inputs and {len(outputs)} outputs. Pair them up.")
+        )
+
+
+def reshaped(output: Tensor, shape: tuple[int, ...]) -> Any:
+    """Return `output`, or if its strides forbid that a copy, as an `out` of `shape`."""
+    out = view(output)
+    try:
+        return out.reshape(shape)
+    except (ValueError, RuntimeError):
+        raise ArgumentError(
+            ValueError(
+                f"output has shape {tuple(output.shape)}, but the result has shape {shape}. "
+                f"Give it {torch.Size(shape).numel()} elements."
+            )
+        ) from None
+
+
+def write_back(output: Tensor, out: Any) -> None:
+    """Finish what `reshaped` began. NumPy skips the copy if `out` was a view."""
+    if not output.is_contiguous():
+        view(output)[...] = out.reshape(output.shape)

@@ -333,3 +333,36 @@ def test_each_call_is_traced_once_at_the_programs_line(rank, tmp_path, monkeypat
     assert [(entry.name, entry.site) for entry in log.entries()[-6:]] == [
         (name, f"{__file__}:{line}") for line, name in enumerate(names, first)
     ]
+
+
+def test_autograd_sees_no_write_as_with_gloo(rank):
+    x, whole = of(rank), of(9, (3, 3, 4))
+    versions = x._version, whole._version
+    dist.all_reduce(x)
+    dist.broadcast(x, 0)
+    dist.all_gather_single(whole, x)
+    dist.reduce_scatter(x, list(whole))
+    dist.all_to_all_single(x, of(rank))
+    assert (x._version, whole._version) == versions
+
+
+def test_only_some_ranks_may_give_split_sizes(rank):
+    rows = [[1, 1, 1], [1, 2, 0], [1, 3, 1]]  # by sender
+    inputs = [of(src, (sum(rows[src]), 2)) for src in RANKS]
+    expected = torch.cat([inputs[src].split(rows[src])[rank] for src in RANKS])
+    splits = ([row[rank] for row in rows], rows[rank]) if rank else ()
+    dist.all_to_all_single(out := torch.zeros_like(expected), inputs[rank], *splits)
+    same(out, expected)
+
+
+def test_coalesced_gathers_into_outputs_of_any_layout(rank, world):
+    inputs = [[of(each), of(each, (2,), torch.float64)] for each in RANKS]
+    outs = [
+        of(9, (18, 2)).T,
+        of(9, (6,), torch.float64),
+    ]  # no view of the first has the result's shape
+    world.all_gather_single_coalesced(
+        outs, inputs[rank], dist.distributed_c10d.AllgatherOptions()
+    ).wait()
+    for out, pieces in zip(outs, zip(*inputs, strict=True), strict=True):
+        same(out, torch.stack(pieces).reshape(out.shape))

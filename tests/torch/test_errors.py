@@ -40,6 +40,31 @@ def test_mismatched_shapes_raise_on_every_rank_at_the_users_line(comm, async_op)
         assert still_works()
 
 
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_a_mismatch_in_a_later_part_leaves_the_earlier_ones_unwritten(comm):
+    first, odd = torch.full((3,), comm.rank + 1), torch.arange(6 if comm.rank == 1 else 3)
+    outs = [[first * 0, odd * 0] for _ in range(3)]
+    splits = [2, 0, 1] if comm.rank == 1 else None  # which add up as they should
+
+    def scatter_both():
+        with dist._coalescing_manager():
+            dist.reduce_scatter_single(first, first.repeat(3))
+            dist.reduce_scatter_single(odd, odd.repeat(3))
+
+    for call in (
+        lambda: dist.all_reduce_coalesced([first, odd]),
+        lambda: dist.all_gather_coalesced(outs, [first, odd]),
+        lambda: dist.reduce_scatter(first, [first, first, odd]),
+        lambda: dist.all_to_all_single(first, first * 0, splits),
+        scatter_both,
+    ):
+        with pytest.raises(distops.MismatchError):
+            call()
+        assert first.tolist() == [comm.rank + 1] * 3
+        assert not any(each[0].any() for each in outs)
+        assert still_works()
+
+
 def test_a_future_carries_the_error(comm):
     future = dist.all_reduce(torch.ones(1 + comm.rank), async_op=True).get_future()
     with pytest.raises(RuntimeError, match="the calls differ"):
@@ -50,7 +75,7 @@ def test_a_bad_argument_on_one_rank_is_quoted_by_the_others(comm):
     x = torch.ones(3)
     for call, kind, words in [
         (lambda: dist.all_reduce(x.to_sparse()), TypeError, "sparse tensors are not supported"),
-        (lambda: dist.all_reduce(x, dist.ReduceOp.BAND), TypeError, "BAND is not supported"),
+        (lambda: dist.all_reduce(x, dist.ReduceOp.BAND), TypeError, "float32, which has no BAND"),
         (lambda: dist.all_reduce(x.to("meta")), TypeError, "on the device meta"),
         (lambda: dist.all_gather([x], x), ValueError, "tensor_list has 1 items"),
         (lambda: dist.all_gather_single(x, x), ValueError, "Give it 9 elements"),
