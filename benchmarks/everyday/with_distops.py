@@ -44,6 +44,12 @@ def allreduce(comm: Communicator, slot: Slot) -> Call:
     return lambda: allreduce(slot.x)
 
 
+def allreduce_leaves(comm: Communicator, slot: Slot) -> Call:
+    """Into one result that is kept from call to call, as the peers' is."""
+    allreduce, out = comm.allreduce, comm.allreduce(slot.x)
+    return lambda: allreduce(slot.x, out=out)
+
+
 def broadcast_in_place(comm: Communicator, slot: Slot) -> Call:
     broadcast, x = comm.broadcast, slot.x
     return lambda: broadcast(x, out=x)
@@ -161,9 +167,9 @@ CALLS: dict[str, Callable[[Communicator, Slot], Call]] = {
     "uneven-alltoall": uneven_alltoall,
     "axis-allgather": axis_allgather,
     "axis-reduce-scatter": axis_reduce_scatter,
-    "nested-dict": allreduce,
-    "nested-ordered": allreduce,
-    "nested-state-dict": allreduce,
+    "nested-dict": allreduce_leaves,
+    "nested-ordered": allreduce_leaves,
+    "nested-state-dict": allreduce_leaves,
     "nested-metrics": allreduce,
     "scalar-python": allreduce,
     "scalar-numpy": allreduce,

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-from distops._core import declare_method
+from distops._core import Communicator, declare_method
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -18,7 +18,9 @@ def native(method: Method) -> Method:
     )
     text = signature.replace(parameters=parameters, return_annotation=signature.empty)
     doc = f"{method.__name__}{text}\n--\n\n{inspect.getdoc(method)}"
-    return cast(Method, declare_method(method, doc))
+    descriptor = declare_method(method, doc)
+    setattr(Communicator, method.__name__, descriptor)  # where pickle will look for it
+    return cast(Method, descriptor)
 
 
 def _literal(default: object) -> object:

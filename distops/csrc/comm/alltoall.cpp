@@ -14,25 +14,23 @@ namespace {
 constexpr uint64_t kSendsLengths = UINT64_MAX;
 
 nb::object swap_rows(Call& call, nb::handle given, nb::handle counts, nb::handle out) {
-  const Tree tree = Tree::leaf_only(given, "x");
-  Inputs inputs(call, tree, {});
-  Buffer& x = inputs[0].buffer;
+  Buffer x;
+  read_input(call, x, given, Buffer::Use::Move);
   if (x.ndim() == 0) complain("nothing_to_cut");
   Lengths sent, received(call.size);
   piece_lengths(sent, counts, x, 0, call.size);
   Signature signature = call.sign(-6);
   x.sign(signature, 0);
   const size_t unit = x.bytes(0);
-  Results results(call, tree, out);
+  Result result;
   bool in_place = false;
   const auto prepare = [&](Pieces& targets) {
     Layout joined = x;
     joined.shape[0] = sum_of(received);
-    results.expect(0, joined);
-    results.protect(
-        inputs, [&](size_t) { return in_place = sent == received && results[0].is_same_view(x); });
-    results.allocate();
-    targets.cut(results[0], 0, received);
+    result.expect(call, joined, out, Buffer::Use::MoveInto);
+    result.protect(call, x, [&] { return in_place = sent == received && result.target.is_same_view(x); });
+    result.allocate(call);
+    targets.cut(result.target, 0, received);
   };
 
   const bool is_even = unit && !x.on_gpu() && std::ranges::count(sent, sent[0]) == call.size;
@@ -61,7 +59,7 @@ nb::object swap_rows(Call& call, nb::handle given, nb::handle counts, nb::handle
     exchange.settle = settle;
     if (call.exchange(Collective::Alltoall, exchange, sources, targets) && is_even) {
       call.finish();
-      return results.deliver();
+      return result.deliver();
     }
   }
   if (!knows_lengths) swap_lengths(call, signature.add(1), sent, received);
@@ -71,7 +69,7 @@ nb::object swap_rows(Call& call, nb::handle given, nb::handle counts, nb::handle
   Exchange exchange{.header = {signature.add(2).value()}, .in_place = in_place};
   call.exchange(Collective::Alltoall, exchange, sources, targets, &x);
   call.finish();
-  return results.deliver();
+  return result.deliver();
 }
 
 nb::object swap_blocks(Call& call, nb::handle given, nb::handle counts, nb::handle out) {

@@ -34,8 +34,8 @@ void describe(const Tree& tree, Inputs& inputs, std::string& to) {
   for (const Inputs::Leaf& leaf : inputs) {
     if (tree.is_nested()) put_number(to, leaf.value.is_valid());
     leaf.value ? put_data(to, leaf.value) : leaf.buffer.encode(to);
-    if (tree.is_nested())
-      to.append(reinterpret_cast<const char*>(&leaf.origin), sizeof(leaf.origin));
+    const Inputs::Origin origin = tree.is_nested() ? leaf.origin() : Inputs::Origin();
+    if (tree.is_nested()) to.append(reinterpret_cast<const char*>(&origin), sizeof(origin));
   }
 }
 
@@ -47,7 +47,7 @@ void read_leaves(const Tree& tree, Inputs& inputs, std::string_view& from) {
       leaf.buffer.decode(from);
     }
     if (tree.is_nested()) {
-      from.remove_prefix(from.copy(reinterpret_cast<char*>(&leaf.origin), sizeof(leaf.origin)));
+      from.remove_prefix(from.copy(reinterpret_cast<char*>(&leaf.remote), sizeof(leaf.remote)));
     }
   }
 }
@@ -172,9 +172,8 @@ nb::object scatter(Call& call, PyObject* const* arguments) {
   const int root = as_rank(arguments[1], call.size);
   const bool is_root = call.rank == root;
   Signature signature = call.sign(-5).add(root);
-  const Tree tree = Tree::leaf_only(x, "x");
-  Inputs inputs = is_root ? Inputs(call, tree, {}) : Inputs(1);
-  Buffer& whole = inputs[0].buffer;
+  Buffer whole;
+  if (is_root) read_input(call, whole, x, Buffer::Use::Move);
   int axis = 0;
   Lengths lengths;
   std::string text;
@@ -203,22 +202,22 @@ nb::object scatter(Call& call, PyObject* const* arguments) {
 
   Layout piece = whole;
   piece.shape[axis] = lengths[call.rank];
-  Results results(call, tree, arguments[4]);
-  results.expect(0, piece);
+  Result result;
+  result.expect(call, piece, arguments[4], Buffer::Use::MoveInto);
   Pieces sources, targets;
   if (is_root) {
-    results.protect(inputs, [&](size_t) {
-      return is_slice_of(results[0], whole, axis, sum_of({lengths.data(), size_t(root)}));
+    result.protect(call, whole, [&] {
+      return is_slice_of(result.target, whole, axis, sum_of({lengths.data(), size_t(root)}));
     });
     sources.cut(whole, axis, lengths);
   }
-  results.allocate();
-  targets.pad(root).next().add(results[0]);
+  result.allocate(call);
+  targets.pad(root).next().add(result.target);
   Exchange exchange{.header = {signature.add(1).value()}, .sender = root};
   call.exchange(Collective::Alltoall, exchange, sources.pad(call.size), targets.pad(call.size),
                 &whole);
   call.finish();
-  return results.deliver();
+  return result.deliver();
 }
 
 }  // namespace distops::python

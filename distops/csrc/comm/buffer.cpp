@@ -198,7 +198,12 @@ bool Buffer::read_number(nb::handle value) {
     kind = Kind::Number;
     return true;
   };
-  if (PyFloat_CheckExact(value.ptr())) return store(DType::Float64, PyFloat_AS_DOUBLE(value.ptr()));
+  if (PyFloat_CheckExact(value.ptr())) {
+    set_dtype(DType::Float64);
+    owner = nb::borrow(value), kind = Kind::Number;
+    data = reinterpret_cast<char*>(&reinterpret_cast<PyFloatObject*>(value.ptr())->ob_fval);
+    return true;
+  }
   if (PyBool_Check(value.ptr())) return store(DType::Bool, value.is(Py_True));
   if (PyLong_CheckExact(value.ptr())) {
     int overflow;
@@ -322,6 +327,15 @@ uint64_t Buffer::geometry() const {
     if (shape[dim] != 1) hash.add(shape[dim]).add(strides[dim]);
   }
   return hash.value();
+}
+
+bool is_known_array(nb::handle value) {
+  return PyArray_CheckExact(value.ptr()) || value.type().is(known.tensor);
+}
+
+void copy_array(nb::handle to, nb::handle from) {
+  static Imported copy(kArrays, "copy");
+  copy(to, from);
 }
 
 void mark_written(nb::handle tensors) {

@@ -99,6 +99,12 @@ struct Buffer : Layout {
   void find_contiguity();
 };
 
+// Whether it is of a type that `read` takes without Python.
+bool is_known_array(nb::handle value);
+
+// Between arrays, or from anything that arrays.as_array takes.
+void copy_array(nb::handle to, nb::handle from);
+
 // So that autograd refuses a backward pass that needs a tensor's old values.
 void mark_written(nb::handle tensors);
 

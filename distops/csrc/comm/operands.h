@@ -1,7 +1,7 @@
 // A collective's inputs and its results, leaf by leaf. An array on its own is a tree of one leaf.
 #pragma once
 
-#include "comm/call.h"
+#include "comm/result.h"
 #include "comm/tree.h"
 
 namespace distops::python {
@@ -22,7 +22,9 @@ class Inputs {
     Buffer buffer;
     // Its result, if that needs no run: None, a string, or what the ranks' numbers came to.
     nb::object value;
-    Origin origin;
+    Origin remote;
+
+    Origin origin() const;
   };
   struct Rules {
     Buffer::Use use = Buffer::Use::Move;
@@ -52,7 +54,7 @@ class Inputs {
   SmallVector<Leaf, 1> leaves_;
 };
 
-// `expect` every leaf, `allocate`, exchange, and `deliver`. Only the last two write anything.
+// A Result for each leaf.
 class Results {
  public:
   Results(Call& call, const Tree& like, nb::handle out, Buffer::Use use = Buffer::Use::MoveInto);
@@ -71,7 +73,6 @@ class Results {
   void protect(Inputs& inputs, FunctionRef<bool(size_t leaf)> is_in_place);
   // New arrays of one run are views of one buffer.
   void allocate(const Runs& runs);
-  void allocate();  // the only leaf
 
   Buffer& operator[](size_t leaf) { return leaves_[leaf].target; }
   bool has_out() const { return !out_.root().is_none(); }
@@ -80,23 +81,26 @@ class Results {
   nb::object deliver();
 
  private:
-  struct Leaf {
-    Buffer target;
+  struct Leaf : Result {
     nb::object value;
-    nb::object indirect;  // the array of `out` that `target` stands in for
-    bool is_given = false;
   };
-  bool read_out(size_t leaf);
-  const std::vector<size_t>& given_by_address();
+  // Of an array of `out`. `reach` is the furthest end of this one and those that start before it.
+  struct Extent {
+    const char *start, *end, *reach;
+    size_t leaf;
+  };
+  nb::handle given(size_t leaf) const;
+  std::string name(size_t leaf) const;
+  void find_extents();
 
   Call& call_;
   const Tree& like_;
-  const Tree out_;
+  Tree own_out_{nb::none(), "out"};
+  const Tree& out_;
   const Buffer::Use use_;
   SmallVector<Leaf, 1> leaves_;
   std::vector<Buffer> wholes_;  // by run, where all its leaves are views of one
-  std::vector<size_t> by_address_;
-  bool has_tensors_ = false;
+  std::vector<Extent> extents_;
 };
 
 }  // namespace distops::python

@@ -2,14 +2,11 @@
 
 namespace distops::python {
 
-void Pieces::add_scattered(char* data, size_t itemsize, Shape shape, Shape strides) {
+void Pieces::scatter() {
   Piece& piece = pieces_.back();
-  if (piece.is_contiguous()) {
-    scattered_.emplace_back(new Scattered)->add(piece.data, piece.bytes, {}, {});
-  }
-  Scattered& parts = *scattered_.back();
-  parts.add(data, itemsize, shape, strides);
-  piece = {nullptr, parts.bytes(), &parts};
+  Scattered& parts = *scattered_.emplace_back(std::unique_ptr<Scattered>(new Scattered));
+  parts.add(piece.data, piece.bytes);
+  piece = {nullptr, piece.bytes, &parts};
 }
 
 Pieces& Pieces::add_slice(const Buffer& buffer, int axis, npy_intp start, npy_intp length) {
@@ -26,13 +23,12 @@ Pieces& Pieces::add_slice(const Buffer& buffer, int axis, npy_intp start, npy_in
     pieces_.back().bytes += bytes;
   } else if (is_contiguous) {
     add(buffer.data + start * unit, bytes, buffer.owner);
-  } else if (axis < 0) {
-    add_scattered(buffer.data, buffer.itemsize, buffer.shape, buffer.strides);
   } else {
     Dims shape = buffer.shape;
-    shape[axis] = length;
-    add_scattered(buffer.data + start * buffer.strides[axis], buffer.itemsize, shape,
-                  buffer.strides);
+    if (axis >= 0) shape[axis] = length;
+    scattered().add(buffer.data + (axis < 0 ? 0 : start * buffer.strides[axis]), buffer.itemsize,
+                    shape, buffer.strides);
+    pieces_.back().bytes += bytes;
   }
   return *this;
 }

@@ -17,7 +17,8 @@ class Pieces {
     if (piece.bytes == 0) {
       piece = {data, bytes, nullptr, 0, owner.ptr()};
     } else if (bytes) {
-      add_scattered(data, bytes, {}, {});
+      scattered().add(data, bytes);
+      piece.bytes += bytes;
     }
     return *this;
   }
@@ -50,11 +51,16 @@ class Pieces {
   bool is_one_contiguous_gpu_array() const { return gpu_arrays_.size() == 1 && is_contiguous_; }
 
  private:
-  void add_scattered(char* data, size_t itemsize, Shape shape, Shape strides);
+  // The last piece's parts.
+  Scattered& scattered() {
+    if (pieces_.back().is_contiguous()) scatter();
+    return *scattered_.back();
+  }
+  void scatter();
 
   SmallVector<Piece, 4> pieces_;
-  std::vector<std::unique_ptr<Scattered>> scattered_;
-  std::vector<nb::object> gpu_arrays_;
+  SmallVector<std::unique_ptr<Scattered>, 2> scattered_;
+  SmallVector<nb::object, 1> gpu_arrays_;
   bool is_contiguous_ = true;
 };
 

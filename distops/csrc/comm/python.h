@@ -21,12 +21,22 @@ inline PyObject* vectorcall(nb::handle function, PyObject* const* arguments, siz
   return result;
 }
 
+// Calls `call` with the arguments as Python's, and their count.
+template <class Call, class... Arguments>
+nb::object call_with(Call call, Arguments&&... arguments) {
+  const nb::object held[] = {nb::object(), nb::cast(std::forward<Arguments>(arguments))...};
+  PyObject *raw[std::size(held)], *result = nullptr;
+  for (size_t i = 0; i < std::size(held); ++i) raw[i] = held[i].ptr();
+  may_take_gil([&] { result = call(raw + 1, sizeof...(arguments) | PY_VECTORCALL_ARGUMENTS_OFFSET); });
+  return checked(result);
+}
+
 template <class... Arguments>
 nb::object invoke(nb::handle function, Arguments&&... arguments) {
-  const nb::object held[] = {nb::object(), nb::cast(std::forward<Arguments>(arguments))...};
-  PyObject* raw[std::size(held)];
-  for (size_t i = 0; i < std::size(held); ++i) raw[i] = held[i].ptr();
-  return checked(vectorcall(function, raw + 1, sizeof...(arguments)));
+  const auto call = [&](PyObject** raw, size_t count) {
+    return PyObject_Vectorcall(function.ptr(), raw, count, nullptr);
+  };
+  return call_with(call, std::forward<Arguments>(arguments)...);
 }
 
 // A name that is looked up often. These two are for static variables, and never let go.
@@ -40,7 +50,10 @@ class Name {
   nb::object of(nb::handle object) { return checked(PyObject_GetAttr(object.ptr(), get().ptr())); }
   template <class... Arguments>
   nb::object operator()(nb::handle object, Arguments&&... arguments) {
-    return invoke(of(object), std::forward<Arguments>(arguments)...);
+    const auto call = [name = get()](PyObject** raw, size_t count) {
+      return PyObject_VectorcallMethod(name.ptr(), raw, count, nullptr);
+    };
+    return call_with(call, object, std::forward<Arguments>(arguments)...);
   }
 
  private:

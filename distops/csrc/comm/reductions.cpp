@@ -48,10 +48,14 @@ Exchange folding(Signature signature, const Layout& x, ReduceOp op) {
           .fold = loops().find_fold(*x.code, op)};
 }
 
-void check_reducible(const Layout& x, ReduceOp op, const Tree& tree, size_t leaf) {
+void check_reducible(const Layout& x, ReduceOp op, Label label) {
   static Imported check("distops.dtypes", "check_reducible");
-  if (!x.code || !loops().find_fold(*x.code, op))
-    check(x.dtype, operation_for(op), tree.name(leaf));
+  if (!x.code || !loops().find_fold(*x.code, op)) check(x.dtype, operation_for(op), label());
+}
+
+void read_operand(Call& call, Buffer& buffer, nb::handle x, ReduceOp op) {
+  read_input(call, buffer, x, Buffer::Use::Reduce);
+  check_reducible(buffer, op, [] { return std::string("x"); });
 }
 
 void fill_with_empty_value(Buffer& target, ReduceOp op) {
@@ -64,79 +68,109 @@ void fill_with_empty_value(Buffer& target, ReduceOp op) {
   }
 }
 
-// Of allreduce, reduce and scan, whose results are like their inputs.
-struct Elementwise {
-  Collective collective;
-  int root = -1;
-  bool exclusive = false;
-};
+// allreduce, reduce and scan, whose results are like their inputs.
+class Elementwise {
+ public:
+  Elementwise(Call& call, Collective collective, ReduceOp op, int root = -1, bool exclusive = false)
+      : call_(call),
+        collective_(collective),
+        op_(op),
+        root_(root),
+        exclusive_(exclusive),
+        receives_(root < 0 || root == call.rank),
+        ranks_(collective == Collective::Scan ? call.rank + !exclusive : call.size),
+        signature_(call.sign(static_cast<int>(collective) | static_cast<int>(op) << 8 |
+                             exclusive << 16 | uint64_t(root + 1) << 32)) {}
 
-nb::object fold_elements(Call& call, Elementwise how, nb::handle x, ReduceOp op, nb::handle out) {
-  const bool receives = how.root < 0 || how.root == call.rank;
-  const bool is_scan = how.collective == Collective::Scan;
-  const Tree tree(x, "x");
-  Inputs inputs(call, tree, rules_for(op));
-  Signature signature = call.sign(static_cast<int>(how.collective) | static_cast<int>(op) << 8 |
-                                  how.exclusive << 16 | uint64_t(how.root + 1) << 32);
-  if (tree.is_nested()) signature.add(tree.structure());
-  bool has_numbers = false;
-  for (size_t leaf = 0; leaf < inputs.size(); ++leaf) {
-    sign_leaf(signature, inputs[leaf]);
-    if (inputs[leaf].value) continue;
-    check_reducible(inputs[leaf].buffer, op, tree, leaf);
-    has_numbers |= is_number(inputs[leaf].buffer);
-  }
-  if (!receives) out = nb::none();
-  const int ranks = is_scan ? call.rank + !how.exclusive : call.size;
-  const bool is_settled =
-      has_numbers && NumberCall{call, signature, inputs, !out.is_none()}.fold(op, ranks, is_scan);
-  if (is_settled && !tree.is_nested()) {
-    call.finish();
-    return receives ? inputs[0].value : nb::none();
-  }
-  if (has_numbers) signature.add(1);
-
-  Runs runs;
-  inputs.find_runs(runs);
-  if (runs.empty() && is_settled) call.finish();
-  Results results(call, tree, out, Buffer::Use::ReduceInto);
-  const auto prepare = [&] {
-    results.expect_like(inputs);
-    results.check_aliases(&inputs, true);
-    results.protect(inputs, [&](size_t at) { return results[at].is_same_view(inputs[at].buffer); });
-    results.allocate(runs);
-  };
-  const bool is_late = receives && out.is_none() && !tree.is_nested() &&
-                       !inputs[0].buffer.on_gpu() && !runs.empty() &&
-                       inputs[0].buffer.bytes() <= kLateResultBytes;
-  if (receives && !is_late) prepare();
-  if (runs.empty() && !is_settled) call.agree(signature);
-  for (size_t number = 0; number < runs.size(); ++number) {
-    const Buffer& first = inputs[runs[number].leaves[0]].buffer;
-    Pieces sources, targets;
-    inputs.add(runs[number], sources.pad(how.root).next());
-    if (how.root >= 0) sources.pad(call.size);
-    targets.next();
-    Exchange exchange = folding(signature, first, op);
-    exchange.exclusive = how.exclusive;
-    const auto find_targets = [&] {
-      if (is_late) prepare();
-      results.add(number, runs[number], targets);
-    };
-    if (is_late) {
-      exchange.meanwhile = find_targets;
-    } else if (receives) {
-      find_targets();
+  nb::object run(nb::handle x, nb::handle out) {
+    if (!receives_) out = nb::none();
+    if (Tree::is_container(x) || PyLong_CheckExact(x.ptr()) || PyFloat_CheckExact(x.ptr()) ||
+(PyBool_Check(x.ptr()) && rules_for(op_).counts_bools)) {
+      return fold_tree(x, out);
     }
-    call.exchange(how.collective, exchange, sources, targets, &first);
+    Buffer source;
+    read_operand(call_, source, x, op_);
+    return is_number(source) ? fold_tree(x, out) : fold_array(source, out);
   }
-  call.finish();
-  if (!receives) return nb::none();
-  for (size_t leaf = 0; ranks == 0 && leaf < inputs.size(); ++leaf) {
-    if (!inputs[leaf].value) fill_with_empty_value(results[leaf], op);
+
+ private:
+  nb::object fold_array(Buffer& source, nb::handle out) {
+    source.sign(signature_);
+    Result result;
+    Pieces sources, targets;
+    targets.next();
+    const auto prepare = [&] {
+      result.expect(call_, source, out, Buffer::Use::ReduceInto);
+      result.protect(call_, source, [&] { return result.target.is_same_view(source); });
+      result.allocate(call_);
+      targets.add(result.target);
+    };
+    const bool is_late = out.is_none() && !source.on_gpu() && source.bytes() <= kLateResultBytes;
+    if (receives_ && !is_late) prepare();
+    sources.pad(root_).next().add(source);
+    fold(sources, targets, source, receives_ && is_late ? FunctionRef<void()>(prepare) : FunctionRef<void()>());
+    call_.finish();
+    if (ranks_ == 0) fill_with_empty_value(result.target, op_);
+    return receives_ ? result.deliver() : nb::none();
   }
-  return results.deliver();
-}
+
+  nb::object fold_tree(nb::handle x, nb::handle out) {
+    const Tree tree(x, "x");
+    Inputs inputs(call_, tree, rules_for(op_));
+    if (tree.is_nested()) signature_.add(tree.structure());
+    for (size_t leaf = 0; leaf < inputs.size(); ++leaf) {
+      sign_leaf(signature_, inputs[leaf]);
+      if (inputs[leaf].value) continue;
+      check_reducible(inputs[leaf].buffer, op_, [&] { return tree.name(leaf); });
+    }
+    const bool is_settled = NumberCall{call_, signature_, inputs, !out.is_none()}.fold(
+        op_, ranks_, collective_ == Collective::Scan);
+    signature_.add(1);
+    Runs runs;
+    inputs.find_runs(runs);
+    if (runs.empty() && is_settled) {
+      call_.finish();
+      return receives_ ? tree.rebuild([&](size_t leaf) { return inputs[leaf].value; }) : nb::none();
+    }
+
+    Results results(call_, tree, out, Buffer::Use::ReduceInto);
+    if (receives_) {
+      results.expect_like(inputs);
+      results.check_aliases(&inputs, true);
+      results.protect(inputs, [&](size_t at) { return results[at].is_same_view(inputs[at].buffer); });
+      results.allocate(runs);
+    }
+    if (runs.empty()) call_.agree(signature_);
+    for (size_t number = 0; number < runs.size(); ++number) {
+      Pieces sources, targets;
+      inputs.add(runs[number], sources.pad(root_).next());
+      targets.next();
+      if (receives_) results.add(number, runs[number], targets);
+      fold(sources, targets, inputs[runs[number].leaves[0]].buffer, {});
+    }
+    call_.finish();
+    for (size_t leaf = 0; ranks_ == 0 && leaf < inputs.size(); ++leaf) {
+      if (!inputs[leaf].value) fill_with_empty_value(results[leaf], op_);
+    }
+    return receives_ ? results.deliver() : nb::none();
+  }
+
+  void fold(Pieces& sources, const Pieces& targets, const Layout& like,
+            FunctionRef<void()> meanwhile) {
+    if (root_ >= 0) sources.pad(call_.size);
+    Exchange exchange = folding(signature_, like, op_);
+    exchange.exclusive = exclusive_, exchange.meanwhile = meanwhile;
+    call_.exchange(collective_, exchange, sources, targets, &like);
+  }
+
+  Call& call_;
+  const Collective collective_;
+  const ReduceOp op_;
+  const int root_;
+  const bool exclusive_, receives_;
+  const int ranks_;  // that are folded here
+  Signature signature_;
+};
 
 }  // namespace
 
@@ -144,7 +178,7 @@ nb::object allreduce(Call& call, PyObject* const* arguments) {
   const nb::handle x = arguments[0], function = arguments[1], out = arguments[2];
   const std::optional<ReduceOp> op = as_op(function);
   if (!op) return fold_by_function(call, "allreduce", x, function, out);
-  return fold_elements(call, {Collective::Allreduce}, x, *op, out);
+  return Elementwise(call, Collective::Allreduce, *op).run(x, out);
 }
 
 nb::object reduce(Call& call, PyObject* const* arguments) {
@@ -152,7 +186,7 @@ nb::object reduce(Call& call, PyObject* const* arguments) {
   const std::optional<ReduceOp> op = as_op(function);
   const int root = as_rank(arguments[2], call.size);
   if (!op) return fold_by_function(call, "reduce", x, function, nb::int_(root), out);
-  return fold_elements(call, {Collective::ReduceScatter, root}, x, *op, out);
+  return Elementwise(call, Collective::ReduceScatter, *op, root).run(x, out);
 }
 
 nb::object scan(Call& call, PyObject* const* arguments) {
@@ -161,7 +195,7 @@ nb::object scan(Call& call, PyObject* const* arguments) {
   const bool exclusive = as_flag(arguments[2], "exclusive");
   if (!op) return fold_by_function(call, "scan", x, function, nb::bool_(exclusive), out);
   if (op == ReduceOp::Avg) complain("no_average_in_scan");
-  return fold_elements(call, {Collective::Scan, -1, exclusive}, x, *op, out);
+  return Elementwise(call, Collective::Scan, *op, -1, exclusive).run(x, out);
 }
 
 nb::object reduce_scatter(Call& call, PyObject* const* arguments) {
@@ -169,10 +203,8 @@ nb::object reduce_scatter(Call& call, PyObject* const* arguments) {
                    out = arguments[4];
   const std::optional<ReduceOp> op = as_op(function);
   if (!op) return fold_by_function(call, "reduce_scatter", x, function, arguments[2], counts, out);
-  const Tree tree = Tree::leaf_only(x, "x");
-  Inputs inputs(call, tree, {.use = Buffer::Use::Reduce});
-  Buffer& source = inputs[0].buffer;
-  check_reducible(source, *op, tree, 0);
+  Buffer source;
+  read_operand(call, source, x, *op);
   const int axis = as_axis(arguments[2], source.ndim());
   Lengths lengths;
   piece_lengths(lengths, counts, source, axis, call.size);
@@ -182,19 +214,19 @@ nb::object reduce_scatter(Call& call, PyObject* const* arguments) {
 
   Layout piece = source;
   piece.shape[axis] = lengths[call.rank];
-  Results results(call, tree, out, Buffer::Use::ReduceInto);
-  results.expect(0, piece);
-  results.protect(inputs, [&](size_t) {
-    return is_slice_of(results[0], source, axis, sum_of({lengths.data(), size_t(call.rank)}));
+  Result result;
+  result.expect(call, piece, out, Buffer::Use::ReduceInto);
+  result.protect(call, source, [&] {
+    return is_slice_of(result.target, source, axis, sum_of({lengths.data(), size_t(call.rank)}));
   });
-  results.allocate();
+  result.allocate(call);
   Pieces sources, targets;
   sources.cut(source, axis, lengths);
-  targets.next().add(results[0]);
+  targets.next().add(result.target);
   Exchange exchange = folding(signature, source, *op);
   call.exchange(Collective::ReduceScatter, exchange, sources, targets, &source);
   call.finish();
-  return results.deliver();
+  return result.deliver();
 }
 
 }  // namespace distops::python

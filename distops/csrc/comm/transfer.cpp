@@ -43,7 +43,16 @@ void decode(const Envelope& envelope, Layout& layout) {
 
 std::string label_out() { return "out"; }
 
+void* spare[16];  // the GIL guards these
+size_t spares = 0;
+
 }  // namespace
+
+void* Transfer::operator new(size_t bytes) { return spares ? spare[--spares] : ::operator new(bytes); }
+
+void Transfer::operator delete(void* memory) {
+  spares < std::size(spare) ? void(spare[spares++] = memory) : ::operator delete(memory);
+}
 
 nb::object layout_in(const Envelope& envelope) {
   Layout layout;
@@ -150,7 +159,6 @@ nb::object Transfer::result(Request& request) {
 }
 
 nb::object Transfer::received() {
-  static Imported copy_array("distops.arrays", "copy");
   const Piece& data = receive.block.piece;
   const auto array_on_block = [&](nb::handle dtype, Shape shape) {
     return array_on(dtype, shape, nullptr, data.data, keeper_of(receive.block.memory));

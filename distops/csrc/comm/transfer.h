@@ -14,6 +14,10 @@ struct Transfer {
   Transfer(std::shared_ptr<Link> link, const Method* method)
       : link(std::move(link)), method(method) {}
 
+  // The last few are kept, since malloc is slow at this size.
+  static void* operator new(size_t bytes);
+  static void operator delete(void* memory);
+
   // Takes the arguments in the order of the method's parameters.
   void read(const Communicator& comm, PyObject* const* arguments);
   void prepare_send(const Communicator& comm, nb::handle x, int dst, int64_t tag,

@@ -13,6 +13,10 @@ Name fields("_fields"), make("_make"), attributes("__dict__");
 // Python's own hash of a string differs between processes.
 uint64_t hash_key(nb::handle key, bool is_builtin = false) {
   if (PyUnicode_CheckExact(key.ptr())) {
+    if (PyUnicode_IS_ASCII(key.ptr())) {
+      const auto* const text = static_cast<char*>(PyUnicode_DATA(key.ptr()));
+      return Signature().add({text, size_t(PyUnicode_GET_LENGTH(key.ptr()))}).value();
+    }
     Py_ssize_t length;
     if (const char* const text = PyUnicode_AsUTF8AndSize(key.ptr(), &length)) {
       return Signature().add({text, static_cast<size_t>(length)}).value();
@@ -45,7 +49,7 @@ void Tree::flatten(nb::object object, nb::object key, int parent, int position, 
                     : nb::hasattr(raw, fields.get()) ? Type::NamedTuple
                                                      : Type::Tuple;
   nodes_.push_back(
-      {std::move(object), std::move(key), type, parent, position, 0, node + 1, leaves_.size()});
+      {std::move(object), std::move(key), type, parent, position, 0, node + 1, leaves_.size(), step});
   structure_.add(step).add(static_cast<int>(std::min(type, Type::Dict)) | depth << 8);
   paths_.add(step).add((type == Type::Leaf) | depth << 8);
   if (type == Type::Leaf) return leaves_.push_back(node);
@@ -70,32 +74,46 @@ void Tree::flatten(nb::object object, nb::object key, int parent, int position, 
 
 void Tree::flatten_dict(int node, int depth) {
   struct Item {
-    uint64_t hash;
-    int position;
     nb::object key, value;
   };
-  std::vector<Item> items;
-  const auto add = [&](nb::handle key, nb::handle value) {
-    items.push_back({0, static_cast<int>(items.size()), nb::borrow(key), nb::borrow(value)});
+  struct Rank {
+    uint64_t hash;
+    int position;
   };
   PyObject* const dict = nodes_[node].object.ptr();
+  SmallVector<Item, 32> items;
   items.reserve(PyDict_GET_SIZE(dict));
-  if (PyDict_CheckExact(dict)) {
+  if (PyDict_CheckExact(dict) || PyODict_CheckExact(dict)) {
     PyObject *key, *value;
-    for (Py_ssize_t at = 0; PyDict_Next(dict, &at, &key, &value);) add(key, value);
+    for (Py_ssize_t at = 0; PyDict_Next(dict, &at, &key, &value);) {
+      items.emplace_back(nb::borrow(key), nb::borrow(value));
+    }
   } else {
     static Name items_of("items");
-    for (nb::handle item : items_of(dict)) add(item[0], item[1]);
+    for (nb::handle item : items_of(dict)) items.emplace_back(nb::object(item[0]), nb::object(item[1]));
   }
-  for (Item& item : items) item.hash = hash_key(item.key);
-  std::ranges::sort(items, {}, &Item::hash);
-  if (const auto twin = std::ranges::adjacent_find(items, {}, &Item::hash); twin != items.end()) {
-    complain("keys_print_alike", builtin_key(twin->key));
+  const int count = nodes_[node].children = static_cast<int>(items.size());
+
+  SmallVector<Rank, 32> order;
+  order.reserve(count);
+  const bool has_twin = like_ && node < static_cast<int>(like_->nodes_.size()) &&
+                        like_->nodes_[node].children == count;
+  for (int at = node + 1; has_twin && at < like_->nodes_[node].end; at = like_->nodes_[at].end) {
+    const Node& child = like_->nodes_[at];
+    if (!items[child.position].key.is(child.key)) break;
+    order.emplace_back(child.step, child.position);
   }
-  nodes_[node].children = static_cast<int>(items.size());
-  if (node == 0) nodes_.reserve(items.size() + 1), leaves_.reserve(items.size());
-  for (Item& item : items) {
-    flatten(std::move(item.value), std::move(item.key), node, item.position, item.hash, depth + 1);
+  if (order.size() < items.size()) {
+    order.clear();
+    for (int at = 0; at < count; ++at) order.emplace_back(hash_key(items[at].key), at);
+    std::ranges::sort(order, {}, &Rank::hash);
+    if (const Rank* twin = std::ranges::adjacent_find(order, {}, &Rank::hash); twin != order.end()) {
+      complain("keys_print_alike", builtin_key(items[twin->position].key));
+    }
+  }
+  if (node == 0) nodes_.reserve(count + 1), leaves_.reserve(count);
+  for (const auto [hash, at] : order) {
+    flatten(std::move(items[at].value), std::move(items[at].key), node, at, hash, depth + 1);
   }
 }
 
@@ -133,6 +151,16 @@ std::vector<int> Tree::children_of(int node) const {
   std::vector<int> children(nodes_[node].children);
   for (int child = node + 1; child < nodes_[node].end; child = nodes_[child].end) {
     children[nodes_[child].position] = child;
+  }
+  if (!PyODict_CheckExact(nodes_[node].object.ptr())) return children;
+  // After move_to_end, its order is not the one in which it holds its items.
+  const nb::list keys(nodes_[node].object);
+  const auto is_key_of = [this](nb::handle key, int child) { return key.is(nodes_[child].key); };
+  if (!std::equal(keys.begin(), keys.end(), children.begin(), children.end(), is_key_of)) {
+    nb::dict by_key;
+    for (int child : children) by_key[nodes_[child].key] = child;
+    children.clear();
+    for (nb::handle key : keys) children.push_back(nb::cast<int>(by_key[key]));
   }
   return children;
 }

@@ -16,19 +16,19 @@ class Tree {
                                                         Py_TPFLAGS_TUPLE_SUBCLASS);
   }
 
-  Tree(nb::handle root, const char* argument) : root_(root), argument_(argument) {
+  Tree(nb::handle root, const char* argument) : argument_(argument) { read(root, nullptr); }
+  // Of a tree that has no container yet. It is quicker if its dicts have the keys of `like`'s.
+  void read(nb::handle root, const Tree* like) {
+    root_ = root, like_ = like;
     if (is_container(root)) flatten(nb::borrow(root), {}, -1, 0, 0, 0);
   }
-
-  // For a call that takes no container, which is then refused as any other object would be.
-  static Tree leaf_only(nb::handle root, const char* argument) { return {argument, root}; }
 
   bool is_nested() const { return !nodes_.empty(); }
   size_t size() const { return is_nested() ? leaves_.size() : 1; }
   nb::handle root() const { return root_; }
   nb::handle leaf(size_t at) const { return is_nested() ? nodes_[leaves_[at]].object : root_; }
-  std::string name(size_t leaf) const {
-    return argument_ + (is_nested() ? path(leaves_[leaf]) : "");
+  std::string name(size_t leaf, const char* argument = nullptr) const {
+    return (argument ? argument : argument_) + (is_nested() ? path(leaves_[leaf]) : "");
   }
 
   // A hash of the containers and their keys.
@@ -54,12 +54,12 @@ class Tree {
     nb::object object, key;  // only the children of dicts have keys
     Type type;
     int parent;
-    int position;  // in its container's own order
+    int position;  // as its container holds it
     int children, end;
     size_t leaf;
+    uint64_t step;  // a hash of its key, or its position
   };
 
-  Tree(const char* argument, nb::handle root) : root_(root), argument_(argument) {}
   void flatten(nb::object object, nb::object key, int parent, int position, uint64_t step,
                int depth);
   void flatten_dict(int node, int depth);
@@ -69,7 +69,8 @@ class Tree {
   nb::object rebuild(int node, FunctionRef<nb::object(size_t)> value) const;
   void encode(int node, std::string& to) const;
 
-  const nb::handle root_;
+  nb::handle root_;
+  const Tree* like_;
   const char* const argument_;
   std::vector<Node> nodes_;  // each before its children
   std::vector<int> leaves_;

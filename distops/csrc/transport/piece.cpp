@@ -44,20 +44,20 @@ void Scattered::add(char* data, size_t itemsize, std::span<const intptr_t> shape
   size_t bytes = itemsize;
   for (intptr_t length : shape) bytes *= length;
   if (bytes == 0) return;
-  Part& part = parts_.emplace_back();
-  part.data = data, part.start = bytes_, part.bytes = bytes, part.run = itemsize;
-  bytes_ += bytes;
+  add(data, bytes);
+  Part& part = parts_.back();
+  part.run = itemsize, part.dim = dims_.size();
   for (size_t dim = shape.size(); dim-- > 0;) {
     const size_t length = shape[dim];
     if (length == 1) continue;
-    if (part.dims.empty() && strides[dim] == static_cast<intptr_t>(part.run)) {
+    if (!part.ndim && strides[dim] == static_cast<intptr_t>(part.run)) {
       part.run *= length;
-    } else if (!part.dims.empty() &&
-               strides[dim] ==
-                   part.dims.back().stride * static_cast<intptr_t>(part.dims.back().length)) {
-      part.dims.back().length *= length;
+    } else if (part.ndim &&
+               strides[dim] == dims_.back().stride * static_cast<intptr_t>(dims_.back().length)) {
+      dims_.back().length *= length;
     } else {
-      part.dims.push_back({length, strides[dim]});
+      dims_.push_back({length, strides[dim]});
+      ++part.ndim;
     }
   }
 }
@@ -79,21 +79,22 @@ void Scattered::copy(Range range, char* packed) const {
 }
 
 template <bool kReads>
-void Scattered::copy(const Part& part, Range range, char* packed) {
-  if (part.dims.empty()) return copy_run<kReads>(packed, part.data + range.at, range.bytes);
-  const size_t run = part.run, ndim = part.dims.size();
+void Scattered::copy(const Part& part, Range range, char* packed) const {
+  if (part.ndim == 0) return copy_run<kReads>(packed, part.data + range.at, range.bytes);
+  const size_t run = part.run, ndim = part.ndim;
+  const Dim* const dims = &dims_[part.dim];
   SmallVector<size_t, 4> index(ndim);
   char* place = part.data;
-  for (size_t dim = 0, rest = range.at / run; rest; rest /= part.dims[dim++].length) {
-    index[dim] = rest % part.dims[dim].length;
-    place += static_cast<intptr_t>(index[dim]) * part.dims[dim].stride;
+  for (size_t dim = 0, rest = range.at / run; rest; rest /= dims[dim++].length) {
+    index[dim] = rest % dims[dim].length;
+    place += static_cast<intptr_t>(index[dim]) * dims[dim].stride;
   }
   // A range may begin and end inside a run.
   for (size_t skip = range.at % run;; skip = 0) {
-    size_t count = skip ? 0 : std::min(part.dims[0].length - index[0], range.bytes / run);
+    size_t count = skip ? 0 : std::min(dims[0].length - index[0], range.bytes / run);
     size_t bytes = count * run;
     if (count) {
-      copy_runs<kReads>(packed, place, part.dims[0].stride, count, run);
+      copy_runs<kReads>(packed, place, dims[0].stride, count, run);
     } else {
       count = 1, bytes = std::min(run - skip, range.bytes);
       copy_run<kReads>(packed, place + skip, bytes);
@@ -101,7 +102,7 @@ void Scattered::copy(const Part& part, Range range, char* packed) {
     packed += bytes, range.bytes -= bytes;
     if (range.bytes == 0) return;
     for (size_t dim = 0;; ++dim, count = 1) {
-      const auto [length, stride] = part.dims[dim];
+      const auto [length, stride] = dims[dim];
       if (index[dim] + count < length) {
         index[dim] += count, place += static_cast<intptr_t>(count) * stride;
         break;

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <span>
+#include <utility>
 
 #include "isa.h"
 #include "transport/small_vector.h"
@@ -27,6 +28,9 @@ class Scattered {
  public:
   void add(char* data, size_t itemsize, std::span<const intptr_t> shape,
            std::span<const intptr_t> strides);
+  void add(char* data, size_t bytes) {
+    if (bytes) parts_.emplace_back(data, std::exchange(bytes_, bytes_ + bytes), bytes, bytes, 0u, 0u);
+  }
   size_t bytes() const { return bytes_; }
   void read(Range range, char* to) const;
   void write(Range range, const char* from) const;
@@ -39,15 +43,16 @@ class Scattered {
   struct Part {
     char* data;
     size_t start, bytes;
-    size_t run;                // contiguous bytes
-    SmallVector<Dim, 2> dims;  // of runs, the innermost first
+    size_t run;       // contiguous bytes
+    size_t dim, ndim;  // its place in `dims_`
   };
   template <bool kReads>
   void copy(Range range, char* packed) const;
   template <bool kReads>
-  static void copy(const Part& part, Range range, char* packed);
+  void copy(const Part& part, Range range, char* packed) const;
 
-  SmallVector<Part, 1> parts_;
+  SmallVector<Part, 16> parts_;
+  SmallVector<Dim, 4> dims_;  // of each part's runs, the innermost first
   size_t bytes_ = 0;
 };
 

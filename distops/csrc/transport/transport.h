@@ -4,6 +4,7 @@
 #pragma once
 
 #include <array>
+#include <cstring>
 #include <memory>
 #include <string>
 #include <utility>
@@ -37,9 +38,13 @@ class Signature {
   }
   Signature& add(std::string_view text) {
     add(text.size());
+    uint64_t word = 0;
+    if (text.size() < 8) {
+      for (char byte : text) word = word << 8 | static_cast<unsigned char>(byte);
+      return add(word);
+    }
     for (size_t at = 0; at < text.size(); at += 8) {
-      uint64_t word = 0;
-      text.copy(reinterpret_cast<char*>(&word), 8, at);
+      std::memcpy(&word, text.data() + std::min(at, text.size() - 8), 8);
       add(word);
     }
     return *this;
