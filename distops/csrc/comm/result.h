@@ -1,0 +1,63 @@
+// One array of a call's result: the user's `out`, or a new one.
+#pragma once
+
+#include "comm/call.h"
+
+namespace distops::python {
+
+// `expect` it, `allocate`, exchange, and `deliver`. Only the last two write anything.
+struct Result {
+  Buffer target;        // what a transport fills
+  nb::handle out;       // null for a new array
+  nb::object indirect;  // the array of `out`, where `target` stands in for it
+
+  void expect(Call& call, const Layout& layout, nb::handle given, Buffer::Use use, Label label) {
+    if (given.is_none()) return void(static_cast<Layout&>(target) = layout);
+    out = given;
+    target.read(given, use, label);
+    target.check_fits(layout, given, label);
+    if (target.on_gpu()) call.note_gpu_array(target, label);
+  }
+  void expect(Call& call, const Layout& layout, nb::handle given, Buffer::Use use) {
+    expect(call, layout, given, use, [] { return std::string("out"); });
+  }
+
+  // Copies an input that the result could overwrite before it is read.
+  template <class IsInPlace>
+  void protect(Call& call, Buffer& input, IsInPlace is_in_place) const {
+    if (out && target.may_overlap(input) && !is_in_place()) detach(call, input);
+  }
+  static void detach(Call& call, Buffer& input) {
+    if (input.on_gpu()) call.place(input.kind);
+    input.detach();
+  }
+
+  void allocate(Call& call) {
+    if (target.on_gpu()) call.place(target.kind);
+    if (target.is_indirect) indirect = target.owner;
+    if (!out || indirect) target.allocate();
+  }
+
+  bool is_a_tensor() const {
+    return out && (target.kind == Kind::Tensor || target.kind == Kind::CudaTensor);
+  }
+  void write_back() const {
+    if (indirect) copy_array(indirect, target.owner);
+  }
+  nb::object deliver() const {
+    if (!out) return target.in_kind();
+    write_back();
+    if (is_a_tensor()) mark_written(out);
+    return nb::borrow(out);
+  }
+};
+
+inline void read_input(Call& call, Buffer& buffer, nb::handle x, Buffer::Use use, Label label) {
+  buffer.read(x, use, label);
+  if (buffer.on_gpu()) call.note_gpu_array(buffer, label);
+}
+inline void read_input(Call& call, Buffer& buffer, nb::handle x, Buffer::Use use) {
+  read_input(call, buffer, x, use, [] { return std::string("x"); });
+}
+
+}  // namespace distops::python
