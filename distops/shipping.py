@@ -9,6 +9,8 @@ from typing import Any
 
 import cloudpickle
 
+Hook = Callable[[Any], Any] | None
+
 _registry_lock = threading.Lock()  # cloudpickle keeps one list of by-value modules per process
 
 
@@ -29,12 +31,15 @@ def _code_in_file(file: str, make: Callable[..., CodeType], arguments: tuple[Any
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, file: io.BytesIO, buffer_callback: Callable[[Any], Any] | None) -> None:
+    def __init__(self, file: io.BytesIO, buffer_callback: Hook, reducer: Hook) -> None:
         super().__init__(file, buffer_callback=buffer_callback)
+        self.reducer = reducer
         self.seen = {"__main__", *cloudpickle.list_registry_pickle_by_value()}
         self.by_value: list[ModuleType] = []
 
     def reducer_override(self, value: object) -> Any:
+        if self.reducer and (reduced := self.reducer(value)) is not NotImplemented:
+            return reduced
         if isinstance(value, CodeType):  # cloudpickle 3.1.3 drops the file that tracebacks name
             return _code_in_file, (value.co_filename, *self.dispatch_table[CodeType](value))
         if isinstance(value, FunctionType | type) and value.__module__ not in self.seen:
@@ -46,11 +51,14 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return super().reducer_override(value)
 
 
-def dumps(value: object, buffer_callback: Callable[[Any], Any] | None = None) -> bytes:
-    """Pickle `value`, with the code of whatever the ranks could not import."""
+def dumps(value: object, buffer_callback: Hook = None, reducer: Hook = None) -> bytes:
+    """Pickle `value`, with the code of whatever the ranks could not import.
+
+    `reducer` is as a pickler's `reducer_override`.
+    """
     file = io.BytesIO()
     with _registry_lock:
-        pickler = _Pickler(file, buffer_callback)
+        pickler = _Pickler(file, buffer_callback, reducer)
         try:
             pickler.dump(value)
         finally:

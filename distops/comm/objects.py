@@ -1,14 +1,18 @@
-"""The calls that pickle. An object's large arrays travel from where they lie, beside the pickle."""
+"""The calls that pickle. An object's large arrays and tensors travel from where they lie."""
 
 import pickle
 import struct
+from collections import deque
+from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 from distops._core import InnerCalls
 from distops.arguments import as_rank
-from distops.comm import messages
+from distops.comm import messages, storages
 
 _APART_BYTES = 64 << 10  # from here on a copy costs more than another part
+_SMALL_BYTES = 4096  # after a longer pickle, the memo would be slow to clear
 _ALIGNMENT = 64
 _PADDING = memoryview(bytes(_ALIGNMENT))
 _HAS_PARTS = 0  # begins no pickle
@@ -16,22 +20,49 @@ _COUNT = struct.Struct("<BQ")  # of the parts, whose lengths follow
 _NOBODY = -1
 
 
+class _Pickler(pickle.Pickler):
+    """It costs more to make than a small object to pickle, so it is used again."""
+
+    reducer_override = staticmethod(storages.reduce)
+
+    def __init__(self) -> None:
+        self.chunks: list[Any] = []
+        self.parts: list[Any] = []
+        self.stays_inside = partial(_stays_inside, self.parts)
+        super().__init__(
+            SimpleNamespace(write=self.chunks.append), 5, buffer_callback=self.stays_inside
+        )
+
+
+_idle: deque[_Pickler] = deque(maxlen=4)  # taken out for use, as threads and reducers also pickle
+
+
+def _stays_inside(parts: list[Any], buffer: pickle.PickleBuffer) -> bool:
+    if (raw := buffer.raw()).nbytes >= _APART_BYTES:
+        parts.append(raw)
+    return raw.nbytes < _APART_BYTES
+
+
 def dumps(obj: Any) -> bytes | list[Any]:
-    parts: list[Any] = []
-
-    def stays_inside(buffer: pickle.PickleBuffer) -> bool:
-        if (raw := buffer.raw()).nbytes >= _APART_BYTES:
-            parts.append(raw)
-        return raw.nbytes < _APART_BYTES
-
+    try:
+        pickler = _idle.pop()
+    except IndexError:
+        pickler = _Pickler()
+    parts = pickler.parts
     try:
         try:
-            data = pickle.dumps(obj, 5, buffer_callback=stays_inside)
+            pickler.dump(obj)
+            data = b"".join(pickler.chunks)
+            if not parts and len(data) < _SMALL_BYTES:
+                pickler.clear_memo()
+                pickler.chunks.clear()
+                _idle.append(pickler)
+                return data
         except (pickle.PicklingError, AttributeError):  # code that the peers could not import
             from distops import shipping
 
             parts.clear()
-            data = shipping.dumps(obj, stays_inside)
+            data = shipping.dumps(obj, pickler.stays_inside, storages.reduce)
     except (pickle.PicklingError, AttributeError, TypeError) as error:
         raise TypeError(
             f"obj, a {type(obj).__name__}, cannot be pickled ({error}). Send plain data instead."

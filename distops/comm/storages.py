@@ -1,0 +1,48 @@
+"""Pickling the memory of PyTorch's CPU tensors as a buffer, as NumPy pickles that of its arrays.
+
+PyTorch runs each storage through torch.save, which copies it several times. It still pickles all
+else about a tensor. It has no public names for this; the tests of objects fail if these change.
+"""
+
+import pickle
+import sys
+from typing import Any
+
+import numpy as np
+
+from distops._core import array_at
+
+_BYTE = np.dtype(np.uint8)
+
+
+def reduce(value: object) -> Any:
+    """A pickler's `reducer_override`."""
+    if (module := sys.modules.get("torch.storage")) is None:
+        return NotImplemented
+    storage: Any = value
+    if type(storage) is module.TypedStorage and _is_plain(storage._untyped_storage):
+        # Each tensor has a wrapper of its own. Pickle's memo finds those that share what is in it.
+        return _retyped, (storage._untyped_storage, storage.dtype)
+    if type(storage) is module.UntypedStorage and _is_plain(storage):
+        # Tensor.numpy() would forbid resizing the sender's storage for good.
+        memory = array_at(storage.data_ptr(), _BYTE, (storage.nbytes(),), (1,), storage)
+        return _of_buffer, (pickle.PickleBuffer(memory),)
+    return NotImplemented
+
+
+def _is_plain(storage: Any) -> bool:
+    return bool(storage.device.type == "cpu" and storage.nbytes() and storage.data_ptr())
+
+
+def _of_buffer(buffer: Any) -> Any:
+    """Return a typed storage of bytes, as torch.load does for an untyped one."""
+    import torch
+
+    storage = torch.frombuffer(buffer, dtype=torch.uint8).untyped_storage()
+    if isinstance(buffer, bytearray):  # it was inside the pickle, so it is small, and ill aligned
+        storage = storage.clone()
+    return torch.TypedStorage(wrap_storage=storage, dtype=torch.uint8, _internal=True)
+
+
+def _retyped(storage: Any, dtype: Any) -> Any:
+    return type(storage)(wrap_storage=storage._untyped_storage, dtype=dtype, _internal=True)
