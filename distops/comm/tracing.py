@@ -1,4 +1,4 @@
-"""Recording a process's collectives for `distops run --trace`, and reading the record back.
+"""Recording a process's calls for `distops run --trace`, and reading the record back.
 
 A call is written to the file as it starts and again as it ends, with no buffer, so a rank that is
 killed or stuck loses nothing. The launcher imports this module, which therefore needs no NumPy.
@@ -20,7 +20,8 @@ from distops.comm.observers import TRANSFERS, End
 
 KEPT_CALLS = 50_000  # by each process; later calls overwrite the oldest
 
-_RECORD = struct.Struct("<8q")  # an Entry, with line numbers of the notes for its texts
+_UNORDERED = -1
+_RECORD = struct.Struct("<8q")  # an Entry, with line numbers of the metadata for its texts
 
 
 class Membership(NamedTuple):
@@ -33,7 +34,7 @@ class Entry(NamedTuple):
     """One rank's part in one call."""
 
     member: Membership
-    order: int  # among the communicator's calls
+    order: int | None  # among the communicator's collectives; None for a transfer
     name: str
     site: str
     thread: int
@@ -44,58 +45,65 @@ class Entry(NamedTuple):
 
 
 class _Writer:
-    """A process's two files: a ring of records, and the notes that they refer to, one a line."""
+    """A process's two files: a ring of records, and the metadata that they refer to, by line."""
 
     def __init__(self, folder: str, pid: int) -> None:
         self.pid = pid
-        self.slots = itertools.count()
+        self._slots, self._newest = itertools.count(), 0
         stem = os.path.join(folder, f"{job.current().rank}-{monotonic_ns()}-{pid}")
-        self._notes = os.open(f"{stem}.notes", os.O_WRONLY | os.O_CREAT)
+        self._metadata = os.open(f"{stem}.metadata", os.O_WRONLY | os.O_CREAT)
         self._calls = os.open(f"{stem}.calls", os.O_WRONLY | os.O_CREAT)
         self._lines = itertools.count()
         self._lock = threading.RLock()
-        self.shared_note = cache(self.note)
+        self.intern = cache(self.append)
 
-    def note(self, value: Hashable) -> int:
+    def append(self, value: Hashable) -> int:
         with self._lock:
-            os.write(self._notes, json.dumps(value).encode() + b"\n")
+            os.write(self._metadata, json.dumps(value).encode() + b"\n")
             return next(self._lines)
 
+    def take_slot(self) -> int:
+        slot = self._newest = next(self._slots)
+        return slot
+
     def record(self, slot: int, *fields: int) -> None:
-        os.pwrite(self._calls, _RECORD.pack(*fields), slot % KEPT_CALLS * _RECORD.size)
+        if self._newest - slot < KEPT_CALLS:  # a receive may outlast its place in the ring
+            os.pwrite(self._calls, _RECORD.pack(*fields), slot % KEPT_CALLS * _RECORD.size)
 
 
 _writer = cache(_Writer)
 
 
 class Tracer:
-    """An observer, which records a communicator's collectives in `folder`."""
+    """An observer, which records a communicator's collectives, sends and receives in `folder`."""
 
     def __init__(self, folder: str, member: Membership) -> None:
         from distops._core import call_site
 
         self._writer, self._call_site = _writer(folder, os.getpid()), call_site
-        self._member = self._writer.note(member)
+        self._member = self._writer.append(member)
         self._order = itertools.count()
 
     def __call__(self, name: str, first: Any) -> End | None:
         writer = self._writer
         # The communicator turns away a forked child, unseen by the peers.
-        if os.getpid() != writer.pid or name in TRANSFERS:
+        if os.getpid() != writer.pid:
             return None
-        note, slot = writer.shared_note, next(writer.slots)
-        nbytes = getattr(first, "nbytes", 0)
+        if name == "probe":  # polling would push all else out of the ring
+            return None
+        intern, slot = writer.intern, writer.take_slot()
+        nbytes = 0 if name.startswith("recv") else getattr(first, "nbytes", 0)
         facts = (
             self._member,
-            next(self._order),
-            note((name, self._call_site())),
+            _UNORDERED if name in TRANSFERS else next(self._order),
+            intern((name, self._call_site())),
             threading.get_native_id(),
             nbytes if isinstance(nbytes, int) else 0,
             monotonic_ns(),
         )
-        writer.record(slot, *facts, 0, note(""))
+        writer.record(slot, *facts, 0, intern(""))
         return lambda error: writer.record(
-            slot, *facts, monotonic_ns(), note("" if error is None else type(error).__name__)
+            slot, *facts, monotonic_ns(), intern("" if error is None else type(error).__name__)
         )
 
 
@@ -112,20 +120,22 @@ class Log(NamedTuple):
     def entries(self) -> list[Entry]:
         """Return the calls that are kept, oldest first."""
         records = _RECORD.iter_unpack(self.path.read_bytes())
-        *lines, _unfinished = self.path.with_suffix(".notes").read_text().split("\n")
-        notes = [json.loads(line) for line in lines]
+        *lines, _unfinished = self.path.with_suffix(".metadata").read_text().split("\n")
+        metadata = [json.loads(line) for line in lines]
 
         @cache
         def membership(line: int) -> Membership:
-            comm, ranks, rank = notes[line]
+            comm, ranks, rank = metadata[line]
             return Membership(comm, tuple(ranks), rank)
 
         entries = []
         for member, order, call, thread, nbytes, start, end, error in records:
             if start:  # a thread may die between taking a slot and filling it
-                name, site = notes[call]
-                facts = name, site, thread, nbytes, start, end or None, notes[error]
-                entries.append(Entry(membership(member), order, *facts))
+                name, site = metadata[call]
+                facts = name, site, thread, nbytes, start, end or None, metadata[error]
+                entries.append(
+                    Entry(membership(member), None if order == _UNORDERED else order, *facts)
+                )
         return sorted(entries, key=lambda entry: entry.start)
 
 

@@ -31,8 +31,8 @@ def merge(folder: Path, file: Path) -> str:
         for count, event in enumerate(job.events()):
             trace.write((b",\n" if count else b"\n") + json.dumps(event).encode())
         trace.write(b"\n]}\n")
-    if not job.accounts:
-        return f"The trace in {file} is empty: no rank called a collective."
+    if not (job.accounts or job.transfers):
+        return f"The trace in {file} is empty: no rank called a collective, sent or received."
     return "\n".join([f"Trace written to {file}. Open it at ui.perfetto.dev.", *job.summary()])
 
 
@@ -61,10 +61,11 @@ class _Job:
 
     def __init__(self, logs: list[Log]) -> None:
         self.accounts: defaultdict[int, _Account] = defaultdict(_Account)
+        self.transfers = 0
         self._logs = logs
         self._now = monotonic_ns()
         self._origin = min((log.opened for log in logs), default=0)
-        self._calls: defaultdict[tuple[str, int], _Call] = defaultdict(_Call)
+        self._calls: defaultdict[tuple[str, int | None], _Call] = defaultdict(_Call)
         self._kept_since: dict[int, int] = {}  # for each rank whose oldest calls were overwritten
         self._mishaps: defaultdict[str, set[int]] = defaultdict(set)
         for log in logs:
@@ -72,6 +73,8 @@ class _Job:
             if entries and log.is_full():
                 self._kept_since[log.rank] = entries[0].start
             for entry in entries:
+                if entry.order is None:
+                    continue
                 call = self._calls[entry.member.comm, entry.order]
                 call.entered |= 1 << entry.member.rank
                 call.last_end = max(call.last_end, entry.end or 0)
@@ -84,6 +87,9 @@ class _Job:
             label = {"name": f"rank {log.rank}"}
             yield {"ph": "M", "pid": pid, "name": "process_name", "args": label}
             for entry in log.entries():
+                if entry.order is None:
+                    yield from self._transfer(pid, log, entry)
+                    continue
                 for name, start, end, details in self._spans(log, entry):
                     yield {
                         "ph": "X",
@@ -95,6 +101,26 @@ class _Job:
                         "args": details,
                     }
 
+    def _transfer(self, pid: int, log: Log, entry: Entry) -> Iterator[Event]:
+        """Yield an asynchronous slice, since submitted transfers overlap without nesting."""
+        self.transfers += 1
+        both = {"cat": "transfer", "id": self.transfers, "pid": pid, "tid": entry.thread}
+        both["name"] = entry.name
+        details = self._details(log, entry)
+        yield {"ph": "b", **both, "ts": self._microseconds(entry.start), "args": details}
+        yield {"ph": "e", **both, "ts": self._microseconds(entry.end or self._now)}
+
+    def _details(self, log: Log, entry: Entry) -> dict[str, Any]:
+        """Return a call's arguments in the trace, and record it if its process ended inside it."""
+        details: dict[str, Any] = {"at": entry.site, "ranks": str([*entry.member.world_ranks])}
+        if entry.nbytes:
+            details["bytes"] = entry.nbytes
+        if entry.error or not entry.end:
+            details["outcome"] = entry.error or "unfinished"
+        if not entry.end:
+            self._mishaps[f"ended inside {entry.name} at {entry.site}"].add(log.rank)
+        return details
+
     def _microseconds(self, time: int) -> float:
         """Round to eighths, which floats hold exactly, so that no part outlasts its call."""
         return (time - self._origin) // 125 / 8
@@ -103,17 +129,11 @@ class _Job:
         call, members = self._calls[entry.member.comm, entry.order], entry.member.world_ranks
         # A process that died left no time, so take that of its peers' leaving or of the job's end.
         end = entry.end or (call.last_end if call.last_end > entry.start else self._now)
-        details: dict[str, Any] = {"at": entry.site, "call": entry.order, "ranks": str([*members])}
-        if entry.nbytes:
-            details["bytes"] = entry.nbytes
-        if entry.error or not entry.end:
-            details["outcome"] = entry.error or "unfinished"
+        details = self._details(log, entry) | {"call": entry.order}
         yield entry.name, entry.start, end, details
 
         account, place = self.accounts[log.rank], f"{entry.name} at {entry.site}"
         account.calls += 1
-        if not entry.end:
-            self._mishaps[f"ended inside {place}"].add(log.rank)
         missing = [rank for rank in members if not call.entered >> rank & 1]
         absent = [rank for rank in missing if self._kept_since.get(rank, 0) <= entry.start]
         if absent:
@@ -134,16 +154,19 @@ class _Job:
 
     def summary(self) -> Iterator[str]:
         worst = sorted(self.accounts, key=lambda rank: -self.accounts[rank].caused.total())
-        yield "  rank    calls      waiting  moving data  kept others waiting"
+        if worst:
+            yield "  rank    calls      waiting  moving data  kept others waiting"
         for rank in sorted(worst[:_ROWS]):
             own = self.accounts[rank]
             waiting, moving, caused = map(_seconds, (own.waiting, own.moving, own.caused.total()))
             yield f"  {rank:4} {own.calls:8} {waiting:>12} {moving:>12} {caused:>20}"
         if len(worst) > _ROWS:
             yield f"  and {len(worst) - _ROWS} more, which kept the others waiting less"
+        if self.transfers:
+            yield f"Sends and receives, {self.transfers:,} in all, are on the timeline only."
         if self._kept_since:
             yield f"Only the last {KEPT_CALLS:,} calls of each rank are kept and counted."
-        causes = self.accounts[worst[0]].caused
+        causes = self.accounts[worst[0]].caused if worst else Counter()
         for place, time in causes.most_common(1):
             yield (
                 f"Rank {worst[0]} kept the others waiting longest: {_seconds(causes.total())}, "

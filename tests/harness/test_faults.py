@@ -51,6 +51,42 @@ def test_delay_holds_up_one_call_of_one_rank(comm, monkeypatch):
     assert events == [[1, 3, 5], [1, 7.5, 3, 5]][comm.rank]
 
 
+def test_a_kill_at_a_send_lets_the_earlier_ones_arrive(comm):
+    kill(comm, 1, call="send", after=2)
+    got = []
+    with pytest.raises(distops.PeerLostError) as caught:
+        for step in range(3):
+            comm.barrier()
+            got.append(comm.send(10 + step, 0) if comm.rank else comm.recv(1))
+            comm.recv(0) if comm.rank else comm.send(step, 1)
+    assert (got, caught.value.ranks) == ([10, 11], [1])
+
+
+def test_a_rank_frozen_at_a_recv_gives_a_timeout(comm):
+    freeze(comm, 1, call="recv")
+    comm.barrier()
+    if comm.rank == 1:
+        comm.send(comm.recv(0), 0)
+    comm.timeout = 0.2
+    comm.send(5, 1)
+    with pytest.raises(distops.CollectiveTimeout) as caught:
+        comm.recv(1)
+    assert caught.value.ranks == [1]
+
+
+def test_transfers_count_only_by_name_and_submitted_ones_too(comm, monkeypatch):
+    events, peer = [], 1 - comm.rank
+    monkeypatch.setattr(time, "sleep", events.append)
+    delay(comm, 1, 7.5, call="recv", after=1)
+    delay(comm, 1, 8.5)
+    for step in range(2):
+        pending = comm.submit(comm.recv, peer)
+        comm.send(10 * step + comm.rank, peer)
+        events.append(pending.result())
+    comm.barrier()
+    assert events == [[1, 11], [0, 7.5, 10, 8.5]][comm.rank]
+
+
 @pytest.mark.parametrize(
     ("plan", "error", "words"),
     [

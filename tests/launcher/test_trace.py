@@ -37,6 +37,10 @@ def trace(tmp_path):
                 ranks[event["pid"]] = int(event["args"]["name"].removeprefix("rank "))
             elif event["name"] in ("waiting", "moving data"):
                 calls[ranks[event["pid"]]][-1][event["name"]] = event
+            elif event["ph"] == "e":
+                begun = calls[ranks[event["pid"]]][-1]
+                assert (begun["ph"], begun["id"]) == ("b", event["id"])
+                begun["dur"] = event["ts"] - begun["ts"]
             else:
                 calls[ranks[event["pid"]]].append(event)
         return calls, done.stdout + done.stderr
@@ -123,6 +127,45 @@ def test_a_rank_killed_inside_a_call_keeps_its_record(trace):
     assert "Rank 1 ended inside allreduce at" in summary
 
 
+def test_transfers_are_on_the_timeline_and_not_in_the_order_of_collectives(trace):
+    source = f"""
+        if comm.rank == 0:
+            pending = comm.submit(comm.recv, np.int64(1))
+        comm.barrier()
+        if comm.rank == 1:
+            time.sleep({DELAY})
+            comm.send(np.arange(5), 0)
+            comm.send_object("text", 0)
+        else:
+            assert pending.result().sum() == 10
+            comm.probe()
+            assert comm.recv_object(1) == "text"
+        comm.scan(1)
+    """
+    calls, summary = trace(2, source)
+    assert names(calls[0]) == ["recv", "barrier", "recv_object", "scan"]
+    assert names(calls[1]) == ["barrier", "send", "send_object", "scan"]
+    recv, send = calls[0][0], calls[1][1]
+    assert recv["ts"] + MOST_OF_DELAY < send["ts"] < recv["ts"] + recv["dur"]
+    assert recv["args"].keys() == {"at", "ranks"}
+    assert recv["args"]["at"].endswith("job.py:8")
+    assert send["args"]["bytes"] == 40
+    assert [calls[rank][-1]["args"]["call"] for rank in (0, 1)] == [1, 1]
+    assert "Sends and receives, 4 in all" in summary
+    assert "never entered" not in summary
+
+
+def test_a_rank_killed_inside_a_receive_is_named(trace):
+    source = f"""
+        if comm.rank == 1:
+            threading.Timer({DELAY}, os.kill, (os.getpid(), signal.SIGKILL)).start()
+        comm.recv(1 - comm.rank)
+    """
+    calls, summary = trace(2, source, code=137)
+    assert [calls[rank][0]["args"]["outcome"] for rank in (0, 1)] == ["PeerLostError", "unfinished"]
+    assert "Rank 1 ended inside recv at" in summary
+
+
 def test_a_restarted_job_shows_its_last_attempt(trace):
     source = """
         comm.barrier()
@@ -153,8 +196,10 @@ def test_a_long_job_keeps_its_last_calls(trace):
     source = f"""
         alone = comm.group([comm.rank])
         comm.barrier()
+        forgotten = comm.rank and comm.submit(comm.recv, 0)
         for _ in range({KEPT_CALLS + 10} * comm.rank):
             alone.barrier()
+        assert not forgotten or forgotten.cancel()
         comm.scan(1)
     """
     calls, summary = trace(2, source)
@@ -175,7 +220,7 @@ def test_the_merge_needs_no_numpy_and_an_untraced_job_no_tracing():
     source = """
 import sys
 import distops.launcher.trace
-print("numpy" in sys.modules, "allreduce" in vars(distops.init()))
+print("numpy" in sys.modules, distops.init()._observers)
 """
     output = subprocess.check_output([sys.executable, "-c", source], text=True, timeout=60)
-    assert output == "False False\n"
+    assert output == "False []\n"
