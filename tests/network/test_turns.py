@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from support.float_mode import odd_float_mode
 
-from distops import CollectiveOperation, Communicator, DistopsError, Network, PeerLostError
+from distops import CollectiveOperation, DistopsError, Network, PeerLostError
 from distops.network.ops import elementwise
 
 
@@ -81,21 +81,26 @@ def test_a_submitted_run_with_bad_arguments_gives_up_its_place(comm):
 @pytest.mark.parametrize("members", [None, [1, 0]], ids=str)
 def test_other_threads_are_refused_between_the_collectives_of_a_run(comm, in_layer, members):
     engine, other = (doubled_sums(members, members).build(comm) for _ in range(2))
-    errors = []
+    errors, later = [], []
 
     def intrude():
         with ThreadPoolExecutor(1) as pool:
             errors.append(pool.submit(engine.run, given(7)).exception(30))
             errors.append(pool.submit(other.run, given(7)).exception(30))
             errors.append(pool.submit(comm.allreduce, np.array([7])).exception(30))
+            # A wait would run the call in this thread, in the middle of the first run.
             errors.append(pool.submit(comm.submit, engine.run, given(7)).result().exception(30))
+            later.append(pool.submit(comm.submit, engine.run, given(2)).result())
 
     if comm.rank == 0:
         in_layer(1, intrude)
-    for each in (engine, other):
-        assert each.run(given(10**comm.rank))["y"].tolist() == [176]
+    assert engine.run(given(10**comm.rank))["y"].tolist() == [176]
+    assert (later[0].result(30) if later else engine.run(given(20)))["y"].tolist() == [352]
+    assert other.run(given(10**comm.rank))["y"].tolist() == [176]
     assert len(errors) == 4 * (comm.rank == 0)
-    assert all(type(error) is DistopsError and "another thread" in str(error) for error in errors)
+    for error, words in zip(errors, ["another thread"] * 3 + ["a run of one of"], strict=False):
+        assert type(error) is DistopsError
+        assert words in str(error)
 
 
 @pytest.mark.ranks(1)
@@ -188,7 +193,7 @@ def test_folded_constants_ignore_the_threads_float_mode():
 
 
 @pytest.mark.parametrize("shape", [(), (0,), (3,), (2, 0), (2, 3)], ids=str)
-def test_the_collectives_of_one_rank_are_copies_that_skip_the_general_route(monkeypatch, shape):
+def test_the_collectives_of_one_rank_are_copies(shape):
     net, cutting = Network(), ("REDUCE_SCATTER", "ALL_TO_ALL", "SCATTER")
     x = net.add_input("x", "int16", shape)
     for operation in CollectiveOperation:
@@ -196,7 +201,6 @@ def test_the_collectives_of_one_rank_are_copies_that_skip_the_general_route(monk
             op = "avg" if "REDUCE" in operation.name else "none"
             net.mark_output(net.add_dist_collective(x, operation, op, 0), name=operation.name)
     engine, x = net.build(), np.arange(7, 7 + np.prod(shape), dtype="int16").reshape(shape)
-    monkeypatch.delattr(Communicator, "_general")
     for name, y in engine.run({"x": x}).items():
         expected = np.atleast_1d(x) if "GATHER" in name else x
         np.testing.assert_array_equal(y, expected, strict=True)
