@@ -36,13 +36,24 @@ class Settings(NamedTuple):
         return [sys.executable, *end_of_options, *self.command]
 
 
+# Not `distops.arguments`, whose NumPy would slow the launcher's start.
+def _integer(value: int, name: str) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, not {value!r}")
+    return operator.index(value)
+
+
+def _seconds(value: float, name: str) -> float:
+    if isinstance(value, bool) or not hasattr(value, "__float__"):
+        raise TypeError(f"{name} must be a number of seconds, not {value!r}")
+    return float(value)
+
+
 def check_size(size: int) -> int:
-    if isinstance(size, bool) or not hasattr(size, "__index__"):
-        raise TypeError(f"the number of ranks must be an integer, not {size!r}")
-    if not 1 <= size <= job.MAX_RANKS:
+    if not 1 <= (size := _integer(size, "the number of ranks")) <= job.MAX_RANKS:
         why = "" if size < 1 else ": one host takes no more"
         raise ValueError(f"the number of ranks must be from 1 to {job.MAX_RANKS}, not {size}{why}")
-    return operator.index(size)
+    return size
 
 
 def check_total(size: int) -> int:
@@ -51,24 +62,18 @@ def check_total(size: int) -> int:
 
 
 def check_timeout(timeout: float) -> float:
-    if isinstance(timeout, bool) or not hasattr(timeout, "__float__"):
-        raise TypeError(f"timeout must be a number of seconds, not {timeout!r}")
-    if not timeout > 0:
+    if not _seconds(timeout, "timeout") > 0:
         raise ValueError(f"timeout must be more than 0 seconds, not {timeout}")
     return float(timeout)
 
 
 def check_grace(seconds: float) -> float:
-    if isinstance(seconds, bool) or not isinstance(seconds, int | float):
-        raise TypeError(f"grace must be a number of seconds, not {seconds!r}")
-    if not 0 <= seconds < math.inf:
+    if not 0 <= _seconds(seconds, "grace") < math.inf:
         raise ValueError(f"grace must be 0 or more seconds, and finite, not {seconds}")
     return float(seconds)
 
 
 def check_restarts(count: int) -> int:
-    if isinstance(count, bool) or not isinstance(count, int):
-        raise TypeError(f"restarts must be an integer, not {count!r}")
-    if count < 0:
+    if _integer(count, "restarts") < 0:
         raise ValueError(f"restarts must be 0 or more, not {count}")
     return count

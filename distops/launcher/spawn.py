@@ -6,9 +6,9 @@ import traceback
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
+from distops import shipping
 from distops.errors import RankError, in_call, name_ranks
 from distops.job import GRACE_SECONDS
-from distops import shipping
 from distops.launcher import channel, output, placement, report, signals, spawned
 from distops.launcher.events import Exited, Message, Raised
 from distops.launcher.failures import Supervisor

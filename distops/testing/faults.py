@@ -6,11 +6,10 @@ import socket
 import sys
 import time
 from collections.abc import Callable
-from numbers import Real
 from typing import Any
 
 from distops import job
-from distops.arguments import as_int, as_rank
+from distops.arguments import as_float, as_int, as_rank
 from distops.comm import extension
 from distops.comm.communicator import Communicator
 from distops.comm.observers import COLLECTIVES, TRANSFERS
@@ -27,7 +26,8 @@ before_loss: list[Callable[[], None]] = []
 def kill(comm: Communicator, rank: int, *, call: str | None = None, after: int = 0) -> None:
     """Let `rank` make `after` more calls on `comm`, and kill it with SIGKILL as it begins the next.
 
-    `call` names the one call that counts, such as "allreduce" or "send"; by default all collectives do.
+    `call` names the one call that counts, such as "allreduce" or "send". By default every
+    collective counts, and no transfer.
     """
     _plan("kill", _die, comm, rank, call, after)
 
@@ -44,12 +44,14 @@ def delay(
     comm: Communicator, rank: int, seconds: float, *, call: str | None = None, after: int = 0
 ) -> None:
     """As `kill`, but the rank sleeps for `seconds` and then makes the call."""
-    is_number = isinstance(seconds, Real)
-    if not (is_number and 0 <= seconds < math.inf):
-        problem = f"seconds is {seconds!r}. Pass a finite number, 0 or more, or use freeze."
-        error = (ValueError if is_number else TypeError)(problem)
-        raise in_call(error, "delay", getattr(comm, "rank", None))
-    _plan("delay", lambda: time.sleep(float(seconds)), comm, rank, call, after)
+    try:
+        if not 0 <= (seconds := as_float(seconds, "seconds")) < math.inf:
+            raise ValueError(
+                f"seconds is {seconds}. Pass a finite number, 0 or more, or use freeze."
+            )
+    except (TypeError, ValueError) as error:
+        raise in_call(error, "delay", getattr(comm, "rank", None)) from None
+    _plan("delay", lambda: time.sleep(seconds), comm, rank, call, after)
 
 
 class Fault:
