@@ -22,7 +22,7 @@ from benchmarks.footprint.memory import memory_status
 from benchmarks.gpt2 import with_transformers
 from distops.bench import hardware
 from distops.bench.options import at_least
-from distops.launcher.placement import usable_cores
+from distops.launcher.resources import usable_cores
 
 PROMPT = "The history of parallel computing begins with"
 WARM_UP_TOKENS = 4

@@ -18,7 +18,7 @@ from tempfile import mkdtemp
 from typing import Any
 
 from distops.launcher import mpiexec
-from distops.launcher.placement import usable_cores
+from distops.launcher.resources import usable_cores
 
 ADDRESSES = ("192.0.2.1", "192.0.2.2")  # reserved for examples, so never those of a real host
 _LINK = "link0"

@@ -21,7 +21,7 @@ class Exited(NamedTuple):
 
 
 class Lost(NamedTuple):
-    """`rank` saw `peers` go, so a failure of its own is only an echo."""
+    """`rank` saw `peers` go, so a failure of its own is secondary."""
 
     rank: int
     peers: list[int]

@@ -1,4 +1,4 @@
-"""Telling the failure that ended a job from its echoes, and stopping the other ranks."""
+"""Telling the failure that ended a job from secondary ones, and stopping the other ranks."""
 
 import math
 import signal

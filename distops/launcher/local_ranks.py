@@ -1,4 +1,4 @@
-"""Ranks on this host, as the children of a keeper."""
+"""Ranks on this host, as the children of a subreaper."""
 
 import marshal
 import os
@@ -9,13 +9,13 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
 
-from distops.launcher import channel, notes
+from distops.launcher import channel, diagnostics
 from distops.launcher.events import Event, Exited, Message, Stopped, from_report
 from distops.launcher.output import STDERR, STDOUT, Pipe, Sink
-from distops.launcher.placement import Place
 from distops.launcher.ranks import Ranks, allow_descriptors
+from distops.launcher.resources import Place
 
-_KEEPER = os.path.join(os.path.dirname(__file__), "keeper.py")
+_SUBREAPER = os.path.join(os.path.dirname(__file__), "subreaper.py")
 _PACKET_BYTES = 1 << 16
 _DESCRIPTORS_PER_RANK = 8  # both ends of three pipes and a channel
 
@@ -23,8 +23,9 @@ _DESCRIPTORS_PER_RANK = 8  # both ends of three pipes and a channel
 class LocalRanks(Ranks):
     """A process for each of `places`, running `command`.
 
-    `with_notes` gives `Raised` events and stacks, if it is Python. `descriptors` are passed on, by
-    the numbers that they take there. `keeper.py` explains `patience`, `will` and `blocked`.
+    `with_diagnostics` gives `Raised` events and stacks, if it is Python. `descriptors` are passed
+    on, by the numbers that they take there. `subreaper.py` explains `patience`, `will` and
+    `blocked`.
     """
 
     def __init__(
@@ -35,7 +36,7 @@ class LocalRanks(Ranks):
         *,
         channels: bool = False,
         stdin: bool = False,
-        with_notes: bool = False,
+        with_diagnostics: bool = False,
         directory: str | os.PathLike[str] | None = None,
         environment: Mapping[str, str] = {},
         descriptors: Mapping[int, int] = {},
@@ -47,24 +48,24 @@ class LocalRanks(Ranks):
         super().__init__(len(places))
         self._is_paused = False
         self._pipes: list[list[Pipe]] = []
-        self._notes: list[notes.NotePipe] = []
+        self._diagnostics: list[diagnostics.DiagnosticsPipe] = []
         self._channels: list[channel.LauncherEnd] = []
         # Unbuffered, so that output is live and a crash loses none.
         environment = {"PYTHONUNBUFFERED": "1", **os.environ, **environment}
-        if with_notes:
-            environment |= notes.variables(environment)
+        if with_diagnostics:
+            environment |= diagnostics.variables(environment)
         with self._resources as ours, ExitStack() as theirs:
             self._link, far_link = socket.socketpair(type=socket.SOCK_SEQPACKET)
             ours.enter_context(self._link).setblocking(True)
             theirs.enter_context(far_link).setblocking(True)
-            self.watch(self._link.fileno(), self._hear_keeper)
+            self.watch(self._link.fileno(), self._hear_subreaper)
             far_ends = [
-                self._connect(rank, sink, channels, with_notes, theirs) | dict(descriptors)
+                self._connect(rank, sink, channels, with_diagnostics, theirs) | dict(descriptors)
                 for rank in range(self.size)
             ]
-            # By descriptor, so that `pkill -f` finds the keeper's witness only with the ranks.
-            own = [theirs.enter_context(open(_KEEPER, "rb")).fileno(), far_link.fileno()]
-            self._keeper = subprocess.Popen(
+            # By descriptor, so that `pkill -f` finds the subreaper's witness only with the ranks.
+            own = [theirs.enter_context(open(_SUBREAPER, "rb")).fileno(), far_link.fileno()]
+            self._subreaper = subprocess.Popen(
                 [sys.executable, "-I", "-S", f"/proc/self/fd/{own[0]}", str(own[1]), *command],
                 stdin=None if stdin else subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
@@ -74,7 +75,7 @@ class LocalRanks(Ranks):
                 # Not only a process group: a background group may not read the terminal.
                 start_new_session=True,
             )
-            ours.callback(self._end_keeper)
+            ours.callback(self._end_subreaper)
             theirs.close()
             self._link.send(marshal.dumps((self.size, patience, [*will], [*map(int, blocked)])))
             for place, ends in zip(places, far_ends, strict=True):
@@ -82,7 +83,7 @@ class LocalRanks(Ranks):
             self._resources = ours.pop_all()
 
     def _connect(
-        self, rank: int, sink: Sink, with_channel: bool, with_notes: bool, theirs: ExitStack
+        self, rank: int, sink: Sink, with_channel: bool, with_diagnostics: bool, theirs: ExitStack
     ) -> dict[int, int]:
         """Open a rank's streams, and return its ends by the numbers that they take there."""
         far_ends = {}
@@ -98,9 +99,11 @@ class LocalRanks(Ranks):
         )
         for pipe in self._pipes[rank]:
             self._watch_pipe(pipe)
-        if with_notes:
-            self._notes.append(notes.NotePipe(rank, open_pipe(notes.DESCRIPTOR)))
-            self.watch(self._notes[rank].descriptor, partial(self._read_notes, rank))
+        if with_diagnostics:
+            self._diagnostics.append(
+                diagnostics.DiagnosticsPipe(rank, open_pipe(diagnostics.DESCRIPTOR))
+            )
+            self.watch(self._diagnostics[rank].descriptor, partial(self._read_diagnostics, rank))
         if with_channel:
             near, far = socket.socketpair()
             self._channels.append(channel.LauncherEnd(self._resources.enter_context(near)))
@@ -108,12 +111,12 @@ class LocalRanks(Ranks):
             self._watch_channel(rank)
         return far_ends
 
-    def _end_keeper(self) -> None:
-        self._tell_keeper(None)
+    def _end_subreaper(self) -> None:
+        self._tell_subreaper(None)
         self._link.shutdown(socket.SHUT_RDWR)
-        self._keeper.wait()
+        self._subreaper.wait()
 
-    def _tell_keeper(self, order: tuple[int, list[int]] | None) -> None:
+    def _tell_subreaper(self, order: tuple[int, list[int]] | None) -> None:
         with suppress(OSError):  # it was killed
             self._link.send(marshal.dumps(order), socket.MSG_NOSIGNAL)
 
@@ -123,7 +126,7 @@ class LocalRanks(Ranks):
             self._watch_channel(rank)
 
     def signal(self, sig: int, ranks: Iterable[int]) -> None:
-        self._tell_keeper((int(sig), list(ranks)))
+        self._tell_subreaper((int(sig), list(ranks)))
 
     def pause_output(self, is_paused: bool) -> None:
         if is_paused != self._is_paused:
@@ -148,10 +151,10 @@ class LocalRanks(Ranks):
             if pipe.ended:
                 self.unwatch(pipe.descriptor)
 
-    def _read_notes(self, rank: int) -> list[Event]:
-        events = self._notes[rank].read()
-        if self._notes[rank].ended:
-            self.unwatch(self._notes[rank].descriptor)
+    def _read_diagnostics(self, rank: int) -> list[Event]:
+        events = self._diagnostics[rank].read()
+        if self._diagnostics[rank].ended:
+            self.unwatch(self._diagnostics[rank].descriptor)
         return events
 
     def _exchange(self, rank: int) -> list[Event]:
@@ -161,7 +164,7 @@ class LocalRanks(Ranks):
             self._read_output(self._pipes[rank])
         return [Message(rank, body) for body in messages]
 
-    def _hear_keeper(self) -> Iterator[Event]:
+    def _hear_subreaper(self) -> Iterator[Event]:
         while True:
             try:
                 packet = self._link.recv(_PACKET_BYTES, socket.MSG_DONTWAIT)
@@ -177,13 +180,13 @@ class LocalRanks(Ranks):
             else:
                 yield Stopped(rank, detail) if kind == "stopped" else from_report(rank, detail)
         self.unwatch(self._link.fileno())
-        for rank in sorted(self.running):  # the kernel killed them along with their keeper
+        for rank in sorted(self.running):  # the kernel killed them along with their subreaper
             yield from self._end(rank, -9)
 
     def _end(self, rank: int, status: int) -> Iterator[Event]:
         # With the last, also what the children of the others have written since.
         for pipes in self._pipes if self.running == {rank} else [self._pipes[rank]]:
             self._read_output(pipes)
-        yield from self._read_notes(rank) if self._notes else ()
+        yield from self._read_diagnostics(rank) if self._diagnostics else ()
         yield from self._exchange(rank) if self._channels else ()
         yield Exited(rank, status)

@@ -14,8 +14,8 @@ from distops.launcher.events import Collapsed, Deserted, Event, Exited, Finishin
 from distops.launcher.local_ranks import LocalRanks
 from distops.launcher.mpi_wrapper import Printed
 from distops.launcher.output import Lines, Sink
-from distops.launcher.placement import Place
 from distops.launcher.ranks import STEP_SECONDS, Ranks, allow_descriptors
+from distops.launcher.resources import Place
 from distops.launcher.signals import PASSED_ON
 
 _CLEAN_UP_SECONDS = 5.0  # for the wrappers and mpiexec to remove their files
@@ -41,7 +41,7 @@ class MpiRanks(Ranks):
         hosts: Mapping[str, int] | None = None,
         channels: bool = False,
         stdin: bool = False,
-        with_notes: bool = False,
+        with_diagnostics: bool = False,
         directory: str | os.PathLike[str] | None = None,
         environment: Mapping[str, str] = {},
     ) -> None:
@@ -60,7 +60,7 @@ class MpiRanks(Ranks):
         self._absent: list[int] = []  # exited without having started MPI
         self._is_incomplete = False  # MPI_Finalize may wait for ever
         self._is_given_up = False
-        task = mpi_wrapper.Task(list(command), job.new_nonce(), channels, stdin, with_notes)
+        task = mpi_wrapper.Task(list(command), job.new_nonce(), channels, stdin, with_diagnostics)
         words, variables = found.command(size, hosts)
         with self._resources as resources:
             self._listener, self._contact = mpi_link.listen()
@@ -68,7 +68,7 @@ class MpiRanks(Ranks):
             self.watch(self._listener.fileno(), self._accept)
             variables |= {**environment, mpi_link.VARIABLE: self._contact.encode()}
             self._lines = Lines(self._quote)
-            # Beneath a keeper, so that nothing of it outlives this process.
+            # Beneath a subreaper, so that nothing of it outlives this process.
             self._process = LocalRanks(
                 [*words, *found.exporting(variables), *task.command_line()],
                 [Place(job.Job(job.new_nonce(), 0, 1).beacon(0), {}, [])],

@@ -22,7 +22,7 @@ from typing import NamedTuple, NoReturn
 
 from distops import job, mpi_host
 from distops.errors import DistopsError
-from distops.launcher import channel, mpi_link, placement
+from distops.launcher import channel, mpi_link, resources
 from distops.launcher.events import Aborted, Deserted, Event, Exited, StartedMpi
 from distops.launcher.local_ranks import LocalRanks
 from distops.launcher.output import STDERR, STDOUT
@@ -40,7 +40,7 @@ class Task(NamedTuple):
     nonce: str
     channels: bool
     stdin: bool
-    with_notes: bool
+    with_diagnostics: bool
 
     def command_line(self) -> list[str]:
         """Return the command that starts a wrapper. mpiexec would cut a bare one at `:`."""
@@ -63,10 +63,10 @@ class _Wrapper:
         self._is_in_mpi = False
         self._files: set[str] = set()
 
-    def run(self, task: Task, place: placement.Place) -> None:
+    def run(self, task: Task, place: resources.Place) -> None:
         """Return when the launcher hangs up."""
         environment, descriptors = mpi_host.needed_variables(), {}
-        if task.with_notes:
+        if task.with_diagnostics:
             environment["DISTOPS_WATCH_MPI"] = "1"
         near, far = socket.socketpair()
         if "PMI_FD" in os.environ:
@@ -80,7 +80,7 @@ class _Wrapper:
                 lambda _, stream, text: self.tell(Printed(stream, text)),
                 channels=task.channels,
                 stdin=True,
-                with_notes=task.with_notes,
+                with_diagnostics=task.with_diagnostics,
                 environment=environment,
                 descriptors=descriptors,
             )
@@ -195,7 +195,7 @@ def main() -> NoReturn:
     _close_streams(STDOUT, STDERR)  # or mpiexec would wait for their end
     try:
         member = job.Job(task.nonce, rank, size, under_mpi=True)
-        wrapper.run(task, placement.of_rank(member, local_rank, local_size))
+        wrapper.run(task, resources.of_rank(member, local_rank, local_size))
     except Exception as error:
         wrapper.tell(Printed(STDERR, f"distops: the wrapper of rank {rank}: {error}\n".encode()))
     os._exit(0)

@@ -16,7 +16,7 @@ from functools import partial
 from typing import Self
 
 from distops.errors import DistopsError
-from distops.launcher import notes
+from distops.launcher import diagnostics
 from distops.launcher.events import Dumped, Event, Exited, Stopped
 
 STEP_SECONDS = 1.0  # between the steps of a stop
@@ -92,7 +92,7 @@ class Ranks(ABC):
     def ask_for_stacks(self, ranks: list[int]) -> None:
         """Have `ranks` write their Python stacks, which `dump` returns after a little `poll`."""
         self._dumps |= dict.fromkeys(self.running.intersection(ranks), "")
-        self.signal(notes.STACK_SIGNAL, ranks)
+        self.signal(diagnostics.STACK_SIGNAL, ranks)
 
     def dump(self, rank: int) -> str:
         """Return the stacks that `rank` wrote when it was last asked, or as it crashed."""
@@ -125,21 +125,21 @@ class Ranks(ABC):
         events: list[Event] = []
         for key, _ in self._selector.select(wait):
             if key.fd in self._selector.get_map():  # an earlier handler may have closed it
-                events += self._note(key.data() or ())
+                events += self._record(key.data() or ())
         now = time.monotonic()
         due = sorted((timer for timer in self._timers if timer[0] <= now), key=lambda t: t[0])
         self._timers = [timer for timer in self._timers if timer[0] > now]
         for _, handler in due:
-            events += self._note(handler() or ())
+            events += self._record(handler() or ())
         return events
 
     def _later(self, seconds: float, handler: Handler) -> None:
         self._timers.append((time.monotonic() + seconds, handler))
 
-    def _note(self, events: Iterable[Event]) -> list[Event]:
-        noted = []
+    def _record(self, events: Iterable[Event]) -> list[Event]:
+        recorded = []
         for event in events:
-            noted.append(event)
+            recorded.append(event)
             match event:
                 case Exited(rank):
                     self.running.discard(rank)
@@ -147,4 +147,4 @@ class Ranks(ABC):
                     (self.stopped.add if is_stopped else self.stopped.discard)(rank)
                 case Dumped(rank, text):
                     self._dumps[rank] = (self.dump(rank) + text)[-_LONGEST_DUMP:]
-        return noted
+        return recorded

@@ -30,7 +30,7 @@ def crash(ranks: Ranks, rank: int) -> str:
 
 
 def other_exceptions(job: Supervisor, cause: int | None, told: Iterable[int]) -> list[str]:
-    """Describe the exceptions besides the cause's: each once, and its echoes in a line."""
+    """Describe the exceptions besides the cause's: each once, and secondary ones in a line."""
     groups = defaultdict(list)
     for rank in sorted(job.raised.keys() - {cause, *told}):
         raised = job.raised[rank]

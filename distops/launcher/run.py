@@ -11,7 +11,7 @@ from typing import Any
 
 from distops.errors import name_ranks
 from distops.job import ENDING
-from distops.launcher import placement
+from distops.launcher import resources
 from distops.launcher.console import Console
 from distops.launcher.events import Exited, Raised, exit_code
 from distops.launcher.failures import LATE_EXIT_SECONDS, Supervisor
@@ -82,7 +82,7 @@ class Launch:
                 self._take_signals()
                 is_over = self._exit_code(job) == 0 or job.overdue or job.abort or self._endings
                 is_final = bool(is_over or job.is_interrupted) or restart == settings.restarts
-            finally:  # before the keeper is dismissed, which would otherwise do it
+            finally:  # before the subreaper is dismissed, which would otherwise do it
                 if is_final and settings.trace is not None:
                     self._merge_trace(scratch, settings.trace)
         return job, ranks, is_final
@@ -92,14 +92,14 @@ class Launch:
 
     def _start(self, environment: dict[str, str], will: list[str]) -> Ranks:
         settings, console = self._settings, self._console
-        options: dict[str, Any] = {"with_notes": True, "stdin": True}
+        options: dict[str, Any] = {"with_diagnostics": True, "stdin": True}
         options |= {"directory": settings.directory, "environment": environment}
         if settings.mpi:
             from distops.launcher.mpi_ranks import MpiRanks  # other jobs start sooner without
 
             program, size, hosts = settings.program, settings.ranks, settings.hosts
             return MpiRanks(program, size, console.take, console.say, hosts=hosts, **options)
-        places = placement.of_job(settings.ranks, environment)
+        places = resources.of_job(settings.ranks, environment)
         return LocalRanks(settings.program, places, console.take, will=will, **options)
 
     def _follow(self, job: Supervisor, ranks: Ranks) -> None:

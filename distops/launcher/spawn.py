@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from distops import shipping
 from distops.errors import RankError, in_call, name_ranks
 from distops.job import GRACE_SECONDS
-from distops.launcher import channel, output, placement, report, signals, spawned
+from distops.launcher import channel, output, report, resources, signals, spawned
 from distops.launcher.events import Exited, Message, Raised
 from distops.launcher.failures import Supervisor
 from distops.launcher.local_ranks import LocalRanks
@@ -17,7 +17,7 @@ from distops.launcher.ranks import Ranks
 from distops.launcher.settings import check_size, check_timeout
 from distops.launcher.writer import RETRY_SECONDS, Writer
 
-Result = TypeVar("Result")
+T = TypeVar("T")
 
 
 class _JobTimeout(RankError, TimeoutError):
@@ -25,8 +25,8 @@ class _JobTimeout(RankError, TimeoutError):
 
 
 def spawn(
-    fn: Callable[..., Result], n: int, *, args: Iterable[Any] = (), timeout: float | None = None
-) -> list[Result]:
+    fn: Callable[..., T], n: int, *, args: Iterable[Any] = (), timeout: float | None = None
+) -> list[T]:
     """Run `fn(comm, *args)` on `n` new ranks and return their results in rank order.
 
     A failure raises `RankError` for the rank that failed first. If the whole job takes more than
@@ -40,12 +40,12 @@ def spawn(
         in_call(error, "spawn")
         raise
     command = channel.command_for(spawned.__name__)
-    places, writer = placement.of_job(size), Writer(output.write_text)
+    places, writer = resources.of_job(size), Writer(output.write_text)
     lines = output.Lines(lambda _, stream, text: writer.put(stream, text))
     with (
         signals.deferred(),
         writer,
-        LocalRanks(command, places, lines.take, channels=True, with_notes=True) as ranks,
+        LocalRanks(command, places, lines.take, channels=True, with_diagnostics=True) as ranks,
     ):
         supervisor = Supervisor(ranks, limit)
         try:

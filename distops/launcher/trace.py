@@ -31,13 +31,13 @@ def merge(folder: Path, file: Path) -> str:
         for count, event in enumerate(job.events()):
             trace.write((b",\n" if count else b"\n") + json.dumps(event).encode())
         trace.write(b"\n]}\n")
-    if not (job.accounts or job.transfers):
+    if not (job.totals or job.transfers):
         return f"The trace in {file} is empty: no rank called a collective, sent or received."
     return "\n".join([f"Trace written to {file}. Open it at ui.perfetto.dev.", *job.summary()])
 
 
 @dataclass(slots=True)
-class _Call:
+class _Collective:
     """What the members' entries say together."""
 
     entered: int = 0  # a bit for each rank of the job
@@ -47,7 +47,7 @@ class _Call:
 
 
 @dataclass
-class _Account:
+class _Totals:
     """A rank's totals, in nanoseconds."""
 
     calls: int = 0
@@ -60,12 +60,12 @@ class _Job:
     """Reads the logs twice, one at a time, so that memory does not grow with the ranks."""
 
     def __init__(self, logs: list[Log]) -> None:
-        self.accounts: defaultdict[int, _Account] = defaultdict(_Account)
+        self.totals: defaultdict[int, _Totals] = defaultdict(_Totals)
         self.transfers = 0
         self._logs = logs
         self._now = monotonic_ns()
         self._origin = min((log.opened for log in logs), default=0)
-        self._calls: defaultdict[tuple[str, int | None], _Call] = defaultdict(_Call)
+        self._calls: defaultdict[tuple[str, int | None], _Collective] = defaultdict(_Collective)
         self._kept_since: dict[int, int] = {}  # for each rank whose oldest calls were overwritten
         self._mishaps: defaultdict[str, set[int]] = defaultdict(set)
         for log in logs:
@@ -82,7 +82,7 @@ class _Job:
                     call.last, call.last_start = entry.member.rank, entry.start
 
     def events(self) -> Iterator[Event]:
-        """Yield the trace's events, and add up the accounts on the way."""
+        """Yield the trace's events, and add up the totals on the way."""
         for pid, log in enumerate(self._logs, 1):
             label = {"name": f"rank {log.rank}"}
             yield {"ph": "M", "pid": pid, "name": "process_name", "args": label}
@@ -132,8 +132,8 @@ class _Job:
         details = self._details(log, entry) | {"call": entry.order}
         yield entry.name, entry.start, end, details
 
-        account, place = self.accounts[log.rank], f"{entry.name} at {entry.site}"
-        account.calls += 1
+        own, place = self.totals[log.rank], f"{entry.name} at {entry.site}"
+        own.calls += 1
         missing = [rank for rank in members if not call.entered >> rank & 1]
         absent = [rank for rank in missing if self._kept_since.get(rank, 0) <= entry.start]
         if absent:
@@ -145,19 +145,19 @@ class _Job:
         waited_until = end if absent else min(call.last_start, end)
         if waited := waited_until - entry.start:
             yield "waiting", entry.start, waited_until, {"for": name_ranks(late)}
-            account.waiting += waited
+            own.waiting += waited
             for rank in late:
-                self.accounts[rank].caused[place] += waited // len(late)
+                self.totals[rank].caused[place] += waited // len(late)
         if end > waited_until and "outcome" not in details:
             yield "moving data", waited_until, end, {}
-            account.moving += end - waited_until
+            own.moving += end - waited_until
 
     def summary(self) -> Iterator[str]:
-        worst = sorted(self.accounts, key=lambda rank: -self.accounts[rank].caused.total())
+        worst = sorted(self.totals, key=lambda rank: -self.totals[rank].caused.total())
         if worst:
             yield "  rank    calls      waiting  moving data  kept others waiting"
         for rank in sorted(worst[:_ROWS]):
-            own = self.accounts[rank]
+            own = self.totals[rank]
             waiting, moving, caused = map(_seconds, (own.waiting, own.moving, own.caused.total()))
             yield f"  {rank:4} {own.calls:8} {waiting:>12} {moving:>12} {caused:>20}"
         if len(worst) > _ROWS:
@@ -166,7 +166,7 @@ class _Job:
             yield f"Sends and receives, {self.transfers:,} in all, are on the timeline only."
         if self._kept_since:
             yield f"Only the last {KEPT_CALLS:,} calls of each rank are kept and counted."
-        causes = self.accounts[worst[0]].caused if worst else Counter()
+        causes = self.totals[worst[0]].caused if worst else Counter()
         for place, time in causes.most_common(1):
             yield (
                 f"Rank {worst[0]} kept the others waiting longest: {_seconds(causes.total())}, "
@@ -180,7 +180,7 @@ def _seconds(nanoseconds: int) -> str:
     return f"{nanoseconds / 1e9:.4f} s"
 
 
-if __name__ == "__main__":  # as the keeper's last act, after the launcher was killed
+if __name__ == "__main__":  # as the subreaper's last act, after the launcher was killed
     scratch, target = map(Path, sys.argv[1:])
     if scratch.exists():
         try:

@@ -82,8 +82,8 @@ class Dispatcher:
         if following is None or not record.is_intact() or any(report.failed for report in reports):
             self._pools.pop(crew).close()
         line = (item.location[1] or 0) + 1
-        notes = [Warned(text, UserWarning, str(item.path), line) for text in losses]
-        for text, category, filename, lineno in [*record.warnings, *notes]:
+        planned = [Warned(text, UserWarning, str(item.path), line) for text in losses]
+        for text, category, filename, lineno in [*record.warnings, *planned]:
             message = warnings.WarningMessage(category(text), category, filename, lineno)
             item.ihook.pytest_warning_recorded.call_historic(
                 kwargs={

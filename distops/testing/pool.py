@@ -12,7 +12,7 @@ from typing import Any
 
 import pytest
 
-from distops.launcher import channel, output, placement
+from distops.launcher import channel, output, resources
 from distops.launcher.events import Collapsed, Exited, Message
 from distops.launcher.local_ranks import LocalRanks
 from distops.launcher.mpi_ranks import MpiRanks
@@ -39,7 +39,7 @@ class Pool:
         if crew.under_mpi:
             self._ranks = MpiRanks(command, size, lines.take, self._quote_mpiexec, **options)
         else:
-            self._ranks = LocalRanks(command, placement.of_job(size), lines.take, **options)
+            self._ranks = LocalRanks(command, resources.of_job(size), lines.take, **options)
         own = Path(tempfile.mkdtemp(prefix=f"{size}ranks-", dir=temporary))
         arguments = list(map(os.fspath, config.invocation_params.args))
         self._ranks.send(pickle.dumps(messages.Invocation(arguments, own)))

@@ -108,7 +108,7 @@ def _describe(entry: _Entry, size: int) -> _Failure:
 
 
 def _failures(record: Record, timeout: float) -> list[_Failure]:
-    """Return what went wrong, causes before echoes, each in the order in which it happened."""
+    """Return what went wrong, causes before secondary failures, each in order of time."""
     failed = sorted((e for e in record.entries if e.report.failed), key=lambda e: e.report.stop)
     failures = [
         _Failure(record.phase_of(end.rank), f"rank {end.rank} of {record.size} {end.describe()}")

@@ -232,9 +232,9 @@ def test_killed_launcher_leaves_its_trace_and_no_folder(start, tmp_path):
     (scratch := tmp_path / "scratch").mkdir()
     source = "comm.allreduce(1)\nprint(os.getppid())\ntime.sleep(600)"
     job = start(2, JOIN, source, flags=["--trace", "t.json"], env=os.environ | {"TMPDIR": scratch})
-    keeper = job.stdout.readline().strip()
+    subreaper = job.stdout.readline().strip()
     job.kill()
-    assert_all_end([keeper], seconds=30)
+    assert_all_end([subreaper], seconds=30)
     assert "allreduce" in json.dumps(json.loads((tmp_path / "t.json").read_text()))
     assert os.listdir(scratch) == []
 

@@ -143,7 +143,7 @@ def test_a_killed_mpiexec_is_named(start):
     job = start(2, "print('up')\ntime.sleep(600)", flags=MPI)
     assert job.stdout.readline() + job.stdout.readline() == "up\nup\n"
     pid = job.pid
-    for _ in "keeper", "mpiexec":
+    for _ in "subreaper", "mpiexec":
         pid = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()[-1]
     os.kill(int(pid), signal.SIGKILL)
     assert job.wait(30) == 128 + signal.SIGKILL

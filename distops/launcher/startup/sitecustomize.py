@@ -1,7 +1,7 @@
 """Runs in each rank before its program, so that the launcher can learn where it is and why it died.
 
 The launcher puts this folder first on PYTHONPATH. That, unlike a wrapper script, leaves the program
-exactly as `python` would run it. `notes.py` reads what is written here.
+exactly as `python` would run it. `diagnostics.py` reads what is written here.
 """
 
 from __future__ import annotations  # a wrapper may start an older Python
@@ -23,7 +23,7 @@ else:  # these two would slow every rank's start
 
 _KEPT_CHARACTERS = 1 << 18  # of each end of a traceback
 _RANK_PID = os.getpid()
-_NOTES, _STACK_SIGNAL = map(int, os.environ.pop("DISTOPS_NOTES").split())
+_DIAGNOSTICS, _STACK_SIGNAL = map(int, os.environ.pop("DISTOPS_DIAGNOSTICS").split())
 
 
 def _on_exception(
@@ -51,10 +51,10 @@ def _send(error: BaseException) -> bool:
             report = f"{report[:_KEPT_CHARACTERS]}\n[cut]\n{report[-_KEPT_CHARACTERS:]}"
         body = json.dumps([report, type(error).__name__, is_secondary]).encode()
         # The program may have closed the descriptor, and its number may be a file's by now.
-        if not _NOTES_PIPE or not os.path.samestat(os.fstat(_NOTES), _NOTES_PIPE):
+        if not _DIAGNOSTICS_PIPE or not os.path.samestat(os.fstat(_DIAGNOSTICS), _DIAGNOSTICS_PIPE):
             return False
-        with open(_NOTES, "wb", closefd=False) as notes:
-            notes.write(b"\0" + body + b"\0")
+        with open(_DIAGNOSTICS, "wb", closefd=False) as diagnostics:
+            diagnostics.write(b"\0" + body + b"\0")
     except Exception:  # Python then prints it
         return False
     return True
@@ -78,9 +78,9 @@ def _step_aside() -> None:
         sys.modules.setdefault(__name__, ours)
 
 
-def _find_notes() -> os.stat_result | None:
+def _find_diagnostics() -> os.stat_result | None:
     try:
-        status = os.fstat(_NOTES)
+        status = os.fstat(_DIAGNOSTICS)
     except OSError:  # a wrapper has closed it
         return None
     return status if stat.S_ISFIFO(status.st_mode) else None
@@ -126,17 +126,17 @@ atexit.register(_at_the_very_end)
 for _stream in (sys.stdout, sys.stderr):
     if isinstance(getattr(_stream, "buffer", None), io.FileIO):
         _complete_writes(_stream.buffer)
-_NOTES_PIPE = _find_notes()
-if _NOTES_PIPE:
-    os.set_inheritable(_NOTES, False)
+_DIAGNOSTICS_PIPE = _find_diagnostics()
+if _DIAGNOSTICS_PIPE:
+    os.set_inheritable(_DIAGNOSTICS, False)
     # These handlers are in C, so they work while the rank holds the GIL in C code.
-    faulthandler.register(_STACK_SIGNAL, _NOTES)
+    faulthandler.register(_STACK_SIGNAL, _DIAGNOSTICS)
 try:
     _step_aside()
 finally:
     # The end of a Python that a wrapper script runs need not be the rank's.
-    if _NOTES_PIPE and os.getpgrp() == _RANK_PID:
-        faulthandler.enable(_NOTES)
+    if _DIAGNOSTICS_PIPE and os.getpgrp() == _RANK_PID:
+        faulthandler.enable(_DIAGNOSTICS)
         sys.excepthook = _on_exception
     if os.environ.pop("DISTOPS_WATCH_MPI", None):
         sys.meta_path.insert(0, _MpiWatch())

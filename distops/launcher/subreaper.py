@@ -1,12 +1,12 @@
 """The process that parents a job's ranks, and leaves nothing of them behind.
 
-It is a subreaper, so every descendant stays its own, even one that calls `setsid`. When the
+As a subreaper, it has every descendant for its own, even one that calls `setsid`. When the
 launcher has gone or is done, it kills and reaps until it has no child left.
 
 It runs as a script, `/proc/self/fd/N LINK COMMAND...`, on the standard library alone so that it
 starts quickly. LINK is a packet socket that carries marshalled values:
 
-    from the launcher   (size, patience, will, signals for the ranks to block); (beacon, variables,
+    from the launcher   (size, patience, will, signals for the ranks to block); (address, variables,
                         cores, descriptors) for each rank in turn; (signal, ranks) to send; and None
                         when it is done
     to the launcher     ("report", rank, words), ("stopped", rank, whether it is) and
@@ -28,7 +28,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     import signal
     import socket
-else:  # their wrappers, which add only enums here, would double the keeper's start-up
+else:  # their wrappers, which add only enums here, would double the subreaper's start-up
     import _signal as signal
     import _socket as socket
 
@@ -72,7 +72,7 @@ def _start(
         for target, source in moved.items():
             os.dup2(source, target)
         os.setpgid(0, 0)
-        _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # in case the keeper itself is killed
+        _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # in case the subreaper itself is killed
         if cores:
             os.sched_setaffinity(0, cores)
         for sig in _HANDLED:  # before they are unblocked, or our handler would swallow one
@@ -180,27 +180,27 @@ def _kill_descendants(patience: float) -> None:
         pass
 
 
-class _Keeper:
+class _Subreaper:
     def __init__(self, link: socket.socket) -> None:
         self.link = link
         self.launcher = os.getppid()
-        self.beacons: list[socket.socket] = []
+        self.liveness: list[socket.socket] = []  # each rank has one bound while it runs
         self.running: dict[int, int] = {}  # process id to rank
         self.witness = _Witness()
         self.patience = 0.0
         self.will: list[str] = []
-        self.echoes: set[int] = set()  # the ranks that have seen a peer go
+        self.secondary: set[int] = set()  # the ranks that have seen a peer go
         self.poller = select.poll()
 
     def start(self, command: list[str]) -> None:
         size, self.patience, self.will, blocked = marshal.loads(self.link.recv(PACKET_BYTES))
         plans = [marshal.loads(self.link.recv(PACKET_BYTES)) for _ in range(size)]
-        # A missing beacon means a rank that has ended, so all are bound before any rank starts.
+        # A missing socket means a rank that has ended, so all are bound before any rank starts.
         for address, _, _, descriptors in plans:
-            beacon = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
-            beacon.bind(address)
-            self.beacons.append(beacon)
-            self.poller.register(beacon, select.POLLIN)
+            own = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
+            own.bind(address)
+            self.liveness.append(own)
+            self.poller.register(own, select.POLLIN)
             for source in descriptors.values():
                 os.set_inheritable(source, False)
         for rank, (_, variables, cores, descriptors) in enumerate(plans):
@@ -259,26 +259,26 @@ class _Keeper:
             else:
                 self._forward_reports()
                 rank = self.running.pop(pid)
-                self._put_out_beacon(rank)
+                self._close_liveness(rank)
                 self.link.send(marshal.dumps(("exited", rank, os.waitstatus_to_exitcode(status))))
 
-    def _put_out_beacon(self, rank: int) -> None:
-        beacon = self.beacons[rank]
-        if rank in self.echoes and len(self.running) + 1 < len(self.beacons):
+    def _close_liveness(self, rank: int) -> None:
+        own = self.liveness[rank]
+        if rank in self.secondary and len(self.running) + 1 < len(self.liveness):
             # `Job.is_lost` reads this mark, so that a slow starter blames only the first to go.
-            self.beacons[rank] = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
-            self.beacons[rank].bind(beacon.getsockname() + b"-echo")
-        self.poller.unregister(beacon)
-        beacon.close()
+            self.liveness[rank] = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+            self.liveness[rank].bind(own.getsockname() + b"-echo")
+        self.poller.unregister(own)
+        own.close()
 
     def _forward_reports(self) -> None:
         """Pass on what the ranks' `Job.report_*` sent."""
         for rank in self.running.values():
             try:
                 while True:
-                    report = self.beacons[rank].recv(PACKET_BYTES)
+                    report = self.liveness[rank].recv(PACKET_BYTES)
                     if report.startswith(b"lost"):
-                        self.echoes.add(rank)
+                        self.secondary.add(rank)
                     self.link.send(marshal.dumps(("report", rank, report)))
             except BlockingIOError:
                 pass
@@ -291,19 +291,19 @@ def main() -> None:
     os.set_inheritable(link.fileno(), False)
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
     signal.pthread_sigmask(signal.SIG_BLOCK, _HANDLED)  # until the last fork
-    for sig in _HANDLED:  # the keeper outlives signals meant for the job
+    for sig in _HANDLED:  # the subreaper outlives signals meant for the job
         signal.signal(sig, lambda *_: None)
-    keeper = _Keeper(link)
+    subreaper = _Subreaper(link)
     try:
-        keeper.start(command)
-        keeper.watch()
+        subreaper.start(command)
+        subreaper.watch()
     except (ConnectionError, EOFError):  # the launcher has gone
         pass
     finally:
-        keeper.witness.dismiss()
-        _kill_descendants(keeper.patience)
-    if keeper.will:
-        os.execv(keeper.will[0], keeper.will)
+        subreaper.witness.dismiss()
+        _kill_descendants(subreaper.patience)
+    if subreaper.will:
+        os.execv(subreaper.will[0], subreaper.will)
     os._exit(0)  # the launcher is waiting, and there is nothing to finalise
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from distops.launcher.placement import shares
+from distops.launcher.resources import shares
 
 CORES = [0, 4, 1, 5, 2, 6, 3, 7]
 

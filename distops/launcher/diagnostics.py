@@ -17,12 +17,12 @@ _READ_BYTES = 1 << 16
 
 
 def variables(environment: Mapping[str, str]) -> dict[str, str]:
-    """Return the variables that make a rank write notes. It removes them as it starts."""
+    """Return the variables that make a rank write diagnostics. It removes them as it starts."""
     path = os.pathsep.join(filter(None, [_STARTUP, environment.get("PYTHONPATH")]))
-    return {"PYTHONPATH": path, "DISTOPS_NOTES": f"{DESCRIPTOR} {STACK_SIGNAL:d}"}
+    return {"PYTHONPATH": path, "DISTOPS_DIAGNOSTICS": f"{DESCRIPTOR} {STACK_SIGNAL:d}"}
 
 
-class NotePipe:
+class DiagnosticsPipe:
     def __init__(self, rank: int, descriptor: int) -> None:
         os.set_blocking(descriptor, False)
         self.descriptor = descriptor
@@ -51,12 +51,12 @@ class NotePipe:
         return []
 
     def _turn(self) -> list[Event]:
-        note, self._exception = self._exception, bytearray() if self._exception is None else None
-        if note is None:
+        body, self._exception = self._exception, bytearray() if self._exception is None else None
+        if body is None:
             return []
         import json  # a job that succeeds does without
 
         try:
-            return [Raised(self._rank, *json.loads(note))]
+            return [Raised(self._rank, *json.loads(body))]
         except (ValueError, TypeError):  # a stack came in its midst; the exit still tells
             return []

@@ -18,9 +18,9 @@ class Share(NamedTuple):
 
 
 class Place(NamedTuple):
-    """What the keeper needs to start a process."""
+    """What the subreaper needs to start a process."""
 
-    beacon: str
+    address: str  # of its liveness socket
     variables: dict[str, str]
     cores: list[int]
 
