@@ -1,5 +1,8 @@
 """init() without a launcher."""
 
+import copy
+import pickle
+
 import pytest
 
 import distops
@@ -7,11 +10,34 @@ import distops
 
 def test_environment_sets_the_defaults_and_arguments_win(monkeypatch):
     monkeypatch.setenv("DISTOPS_TIMEOUT", "2.5")
-    with distops.init(exact_order=True) as alone:
+    with distops.init() as alone:
         assert (alone.size, alone.transport, alone.timeout) == (1, "shm", 2.5)
     monkeypatch.setenv("DISTOPS_TRANSPORT", "pigeon")
     with distops.init("shm", timeout=7) as alone:
         assert alone.timeout == 7
+
+
+def test_a_later_call_may_ask_only_for_what_is_in_force():
+    with distops.init(exact_order=True) as first:
+        assert distops.init() is distops.init("shm", exact_order=True) is first
+        with pytest.raises(ValueError, match=r"asks for transport='mpi'.*exact_order=True"):
+            distops.init("mpi")
+    with distops.init(timeout=3) as first:
+        with pytest.raises(ValueError, match=r"asks for exact_order=True.*exact_order=False"):
+            distops.init(exact_order=True, timeout=4)
+        assert (distops.init().timeout, distops.init(timeout=5).timeout) == (3, 5)
+        assert first.timeout == 5
+
+
+def test_a_deep_copy_holds_the_same_communicator():
+    with distops.init() as comm:
+        solver = {"comm": comm, "step": comm.allreduce, "state": [1.0]}
+        twin = copy.deepcopy(solver)
+        assert twin["comm"] is comm
+        assert twin["state"] is not solver["state"]
+        assert twin["step"](2) == 2
+        with pytest.raises(TypeError, match="belongs to its process"):
+            pickle.dumps(solver)
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,10 @@ each rank's host.
 
 MPI polls, so more ranks than cores are slow, and those passes choose among the sizes in a test's
 `ranks` mark. Several sizes mean that the test holds for any, and it gets 4 ranks on hosts.
+
+The passes on hosts are there for the hierarchical transport, which sums within each host first. A
+test gets placements on which that is the rank order too, unless it is marked `any_order`. Ranks
+that each have a host to themselves use it only in large jobs, so there its limits are lowered.
 """
 
 from typing import NamedTuple
@@ -18,7 +22,8 @@ import distops
 from benchmarks.shared_gpu import nccl_settings
 
 MARKS = (
-    "any_order: the test holds without exact_order, so on hosts it runs as jobs usually do",
+    "any_order: the test holds for any order of float sums, so its hosts' ranks may be interleaved",
+    "exact_order: the test reorders ranks, so on hosts its float sums need exact_order",
     "only_on(*passes): run in only these of shm, mpi, hosts, nccl and staged",
     "host_only(reason): leave the test out of the passes on GPU arrays",
     "long_on_gpus: run on GPU arrays only when DISTOPS_TEST_GPU is set, as CI has no time",
@@ -27,7 +32,8 @@ MARKS = (
     "hosts(*placements): run on these placements, such as 'abab', in place of the usual passes",
 )
 MOST_MPI_RANKS = 4
-PLACEMENTS = {2: ["ab"], 3: ["aba"], 4: ["abab", "aaab"]}
+IN_RANK_ORDER = {2: ["ab"], 3: ["aab"], 4: ["aaab", "aabc"]}
+IN_ANY_ORDER = {2: ["ab"], 3: ["aba"], 4: ["abab", "aaab"]}
 GPU_KINDS = ("nccl", "staged")
 STAGED_IN_CI = ("test_gpu_passes", "test_transfers", "test_uneven")
 STAGING_WARNING = "distops.*GPU arrays go through host memory"
@@ -56,7 +62,7 @@ class Site(NamedTuple):
         """What `comm.transport` says without exact_order."""
         if not self.hosts:
             return "shm" if self.on_gpu else self.kind
-        return {1: "shm", self.size: "mpi"}.get(len(set(self.hosts)), "shm+mpi")
+        return "shm" if len(set(self.hosts)) == 1 else "shm+mpi"
 
 
 def on_hosts(placements):
@@ -88,7 +94,8 @@ def sites_of(test):
         across_hosts = [MOST_MPI_RANKS]
     sites = [Site("shm", size) for size in sizes]
     sites += [Site("mpi", size) for size in over_mpi if size <= MOST_MPI_RANKS]
-    sites += on_hosts(hosts for size in across_hosts for hosts in PLACEMENTS.get(size, ()))
+    placements = IN_ANY_ORDER if test.get_closest_marker("any_order") else IN_RANK_ORDER
+    sites += on_hosts(hosts for size in across_hosts for hosts in placements.get(size, ()))
     sites += on_gpus(test, sizes)
     only = test.get_closest_marker("only_on")
     return [site for site in sites if only is None or site.kind in only.args]
@@ -129,11 +136,16 @@ def pytest_itemcollected(item):
 def comm(comm, site, request, monkeypatch):
     if site.hosts:
         monkeypatch.setenv("DISTOPS_HOST_ID", site.hosts[comm.rank])
+    if len(set(site.hosts)) == site.size:
+        monkeypatch.setattr("distops.transport.hierarchical.FEW_HOSTS", 1)
+        monkeypatch.setattr("distops.transport.mpi.channel.FEW_RANKS", 1)
     # Two terms have the same sum in either order.
     if site.hosts or (site.kind == "nccl" and site.size > 2):
         comm.close()
-        exact_order = request.node.get_closest_marker("any_order") is None
+        marked = request.node.get_closest_marker
+        exact_order = not marked("any_order") if site.on_gpu else bool(marked("exact_order"))
         comm = distops.init(timeout=comm.timeout, exact_order=exact_order)
+        assert exact_order or comm.transport == site.transport
     if not site.on_gpu:
         return comm
     cupy = request.getfixturevalue("cupy")

@@ -1,9 +1,12 @@
 """The rank with a bad argument raises its own error, and the others quote it."""
 
+import sys
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from support.collectives import assert_usable, collectives
-from support.inputs import read_only, routes
+from support.inputs import layouts, read_only
 
 from distops import ElementWiseOperation, MismatchError, ReduceOperation
 
@@ -122,12 +125,12 @@ def test_one_ranks_bad_out_leaves_every_out_untouched(comm, site):
         only_root = call.name in ("reduce", "gather")
         for culprit in [call.options["root"]] if only_root else range(comm.size):
             for spoil, error, word in spoilers:
-                for route, layout in routes(comm):
+                for how, layout in layouts(comm):
                     out = np.full_like(X if expected is None else expected, 7)
                     out = spoil(out) if comm.rank == culprit else out
                     arguments = {"x": layout(X), "out": out, **call.options}
                     assert_refused(comm, culprit, call.name, arguments, error, word)
-                    assert np.all(out == 7), f"{call} {word} {route}"
+                    assert np.all(out == 7), f"{call} {word} {how}"
 
 
 @pytest.mark.ranks(2)
@@ -157,3 +160,60 @@ def test_a_very_long_error_still_reaches_the_others(comm):
     with pytest.raises(ValueError if comm.rank else MismatchError, match="ééé"):
         comm.allreduce(X, "é" * 100_000 if comm.rank else "sum")
     assert_usable(comm)
+
+
+@pytest.mark.host_only("no array moves")
+@pytest.mark.ranks(2)
+def test_arguments_that_python_itself_would_refuse(comm):
+    calls = dict.fromkeys(f"{READING} broadcast scatter".split(), (X,))
+    calls |= {
+        f"{name}_object": ([1, 2],) for name in ("broadcast", "allgather", "gather", "scatter")
+    }
+    calls |= {"barrier": (), "split": (0,), "empty": (3, "f4"), "reduce_extreme": (X, 0, "max")}
+    for name, arguments in calls.items():
+        method = getattr(comm, name)
+        mistakes = [(arguments, {"opp": "sum"}), (arguments + (1,) * 4, {})]
+        for given, keywords in mistakes + [((), {})] * bool(arguments):
+            given, keywords = (given, keywords) if comm.rank else (arguments, {})
+            with pytest.raises(TypeError if comm.rank else MismatchError, match="argument"):
+                method(*given, **keywords)
+            with pytest.raises(TypeError if comm.rank else MismatchError, match="argument"):
+                comm.submit(method, *given, **keywords).result()
+    assert_usable(comm)
+
+
+class WithUnits(np.ndarray):
+    def __array_ufunc__(self, *arguments, **options):
+        return NotImplemented
+
+
+class WithoutUfuncs(np.ndarray):
+    __array_ufunc__ = None
+
+
+@pytest.mark.only_on("shm")
+@pytest.mark.parametrize("kind", [WithUnits, WithoutUfuncs])
+def test_arrays_with_arithmetic_of_their_own_are_moved_but_not_reduced(comm, kind):
+    odd = X.view(kind) if comm.rank else X
+    for name in REDUCING.split():
+        for op in ("sum", "max", np.add):
+            assert_refused(comm, 1, name, {"x": odd, "op": op}, TypeError, "units")
+    assert_refused(comm, 1, "allreduce", {"x": {"a": [odd]}}, TypeError, "x['a'][0]")
+    assert_refused(comm, 1, "allreduce", {"x": X, "out": odd.copy()}, TypeError, "units")
+    assert_refused(comm, 1, "reduce_extreme", {"x": odd, "dim": 0, "op": "max"}, TypeError, "units")
+    assert comm.allgather(odd).tolist() == X.tolist() * 2
+
+
+@pytest.mark.only_on("shm")
+def test_a_jax_tracer_is_told_what_to_do(comm, monkeypatch):
+    class Tracer:
+        def __dlpack__(self, **options):
+            raise RuntimeError("a tracer has no values")
+
+        __dlpack_device__ = __array__ = __dlpack__
+
+    monkeypatch.setitem(sys.modules, "jax", SimpleNamespace(core=SimpleNamespace(Tracer=Tracer)))
+    x = Tracer() if comm.rank else X
+    for name in READING.split():
+        assert_refused(comm, 1, name, {"x": x}, TypeError, "outside jit")
+    assert_refused(comm, 1, "allreduce", {"x": {"w": x}}, TypeError, "x['w'] is a JAX tracer")

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from support import oracle
 from support.collectives import assert_result, moves, reductions
-from support.inputs import awkward, every_rank, routes
+from support.inputs import awkward, every_rank, layouts
 
 import distops
 
@@ -20,9 +20,9 @@ def test_every_operation(comm):
     inputs = awkward(comm.size, 501, ml_dtypes.bfloat16)
     for op in oracle.OPERATIONS:
         for call in reductions(comm, op):
-            for route, layout in routes(comm):
+            for how, layout in layouts(comm):
                 result = call(comm, layout(inputs[comm.rank]))
-                assert_result(result, call.expect(inputs), f"{call} {route}", any_nan=True)
+                assert_result(result, call.expect(inputs), f"{call} {how}", any_nan=True)
 
 
 @pytest.mark.host_only("CuPy lacks 8-bit floats")
@@ -40,3 +40,29 @@ def test_bfloat16_against_another_2_byte_dtype_is_a_mismatch(comm):
     for other in ("float16", "uint16"):
         with pytest.raises(distops.MismatchError, match="bfloat16"):
             comm.allreduce(np.zeros(4, [ml_dtypes.bfloat16, other][comm.rank]))
+
+
+class Foreign:
+    """Like a JAX array, whose bfloat16 NumPy cannot take through DLPack."""
+
+    def __init__(self, array):
+        self._array = array
+
+    def __dlpack_device__(self):
+        return 1, 0
+
+    def __dlpack__(self, **options):
+        raise RuntimeError("Unsupported dtype in DLTensor.")
+
+    def __array__(self, dtype=None, copy=None):
+        return self._array
+
+
+@pytest.mark.only_on("shm")
+def test_another_librarys_bfloat16(comm):
+    inputs = every_rank(comm.size, 9, ml_dtypes.bfloat16)
+    x = Foreign(inputs[comm.rank])
+    for call in reductions(comm):
+        assert_result(call(comm, x), call.expect(inputs), call)
+    assert_result(comm.allgather({"w": x})["w"], np.concatenate(inputs))
+    assert_result(comm.sendrecv(x, 1 - comm.rank, 1 - comm.rank), inputs[1 - comm.rank])

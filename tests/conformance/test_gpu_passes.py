@@ -1,4 +1,4 @@
-"""The passes on GPU arrays take the routes that they are named for."""
+"""The passes on GPU arrays use the transports that they are named for."""
 
 import pytest
 from support.collectives import assert_result, collectives

@@ -12,6 +12,7 @@ from support.inputs import every_rank
 from distops import MismatchError
 
 
+@pytest.mark.exact_order
 @pytest.mark.ranks(4)
 def test_every_collective_runs_in_the_order_given(comm):
     inputs = every_rank(comm.size, (7, 20))

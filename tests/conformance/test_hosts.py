@@ -7,14 +7,17 @@ import numpy as np
 import pytest
 from support import oracle
 from support.collectives import assert_result, assert_usable, collectives, reductions
-from support.inputs import NUMPY_DTYPES, awkward, every_rank, routes
+from support.inputs import NUMPY_DTYPES, awkward, every_rank, layouts
 
 import distops
 from distops.testing import assert_same
+from distops.transport.mpi.channel import SHORT_BYTES
 
 pytestmark = [pytest.mark.any_order, pytest.mark.hosts("abab", "aaab", "abc")]
 
 FLOATS = ("float16", ml_dtypes.bfloat16, "float32", "float64")
+# Shorter arrays travel with the ranks' agreement, and every rank folds them itself.
+LONG = SHORT_BYTES + 1
 
 
 def sums(comm, op):
@@ -45,12 +48,25 @@ def test_local_rank_and_size_count_the_members_on_this_host(comm, site):
                 assert_usable(group)
 
 
+@pytest.mark.host_only("on GPUs the order is NCCL's")
+@pytest.mark.hosts("abab", "baaa", "abb")
+def test_each_host_sums_its_own_ranks_first(comm, site):
+    for dtype in ("float32", "float64", "complex64"):
+        inputs = every_rank(comm.size, 301, dtype)
+        placed = list(zip(site.hosts, inputs, strict=True))
+        parts = [oracle.fold([x for at, x in placed if at == host]) for host in "ab"]
+        total = oracle.fold(parts)
+        assert total.tobytes() != oracle.fold(inputs).tobytes()
+        for call in sums(comm, "sum"):
+            assert_result(call(comm, inputs[comm.rank]), part_of(comm, call, total), call)
+
+
 @pytest.mark.parametrize("op", ["sum", "avg"])
 def test_the_error_is_that_of_some_order_of_wide_additions_and_one_rounding(comm, op):
     for dtype in FLOATS:
         narrow = ml_dtypes.finfo(dtype)
         wide = np.finfo("float64" if dtype == "float64" else "float32")
-        for length in (1, 7, 20_003):
+        for length in (1, LONG, 20_003):
             inputs = every_rank(comm.size, length, dtype)
             terms = np.stack(inputs, axis=1).astype("float64")
             count = comm.size if op == "avg" else 1
@@ -79,17 +95,17 @@ def test_every_rank_and_run_gets_the_same_bits_in_any_layout(comm, site, op):
     comm.close()
     with distops.init(timeout=comm.timeout) as fresh:
         again = comm.wrap(fresh) if site.on_gpu else fresh
-        for route, layout in routes(again):
+        for how, layout in layouts(again):
             for call, results in zip(calls, first, strict=True):
                 for x, result in zip(mine, results, strict=True):
-                    assert_result(call(again, layout(x)), result, f"{call} {x.dtype} {route}")
+                    assert_result(call(again, layout(x)), result, f"{call} {x.dtype} {how}")
 
 
 @pytest.mark.parametrize("op", ["sum", "avg"])
 @pytest.mark.long_on_gpus
 def test_small_integers_held_as_floats_are_exact(comm, op):
     for dtype in (*FLOATS, "complex64"):
-        for shape in ((0,), (1,), (7, 3), (300_001,)):
+        for shape in ((0,), (1,), (7, LONG), (300_001,)):
             # Large enough that 16-bit floats would round a host's part of the sum.
             inputs = [x.astype(dtype) for x in every_rank(comm.size, shape, "uint8")]
             for call in sums(comm, op):
@@ -101,7 +117,7 @@ def test_small_integers_held_as_floats_are_exact(comm, op):
 
 
 def test_every_root_and_uneven_pieces(comm):
-    inputs = [x.astype("float32") for x in every_rank(comm.size, (15, 2), "int16")]
+    inputs = [x.astype("float32") for x in every_rank(comm.size, (15, LONG), "int16")]
     x, total = inputs[comm.rank], oracle.fold(inputs)
     for root in range(comm.size):
         assert_result(comm.reduce(x, root=root), total if comm.rank == root else None, root)
@@ -111,16 +127,18 @@ def test_every_root_and_uneven_pieces(comm):
 
 
 def test_negative_zero_denormals_and_a_sum_that_overflows_16_bits_on_the_way(comm):
-    x = np.array([-0.0, 2.0**-149], "float32")
-    assert_result(comm.allreduce(x), np.array([-0.0, comm.size * 2.0**-149], "float32"))
-    x = np.array([60000], "float16")
-    assert_result(comm.allreduce(x, "avg"), x)
+    for times in (1, LONG):
+        x = np.array([-0.0, 2.0**-149] * times, "float32")
+        total = np.array([-0.0, comm.size * 2.0**-149] * times, "float32")
+        assert_result(comm.allreduce(x), total)
+        x = np.full(times, 60000, "float16")
+        assert_result(comm.allreduce(x, "avg"), x)
 
 
 @pytest.mark.long_on_gpus
 def test_all_else_is_still_the_fold_in_rank_order(comm):
     for dtype in NUMPY_DTYPES:
-        inputs = awkward(comm.size, 101, dtype)
+        inputs = awkward(comm.size, LONG, dtype)
         for op in oracle.operations(dtype):
             may_differ = op in ("sum", "avg") and np.dtype(dtype).kind in "fc"
             for call in reductions(comm, op):
@@ -142,7 +160,7 @@ def test_a_mismatch_leaves_out_untouched(comm):
 
 @pytest.mark.gpus_on("aba")
 def test_groups_and_structures(comm):
-    inputs = [x.astype("float32") for x in every_rank(comm.size, 50, "int16")]
+    inputs = [x.astype("float32") for x in every_rank(comm.size, LONG, "int16")]
     tree = comm.allreduce({"w": inputs[comm.rank], "loss": comm.rank + 0.5}, "avg")
     assert_result(tree["w"], oracle.fold(inputs, "avg"))
     assert tree["loss"] == comm.size / 2

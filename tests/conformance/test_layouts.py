@@ -6,7 +6,7 @@ import ctypes
 import numpy as np
 import pytest
 from support.collectives import assert_result, collectives
-from support.inputs import LAYOUTS, every_rank, routes
+from support.inputs import LAYOUTS, every_rank, layouts
 
 
 class OnlyDLPack:
@@ -45,18 +45,18 @@ def test_empty_arrays_keep_their_shape(comm):
     for shape in ((0,), (3, 0), (0, 3), (2, 0, 2)):
         inputs = every_rank(comm.size, shape)
         for call in collectives(comm):
-            for route, layout in routes(comm):
+            for how, layout in layouts(comm):
                 result = call(comm, layout(inputs[comm.rank]))
-                assert_result(result, call.expect(inputs), f"{call} {shape} {route}")
+                assert_result(result, call.expect(inputs), f"{call} {shape} {how}")
 
 
 @pytest.mark.ranks(2)
 def test_many_dimensions(comm):
     inputs = every_rank(comm.size, (4, *[1] * 27, 3, 2))
     for call in collectives(comm):
-        for route, layout in routes(comm):
+        for how, layout in layouts(comm):
             result = call(comm, layout(inputs[comm.rank]))
-            assert_result(result, call.expect(inputs), f"{call} {route}")
+            assert_result(result, call.expect(inputs), f"{call} {how}")
 
 
 @pytest.mark.ranks(2)

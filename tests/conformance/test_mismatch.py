@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from support.collectives import assert_usable, collectives
-from support.inputs import routes
+from support.inputs import layouts
 
 from distops import MismatchError
 
@@ -74,8 +74,8 @@ def test_any_difference_raises_on_every_rank(comm):
     for number, (usual, odd, words) in enumerate(DIFFERENCES):
         for odd_rank in range(comm.size):
             name, (x, *args), options = odd if comm.rank == odd_rank else usual
-            for route, layout in routes(comm):
-                case = f"difference {number} on rank {odd_rank}, {route}"
+            for how, layout in layouts(comm):
+                case = f"difference {number} on rank {odd_rank}, {how}"
                 with pytest.raises(MismatchError) as caught:
                     getattr(comm, name)(layout(x) if type(x) is np.ndarray else x, *args, **options)
                     pytest.fail(f"{case} went unnoticed")
@@ -107,7 +107,7 @@ def test_the_message_gives_each_ranks_call_with_its_file_and_line(comm):
         lambda x: comm.allgather(x),
         lambda x: comm.reduce([x], root=1),
     ]
-    for _, layout in routes(comm):
+    for _, layout in layouts(comm):
         with pytest.raises(MismatchError) as caught:
             calls[comm.rank](layout(f4(4)))
         for rank, name in enumerate(("allreduce", "allgather", "reduce")):
@@ -125,11 +125,11 @@ def test_out_is_untouched(comm):
             expected = each.expect(usual)
             if each.name in ("broadcast", "scatter"):  # only the root's dtype counts
                 each = each._replace(options={"root": int(comm.rank > 0)})
-            for route, layout in routes(comm):
+            for how, layout in layouts(comm):
                 out = layout(np.full(length if expected is None else expected.shape, 7, dtype))
                 with pytest.raises(MismatchError):
                     each(comm, layout(np.ones(length, dtype)), out=out)
-                assert (out == 7).all(), f"{each} {length} {route}"
+                assert (out == 7).all(), f"{each} {length} {how}"
     assert_usable(comm)
 
 

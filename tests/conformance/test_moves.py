@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from support import oracle
 from support.collectives import assert_result, moves
-from support.inputs import NUMPY_DTYPES, column, every_rank, routes, swapped
+from support.inputs import NUMPY_DTYPES, column, every_rank, layouts, swapped
 
 pytestmark = pytest.mark.any_order
 
@@ -17,9 +17,9 @@ def test_every_arithmetic_dtype(comm):
         for shape in ((comm.size,), (2 * comm.size + 1, 3)):
             inputs = every_rank(comm.size, shape, dtype)
             for call in moves(comm):
-                for route, layout in routes(comm):
+                for how, layout in layouts(comm):
                     result = call(comm, layout(inputs[comm.rank]))
-                    assert_result(result, call.expect(inputs), f"{call} {dtype} {shape} {route}")
+                    assert_result(result, call.expect(inputs), f"{call} {dtype} {shape} {how}")
 
 
 @pytest.mark.host_only("CuPy lacks these dtypes")
@@ -52,8 +52,8 @@ def test_every_root(comm):
     inputs = every_rank(comm.size, (6, 2))
     for options in ({}, {"root": 0}, {"root": 1}, {"root": np.int64(2)}):
         root = options.get("root", 0)
-        for route, layout in routes(comm):
-            x, case = layout(inputs[comm.rank]), f"{options} {route}"
+        for how, layout in layouts(comm):
+            x, case = layout(inputs[comm.rank]), f"{options} {how}"
             gathered = np.concatenate(inputs) if comm.rank == root else None
             assert_result(comm.gather(x, **options), gathered, case)
             assert_result(comm.broadcast(x, **options), inputs[root], case)

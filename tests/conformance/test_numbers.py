@@ -85,3 +85,41 @@ def test_broadcast_gives_the_roots_kind_of_number(comm):
     assert_result(
         comm.broadcast(np.array(2.5) if comm.rank == root else 0.0, root=root), np.array(2.5)
     )
+
+
+@pytest.mark.ranks(3)
+def test_sums_and_products_of_python_ints_are_exact_wherever_they_stand(comm):
+    top = 2**63 - 1
+    for numbers in ([top, top, top], [-top - 1, -1, 5], [top, 9, -top], [10**10, -(10**10), 0]):
+        x = numbers[comm.rank]
+        for op, fold in (("sum", sum), ("prod", math.prod)):
+            assert_number(comm.allreduce(x, op), fold(numbers))
+            assert_number(comm.reduce(x, op, root=1), fold(numbers) if comm.rank == 1 else None)
+            assert_number(comm.scan(x, op), fold(numbers[: comm.rank + 1]))
+            assert_number(comm.scan(x, op, exclusive=True), fold(numbers[: comm.rank]))
+            tree = comm.allreduce({"flops": [x], "array": np.array([x])}, op)
+            assert_number(tree["flops"][0], fold(numbers))
+            assert tree["array"].tolist() == [(fold(numbers) + 2**63) % 2**64 - 2**63]
+    assert_number(comm.allreduce(top, "avg"), float(top))
+
+
+@pytest.mark.ranks(2)
+def test_an_exact_sum_that_must_fit_an_int64_overflows_on_every_rank(comm):
+    out = np.full((), 7)
+    for call in (comm.allreduce, comm.reduce, comm.scan):
+        with pytest.raises(OverflowError, match=str(2**63)):
+            call(2**62, out=out if comm.rank == 0 else None)
+        with pytest.raises(OverflowError, match=str(2**63)):
+            call(np.int64(2**62) if comm.rank else 2**62)
+    assert out == 7
+    assert_number(comm.allreduce(np.int64(2**62)), np.int64(-(2**63)))
+
+
+@pytest.mark.ranks(3)
+def test_python_bools_are_counted_and_numpys_are_not(comm):
+    flag = comm.rank != 1
+    assert_number(comm.scan(flag), [1, 1, 2][comm.rank])
+    assert_number(comm.allreduce([True, 5, 0.5][comm.rank]), 6.5)
+    tree = comm.allreduce({"hits": flag, "numpy": np.bool_(flag), "array": np.array([flag])})
+    assert repr(tree) == repr({"hits": 2, "numpy": np.True_, "array": np.array([True])})
+    assert_number(comm.allreduce([flag], "avg")[0], 2 / 3)

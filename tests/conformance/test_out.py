@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from support import oracle
 from support.collectives import assert_result, collectives
-from support.inputs import WRITABLE_LAYOUTS, column, every_rank, routes, values
+from support.inputs import WRITABLE_LAYOUTS, column, every_rank, layouts, values
 
 
 @pytest.mark.long_on_gpus
@@ -85,20 +85,20 @@ def test_out_with_axis_stack_and_counts(comm):
         ("scatter", x, cut, oracle.cut(inputs[0], 3, 1, counts)[comm.rank]),
         ("alltoall", x[:1], {"counts": [1, 0, 0]}, sent),
     ]:
-        for route, layout in routes(comm):
+        for how, layout in layouts(comm):
             out = layout(np.zeros_like(expected))
             assert getattr(comm, name)(source, out=out, **options) is out
-            assert_result(out, expected, f"{name} {options} {route}")
+            assert_result(out, expected, f"{name} {options} {how}")
 
 
 @pytest.mark.ranks(3)
 def test_receivers_may_pass_only_out(comm):
     source = values((6, 2))
     for name, expected in (("broadcast", source), ("scatter", oracle.cut(source, 3)[comm.rank])):
-        for route, layout in routes(comm):
+        for how, layout in layouts(comm):
             out = layout(np.zeros_like(expected))
             assert getattr(comm, name)(source if comm.rank == 1 else None, root=1, out=out) is out
-            assert_result(out, expected, f"{name} {route}")
+            assert_result(out, expected, f"{name} {how}")
 
 
 @pytest.mark.ranks(2)

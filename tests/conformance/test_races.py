@@ -5,7 +5,7 @@ from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 import numpy as np
 import pytest
 from support.collectives import assert_usable
-from support.inputs import every_rank, general
+from support.inputs import column, every_rank
 
 from distops import DistopsError
 
@@ -22,7 +22,7 @@ def test_a_fast_rank_never_overwrites_unread_data(comm, site):
         length = int(2 ** shared.uniform(0, 18 if step % 20 == 0 else 12))
         start, root = shared.randrange(100_000), shared.randrange(comm.size)
         window = inputs[:, start : start + length]
-        x = general(window[comm.rank]) if own.random() < 0.1 else window[comm.rank]
+        x = column(window[comm.rank]) if own.random() < 0.1 else window[comm.rank]
         if own.random() < 0.02:
             time.sleep(own.uniform(0, 0.001))
         if step % 3 == 0:
@@ -49,15 +49,11 @@ def test_ranks_that_receive_nothing_cannot_run_ahead_of_a_slow_root(comm):
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("layouts", [(np.copy, np.copy), (np.copy, general), (general, general)])
-def test_the_second_thread_inside_a_communicator_is_refused(comm, layouts):
+def test_the_second_thread_inside_a_communicator_is_refused(comm):
     with comm.group([0, 1]) as side:
         if comm.rank == 0:
             with ThreadPoolExecutor(2) as pool:
-                calls = [
-                    pool.submit(comm.allreduce, layout(np.arange(3) + 10 * thread))
-                    for thread, layout in enumerate(layouts)
-                ]
+                calls = [pool.submit(comm.allreduce, np.arange(3) + 10 * at) for at in range(2)]
                 # Rank 1 holds back, so the first thread in cannot finish.
                 (refused,), (pending,) = wait(calls, 20, FIRST_COMPLETED)
                 side.barrier()

@@ -3,7 +3,7 @@
 import pytest
 from support import oracle
 from support.collectives import assert_result, reductions
-from support.inputs import NUMPY_DTYPES, awkward, every_rank, routes
+from support.inputs import NUMPY_DTYPES, awkward, every_rank, layouts
 from support.oracle import assert_same_bits
 
 from distops import ReduceOperation
@@ -16,9 +16,9 @@ def test_every_dtype_and_operation(comm):
         for op in oracle.operations(dtype):
             for call in reductions(comm, op):
                 expected = call.expect(inputs)
-                for route, layout in routes(comm):
+                for how, layout in layouts(comm):
                     result = call(comm, layout(inputs[comm.rank]))
-                    assert_result(result, expected, f"{call} {dtype} {route}", any_nan=True)
+                    assert_result(result, expected, f"{call} {dtype} {how}", any_nan=True)
 
 
 @pytest.mark.ranks(2, 3)
@@ -27,9 +27,9 @@ def test_all_ranks_get_the_same_bits_inside_a_nan(comm):
         for length in (5, 301, 70_001):
             x = awkward(comm.size, length, dtype)[comm.rank]
             for op in oracle.OPERATIONS:
-                for route, layout in routes(comm):
+                for how, layout in layouts(comm):
                     result = comm.allreduce(layout(x), op)
-                    assert_same_bits(result, comm.broadcast(result), f"{op} {dtype} {route}")
+                    assert_same_bits(result, comm.broadcast(result), f"{op} {dtype} {how}")
 
 
 @pytest.mark.ranks(3)
@@ -59,9 +59,9 @@ def test_the_defaults_are_sum_and_root_0(comm):
 def test_reduce_folds_in_rank_order_at_every_root(comm):
     inputs = every_rank(comm.size, (50, 3))
     for root in range(comm.size):
-        for route, layout in routes(comm):
+        for how, layout in layouts(comm):
             result = comm.reduce(layout(inputs[comm.rank]), root=root)
-            assert_result(result, oracle.fold(inputs) if comm.rank == root else None, route)
+            assert_result(result, oracle.fold(inputs) if comm.rank == root else None, how)
 
 
 @pytest.mark.ranks(1, 2, 3)
@@ -69,6 +69,6 @@ def test_0d_arrays_stay_0d_arrays(comm):
     inputs = every_rank(comm.size, ())
     for call in reductions(comm):
         if call.name != "reduce_scatter":
-            for route, layout in routes(comm):
+            for how, layout in layouts(comm):
                 result = call(comm, layout(inputs[comm.rank]))
-                assert_result(result, call.expect(inputs), f"{call} {route}")
+                assert_result(result, call.expect(inputs), f"{call} {how}")

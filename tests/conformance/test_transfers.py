@@ -11,9 +11,9 @@ from support.inputs import (
     LAYOUTS,
     NUMPY_DTYPES,
     WRITABLE_LAYOUTS,
+    column,
     contiguous,
     every_rank,
-    general,
     read_only,
     values,
 )
@@ -40,7 +40,7 @@ def test_a_ring_passes_any_dtype_and_size(comm):
 @pytest.mark.host_only("numbers, text and records are never on a GPU")
 @pytest.mark.ranks(2)
 def test_kind_shape_and_dtype_travel(comm):
-    wide = np.dtype([(f"{field}" + "x" * 300, "u1") for field in range(1000)])  # a long label
+    wide = np.dtype([(f"{field}" + "x" * 300, "u1") for field in range(1000)])  # a long header
     messages = [3, 2.5, True, 1j, np.float16(1.5), np.array(7), np.array(["ab", "c"])]
     messages += [np.array(["2024-02-29"], "M8[D]"), values(2000, "uint8").view(wide)]
     for message in messages:
@@ -103,9 +103,9 @@ def test_each_pair_and_tag_keeps_its_order(comm):
 
 @pytest.mark.long_on_gpus
 @pytest.mark.ranks(2)
-def test_a_long_stream_of_short_messages_by_every_route(comm):
+def test_a_long_stream_of_short_messages_in_any_layout(comm):
     lengths = np.random.default_rng(3).integers(0, 3000, 600)
-    layouts = np.random.default_rng(comm.rank).choice([contiguous, general, None], len(lengths))
+    layouts = np.random.default_rng(comm.rank).choice([contiguous, column, None], len(lengths))
     for at, (length, layout) in enumerate(zip(lengths, layouts, strict=True)):
         x = np.arange(length, dtype="int32") + at
         if comm.rank:
@@ -240,7 +240,7 @@ def test_ctrl_c_ends_a_wait_and_tells_the_peer(comm):
         comm.barrier()
 
 
-@pytest.mark.only_on("shm", "mpi")  # two ranks on two hosts use the MPI transport too
+@pytest.mark.only_on("shm", "mpi")  # between hosts, transfers are MPI's too
 @pytest.mark.ranks(2)
 def test_more_than_2_to_the_31_elements(comm):
     # Marks a prime distance apart show a block in the wrong place, and leave most pages untouched.

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from support import oracle
 from support.collectives import assert_result
-from support.inputs import every_rank, routes, values
+from support.inputs import every_rank, layouts, values
 
 
 def shape_with(length, axis):
@@ -19,8 +19,8 @@ def test_gathers_join_uneven_inputs_without_padding(comm):
         for axis in (0, 1, 2, -1, -3):
             inputs = [values(shape_with(n, axis), seed=rank) for rank, n in enumerate(lengths)]
             expected = np.concatenate(inputs, axis)
-            for route, layout in routes(comm):
-                x, case = layout(inputs[comm.rank]), f"{lengths} axis {axis} {route}"
+            for how, layout in layouts(comm):
+                x, case = layout(inputs[comm.rank]), f"{lengths} axis {axis} {how}"
                 assert_result(comm.allgather(x, axis=axis), expected, case)
                 gathered = comm.gather(x, root=1, axis=axis)
                 assert_result(gathered, expected if comm.rank == 1 else None, case)
@@ -53,8 +53,8 @@ def test_scatters_cut_any_axis_by_default_or_by_counts(comm):
             inputs = every_rank(size, shape_with(length, axis))
             reduced = oracle.cut(oracle.fold(inputs, "avg"), size, axis, counts)[rank]
             moved = oracle.cut(inputs[-1], size, axis, counts)[rank]
-            for route, layout in routes(comm):
-                x, case = layout(inputs[rank]), f"{length} axis {axis} counts {counts} {route}"
+            for how, layout in layouts(comm):
+                x, case = layout(inputs[rank]), f"{length} axis {axis} counts {counts} {how}"
                 options = {"axis": axis, "counts": counts}
                 assert_result(comm.reduce_scatter(x, "avg", **options), reduced, case)
                 source = x if rank == size - 1 else None
@@ -86,13 +86,13 @@ def test_alltoall_with_any_counts(comm):
             for src, row in enumerate(counts)
         ]
         expected = [row[rank] for row in pieces]
-        for route, layout in routes(comm):
+        for how, layout in layouts(comm):
             joined = comm.alltoall(layout(np.concatenate(pieces[rank])), counts=counts[rank])
-            assert_result(joined, np.concatenate(expected), f"seed {seed} {route}")
+            assert_result(joined, np.concatenate(expected), f"seed {seed} {how}")
             received = comm.alltoall([layout(piece) for piece in pieces[rank]])
             assert type(received) is list
             for got, wanted in zip(received, expected, strict=True):
-                assert_result(got, wanted, f"list, seed {seed} {route}")
+                assert_result(got, wanted, f"list, seed {seed} {how}")
 
 
 @pytest.mark.ranks(3)
@@ -105,3 +105,30 @@ def test_alltoall_of_different_lengths_and_counts_on_one_rank(comm):
             ]
             result = comm.alltoall(inputs[comm.rank], counts=counts[comm.rank])
             assert_result(result, np.concatenate(pieces), f"{lengths} {counts}")
+
+
+@pytest.mark.ranks(1, 2, 3)
+def test_alltoall_of_blocks_of_any_shapes(comm):
+    shapes = [(), (0, 4), (3,), (2, 5), (301, 233), (1, 2, 3), (5, 2)]
+
+    def block(turn, src, dst):
+        return values(shapes[(turn + 3 * src + dst) % len(shapes)], "int16", (src, dst))
+
+    for turn in range(len(shapes)):
+        expected = [block(turn, src, comm.rank) for src in range(comm.size)]
+        for how, layout in layouts(comm):
+            x = [layout(block(turn, comm.rank, dst)) for dst in range(comm.size)]
+            out = [layout(np.zeros_like(each)) for each in expected]
+            assert comm.alltoall(x, out=out) is out
+            for got, filled, wanted in zip(comm.alltoall(x), out, expected, strict=True):
+                assert_result(got, wanted, f"turn {turn} {how}")
+                assert_result(filled, wanted, f"turn {turn} {how} with out")
+
+
+@pytest.mark.ranks(3)
+def test_one_alltoall_transposes_slabs_that_do_not_divide_evenly(comm):
+    whole = values((701, 305))
+    slab, columns = oracle.cut(whole, comm.size)[comm.rank], oracle.cut(whole, comm.size, 1)
+    out = np.zeros_like(columns[comm.rank])
+    comm.alltoall(oracle.cut(slab, comm.size, 1), out=oracle.cut(out, comm.size))
+    assert_result(out, columns[comm.rank])

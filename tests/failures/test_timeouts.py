@@ -67,3 +67,21 @@ def test_the_report_shows_the_stack_of_a_sleeping_rank(job):
     assert ended.code == 1
     assert "rank 1 did not arrive" in report
     assert "in read_the_next_batch" in report
+
+
+@pytest.mark.ranks(4)
+@pytest.mark.parametrize("impatient", ["recv", "barrier"])
+def test_it_blames_the_rank_at_the_end_of_a_chain_of_transfers(comm, impatient):
+    with comm.group(range(4)) as group:
+        group.timeout = 30 if comm.rank else 0.3
+        comm.barrier()
+        if comm.rank < 3:
+            with pytest.raises(distops.CollectiveTimeout) as caught:
+                if comm.rank == 2:
+                    group.send(np.ones(1 << 20), 3)
+                elif comm.rank or impatient == "recv":
+                    group.recv(comm.rank + 1)
+                else:
+                    group.barrier()
+            assert caught.value.ranks == [3]
+        comm.barrier()

@@ -39,7 +39,7 @@ def dropped_with_groups(theirs):
     comm = distops.from_mpi(theirs, "mpi")
     assert comm.split(0, -rank).allreduce(rank) == sum(range(world.size))
 
-def with_a_letter_unread(theirs):
+def with_a_message_unread(theirs):
     with distops.from_mpi(theirs, "mpi") as comm:
         comm.send(np.arange(9), (rank + 1) % world.size)
 
@@ -86,7 +86,7 @@ for ending in ENDINGS:
 world.Barrier()
 """
 
-SOUND = ["closed", "dropped_with_groups", "with_a_letter_unread", "refused"]
+SOUND = ["closed", "dropped_with_groups", "with_a_message_unread", "refused"]
 BROKEN = [
     "left_in_a_collective",
     "left_in_a_large_job",

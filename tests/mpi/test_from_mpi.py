@@ -18,8 +18,8 @@ def test_the_programs_own_messages_and_collectives_are_undisturbed(transport):
         world = MPI.COMM_WORLD
         rank, peer = world.rank, 1 - world.rank
         inputs = np.random.default_rng(0).random((2, 50_000))
-        letter, total = np.zeros(3), np.zeros(50_000)
-        wildcard = world.Irecv(letter, MPI.ANY_SOURCE, MPI.ANY_TAG)  # would take any of ours
+        message, total = np.zeros(3), np.zeros(50_000)
+        wildcard = world.Irecv(message, MPI.ANY_SOURCE, MPI.ANY_TAG)  # would take any of ours
         with distops.from_mpi(world) as comm:
             assert (comm.rank, comm.size) == (rank, 2)
             theirs = world.Iallreduce(inputs[rank], total, MPI.MAX)
@@ -30,7 +30,7 @@ def test_the_programs_own_messages_and_collectives_are_undisturbed(transport):
         world.Barrier()
         world.Send(inputs[rank, :3], peer)
         wildcard.Wait()
-        assert np.array_equal(letter, inputs[peer, :3])
+        assert np.array_equal(message, inputs[peer, :3])
         MPI.Finalize()
         say("ok")
         """

@@ -69,7 +69,7 @@ def test_exact_order_gives_the_weights_of_one_host(hosts, on_one_host, ranks, fl
     assert digest == on_one_host[0]
 
 
-def test_the_fast_route_rounds_otherwise_and_sends_one_copy_each_way(hosts, on_one_host):
+def test_the_hierarchical_sum_rounds_otherwise_and_sends_one_copy_each_way(hosts, on_one_host):
     transport, digest, losses = train([*hosts.mpiexec((2, 2)), sys.executable])
     assert transport == "shm+mpi"
     for sent in hosts.bytes_sent():

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from support.plans import bits, plain_engine
 
-from distops import CollectiveOperation, MismatchError, Network, _core
+from distops import CollectiveOperation, MismatchError, Network, _core, init
 from distops.comm.world import solo
 from distops.network.ops import fused
 
@@ -258,10 +258,14 @@ def test_a_result_that_two_layers_read_is_not_overwritten_by_the_first():
     assert net.build().run({"x": np.array([2, 3, 4], "int32")})["y"].tolist() == [-2, -15, -44]
 
 
+@pytest.mark.mpi
+@pytest.mark.ranks(2, transport="mpi")
 def test_float_sums_do_not_merge_across_hosts(comm, monkeypatch):
     net = several("all_reduce", [(4,), (4,)], "float32")
     assert "Exchanges: 1," in str(net.build(comm))
-    monkeypatch.setattr(comm, "_local_size", 1)
-    assert "Exchanges: 2," in str(net.build(comm))
-    monkeypatch.setattr(comm._gpus, "exact_order", True)
-    assert "Exchanges: 1," in str(net.build(comm))
+    monkeypatch.setenv("DISTOPS_HOST_ID", str(comm.rank))
+    comm.close()
+    for exact_order, exchanges in ((False, 2), (True, 1)):
+        with init(exact_order=exact_order) as apart:
+            assert (apart.transport, apart.local_size) == ("mpi", 1)
+            assert f"Exchanges: {exchanges}," in str(net.build(apart))

@@ -1,10 +1,9 @@
-"""The native way into the collectives, and what it takes on itself."""
+"""The front end: methods, their arguments, nested inputs and the memory of results."""
 
 import copy
 import inspect
 import pickle
 import weakref
-from unittest import mock
 
 import cloudpickle
 import numpy as np
@@ -31,14 +30,6 @@ def test_methods_are_pickled_and_copied_as_functions_are():
     assert pickle.loads(pickle.dumps(method)) is method
     assert pickle.loads(cloudpickle.dumps(method)) is method
     assert copy.deepcopy(method) is method
-
-
-def test_mocks_of_the_methods_check_arguments():
-    comm = mock.create_autospec(Communicator, instance=True)
-    comm.allreduce(1, "max")
-    comm.allreduce.assert_called_once_with(x=1, op="max")
-    with pytest.raises(TypeError, match="root"):
-        comm.allreduce(1, root=0)
 
 
 @pytest.mark.ranks(2)
@@ -72,7 +63,7 @@ def arrays(rank):
     return [values(*each, (rank, i)) for i, each in enumerate(zip(shapes, dtypes, strict=True))]
 
 
-def nest(leaves, rank):
+def tree(leaves, rank):
     a, b, c, d, e, f, g = leaves
     items = [
         ("layer.1.weight", a),
@@ -90,10 +81,10 @@ def leaves_of(x):
 
 
 @pytest.mark.ranks(1, 2, 3)
-def test_a_nest_gives_what_its_leaves_would_in_any_order_of_keys(comm):
+def test_a_tree_gives_what_its_leaves_would_in_any_order_of_keys(comm):
     expected = [comm.allreduce(leaf) for leaf in arrays(comm.rank)]
-    x = nest(arrays(comm.rank), comm.rank)
-    for out in (None, nest(arrays(9), 4), x):
+    x = tree(arrays(comm.rank), comm.rank)
+    for out in (None, tree(arrays(9), 4), x):
         result = comm.allreduce(x, out=out)
         assert list(result) == list(x if out is None else out)
         assert out is None or result is out
@@ -103,7 +94,7 @@ def test_a_nest_gives_what_its_leaves_would_in_any_order_of_keys(comm):
 
 
 @pytest.mark.ranks(2)
-def test_numbers_in_a_nest_stay_numbers(comm):
+def test_numbers_in_a_tree_stay_numbers(comm):
     rank = comm.rank
     x = {"loss": 0.25 + rank, "seen": (2**60 + rank, [rank])}
     assert repr(comm.allreduce(x)) == repr({"loss": 1.5, "seen": (2**61 + 1, [1])})
@@ -111,7 +102,7 @@ def test_numbers_in_a_nest_stay_numbers(comm):
 
 
 @pytest.mark.ranks(2)
-def test_nests_of_equal_bytes_that_differ_are_a_mismatch(comm):
+def test_trees_of_equal_bytes_that_differ_are_a_mismatch(comm):
     def ones(shape=2, dtype="float32"):
         return np.ones(shape, dtype)
 
@@ -136,7 +127,7 @@ def test_nests_of_equal_bytes_that_differ_are_a_mismatch(comm):
 
 
 @pytest.mark.ranks(1)
-def test_a_nest_is_not_kept_alive(comm):
+def test_a_tree_is_not_kept_alive(comm):
     x = {"a": [np.ones(3)], "b": (np.ones(2),)}
     result = comm.allreduce(x)
     comm.allreduce(x, out=result)

@@ -1,8 +1,10 @@
-"""Two ranks move their data in trays that they swap."""
+"""Two ranks move their data in buffers that they swap."""
 
 import numpy as np
 import pytest
-from support.thresholds import stream_bytes
+from support.collectives import assert_result, collectives
+from support.inputs import layouts
+from support.thresholds import stream_bytes, thresholds
 
 import distops
 from distops import _core
@@ -44,7 +46,7 @@ def test_a_streamed_piece_against_a_short_one(comm, short):
     assert np.array_equal(total, 3 * inputs[comm.rank])
 
 
-def test_a_mismatch_leaves_out_alone_and_the_trays_in_step(comm):
+def test_a_mismatch_leaves_out_alone_and_the_buffers_in_step(comm):
     for length in (3, 100, 100_000):
         x, out = values(comm.rank, length), np.zeros(2 * length, "int32")
         with pytest.raises(distops.MismatchError):
@@ -52,3 +54,22 @@ def test_a_mismatch_leaves_out_alone_and_the_trays_in_step(comm):
         assert not out.any()
         joined = np.concatenate([values(rank, length) for rank in (0, 1)])
         assert np.array_equal(comm.allgather(x, out=out), joined)
+
+
+def test_the_algorithms_for_more_ranks_give_the_same_on_two(comm):
+    comm.close()
+    _core.use_pair_algorithms(False)
+    try:
+        with distops.init(timeout=comm.timeout) as plain:
+            # Unlike a pair, more ranks work straight on the arrays of `empty` without an `out`.
+            x, before = plain.empty(_core.DIRECT_LEAST_BYTES, "int32"), _core.direct_calls()
+            plain.allreduce(x)
+            assert _core.direct_calls() == before + 1
+            for length in (0, 3, *(nbytes // 4 + 1 for nbytes in thresholds(plain)), 700_001):
+                inputs = [values(rank, length) for rank in (0, 1)]
+                for call in collectives(plain):
+                    for how, layout in layouts(plain):
+                        result = call(plain, layout(inputs[comm.rank]))
+                        assert_result(result, call.expect(inputs), f"{call} x{length} {how}")
+    finally:
+        _core.use_pair_algorithms(True)

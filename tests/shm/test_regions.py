@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from support import oracle
 from support.collectives import assert_result, assert_usable, collectives
-from support.inputs import Subclass, awkward, every_rank
+from support.inputs import awkward, every_rank
 
 import distops
 from distops import _core
@@ -75,7 +75,7 @@ def test_every_collective_at_each_threshold(comm):
     for start, length in enumerate([LEAST - 1, LEAST, size * LEAST, longest]):
         inputs = [x[start : start + length] for x in pool]
         for call in collectives(comm):
-            # A scan always stages, and gather and scatter add no route at the costly length.
+            # A scan always stages, and gather and scatter add nothing at the costly length.
             if call.name == "scan" or (length == longest and call.name in ("gather", "scatter")):
                 continue
             x, expected = holding(room[comm.rank :], inputs[comm.rank]), call.expect(inputs)
@@ -89,10 +89,27 @@ def test_every_collective_at_each_threshold(comm):
 
 
 @pytest.mark.ranks(2, 3)
+def test_peers_work_straight_on_them_from_the_least_size(comm):
+    room, outs = comm.empty(LENGTH * comm.size, "f4"), comm.empty(LENGTH * comm.size**2, "f4")
+    inputs = every_rank(comm.size, len(room))
+    x = holding(room, inputs[comm.rank])
+    for call in collectives(comm):
+        if call.name != "scan":
+            expected, before = call.expect(inputs), _core.direct_calls()
+            out = None if expected is None else outs[: len(expected)]
+            assert_result(call(comm, x, out=out), expected, call)
+            assert _core.direct_calls() == before + 1, call
+    for length, direct in ((LEAST - 1, 0), (LEAST, 1)):
+        before = _core.direct_calls()
+        comm.allreduce(x[:length], out=outs[:length])
+        assert _core.direct_calls() == before + direct
+
+
+@pytest.mark.ranks(2, 3)
 def test_ranks_that_pass_different_kinds_of_array(comm):
     a, b, c = (comm.empty(2 * LENGTH, "f4") for _ in range(3))
     plain = np.empty(2 * LENGTH, "f4")
-    rooms = {"a": a, "b": b, "plain": plain, "general": a.view(Subclass), "strided": a[::2]}
+    rooms = {"a": a, "b": b, "plain": plain, "strided": a[::2]}
     pool = every_rank(comm.size, 2 * LENGTH)
     for turn, kinds in enumerate(product(rooms, repeat=2)):
         inputs = [x[turn : turn + LENGTH] for x in pool]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 from support.collectives import Collective, assert_result, collectives
-from support.inputs import Subclass, every_rank
+from support.inputs import every_rank
 from support.thresholds import thresholds
 
 import distops
@@ -15,7 +15,7 @@ from distops import _core
 
 LONGEST = 150_000
 UNTOUCHED = 7.0
-INPUTS = ("plain", "shared", "shared", "shared", "also shared", "general")
+INPUTS = ("plain", "shared", "shared", "shared", "also shared", "strided")
 OUTS = ("none", "plain", "shared", "shared", "own piece", "over x")
 
 
@@ -40,7 +40,7 @@ def draw_turn(comm, rng, edges):
     call, other = rng.sample(collectives(comm), 2)
     length = max(rng.choice(edges) + rng.choice([-1, 0, 1, 37]), 1)
     if rng.random() < 0.7:
-        length *= comm.size  # only even pieces go by the express route
+        length *= comm.size  # only even pieces take one exchange
     return Turn(
         call,
         rng.randrange(1000),
@@ -68,7 +68,7 @@ def test_any_call_may_follow_any_other(comm):
     shared, also_shared, shared_out = (comm.empty(room_length, "f4") for _ in range(3))
     plain, plain_out = np.empty((2, room_length), "f4")
     inputs = {"plain": plain, "shared": shared, "also shared": also_shared}
-    inputs["general"] = shared.view(Subclass)
+    inputs["strided"] = np.empty(2 * room_length, "f4")[::2]
     outs = {"plain": plain_out, "shared": shared_out}
 
     def take(turn, values, expected):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from support import oracle
 from support.collectives import assert_result, collectives, reductions
-from support.inputs import every_rank, routes
+from support.inputs import column, contiguous, every_rank
 from support.thresholds import stream_bytes, thresholds
 
 from distops import _core
@@ -24,10 +24,12 @@ def check(comm, calls, dtype, all_lengths):
         inputs = [x[start : start + length] for x in pool]
         for call in calls:
             expected = call.expect(inputs)
-            for route, layout in routes(comm):
-                x, case = layout(inputs[comm.rank]), f"{call} {dtype} x{length} {route}"
+            # Whether a peer may read in place depends on all ranks' layouts, so they take turns.
+            mixed = column if (comm.rank + start) % 3 else contiguous
+            for how, layout in (("contiguous", contiguous), ("mixed", mixed)):
+                x, case = layout(inputs[comm.rank]), f"{call} {dtype} x{length} {how}"
                 assert_result(call(comm, x), expected, case)
-                if route == "plain" and expected is not None and expected.shape == x.shape:
+                if how == "contiguous" and expected is not None and expected.shape == x.shape:
                     out = x
                 else:
                     out = None if expected is None else np.zeros_like(expected)

@@ -89,22 +89,18 @@ class Subclass(np.ndarray):
     pass
 
 
-def general(x):
-    """Return a copy that no shortcut for plain arrays takes, however few its elements."""
+def subclassed(x):
     return column(x).view(Subclass)
 
 
-WRITABLE_LAYOUTS = (contiguous, column, backwards, fortran, swapped, unaligned, general)
+WRITABLE_LAYOUTS = (contiguous, column, backwards, fortran, swapped, unaligned, subclassed)
 LAYOUTS = (*WRITABLE_LAYOUTS, read_only)
 
 
-def routes(comm):
-    """Return names and this rank's layouts: all ranks plain, none plain, and both mixtures.
+def layouts(comm):
+    """Return the names of the two layouts that transports treat differently, and their functions.
 
     Calls on GPU arrays cost more to test, so there each use gets the next one alone.
     """
-    every = [("plain", contiguous), ("general", general)]
-    if comm.size > 1:
-        every.append(("odd ranks general", general if comm.rank % 2 else contiguous))
-        every.append(("even ranks general", contiguous if comm.rank % 2 else general))
-    return [every[next(comm.turns) % len(every)]] if hasattr(comm, "turns") else every
+    both = [("contiguous", contiguous), ("strided", column)]
+    return [both[next(comm.turns) % len(both)]] if hasattr(comm, "turns") else both

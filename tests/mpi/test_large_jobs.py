@@ -1,4 +1,4 @@
-"""The routes of jobs with many ranks and hosts, on a small job whose limits are lowered."""
+"""The algorithms of jobs with many ranks and hosts, on a small job whose limits are lowered."""
 
 import os
 import subprocess
