@@ -8,13 +8,20 @@ add_link_options(-fsanitize=${SANITIZE})
 # ThreadSanitizer does follow.
 add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Wno-tsan>)
 
+# The loops of the other instruction sets synchronise nothing, and take a third of the time to build.
+set(TARGETS_X86_64 OFF)
 include(../../distops/csrc/core.cmake)
 # The protocol calls none of the local kernels, which take three quarters of the time to compile.
 set(unused ${core_sources} ${loop_sources})
-list(FILTER unused EXCLUDE REGEX "/(isa|shm/[^/]+|loops/(copy|fold|loops|trade))\\.cpp$")
+list(FILTER unused EXCLUDE REGEX "/(isa|(shm|transport)/[^/]+|loops/(copy|fold|loops|swap))\\.cpp$")
 set_source_files_properties(${unused} PROPERTIES HEADER_FILE_ONLY ON)
 
-add_executable(protocol protocol.cpp)
+add_executable(protocol
+  collectives.cpp failures.cpp groups.cpp main.cpp messages.cpp pieces.cpp ranks.cpp)
 target_link_libraries(protocol PRIVATE distops_core)
-# ThreadSanitizer knows memory by its address, so all ranks must get one mapping.
-target_link_options(protocol PRIVATE -Wl,--wrap=mmap -Wl,--wrap=munmap)
+target_link_options(protocol PRIVATE -Wl,--wrap=mmap,--wrap=munmap,--wrap=process_vm_readv)
+
+# Most of what is left of the time goes on the standard headers, so they are read less often.
+target_precompile_headers(distops_core PRIVATE
+  <algorithm> <atomic> <chrono> <map> <memory> <mutex> <random> <string> <thread> <vector>)
+set_target_properties(protocol PROPERTIES UNITY_BUILD ON)

@@ -1,4 +1,4 @@
-"""The shared-memory protocol is clean under ThreadSanitizer."""
+"""The shared-memory protocol, the matcher and the rings are clean under ThreadSanitizer."""
 
 import os
 import platform
@@ -26,8 +26,9 @@ def protocol():
     )
 
 
-def test_no_race_and_right_results(protocol):
-    done = protocol()
+@pytest.mark.parametrize("subject", ["collectives", "failures", "groups", "messages", "pieces"])
+def test_no_race_and_right_results(protocol, subject):
+    done = protocol(subject)
     assert (done.returncode, done.stderr) == (0, "")
     assert "results were right" in done.stdout
 
