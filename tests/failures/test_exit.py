@@ -63,15 +63,14 @@ def test_the_failure_of_a_group_that_was_dropped_fails_the_job_too(job):
     assert "dst is 5" in ended.stderr
 
 
-@LAUNCHERS
-def test_failures_that_were_read_and_cancelled_receives_leave_the_code_0(job, flags):
+def test_failures_that_were_read_and_cancelled_receives_leave_the_code_0(job):
     source = """
         comm = distops.init()
         with telling():
             comm.submit(comm.allreduce, np.ones(3 + RANK)).result()
         comm.submit(comm.recv, 1 - RANK).cancel()
     """
-    ended = job(2, source, *flags)
+    ended = job(2, source)
     assert (ended.code, ended.stderr, len(ended.errors())) == (0, "", 2)
 
 

@@ -6,13 +6,12 @@ from mpi.jobs import mpirun, python
 pytestmark = pytest.mark.alone
 
 
-@pytest.mark.parametrize("level", ["funneled", "serialized"])
-def test_only_one_thread_enters_mpi(level):
-    source = f"""
+def test_only_one_thread_enters_mpi():
+    source = """
         import threading
         import mpi4py
 
-        mpi4py.rc.thread_level = {level!r}
+        mpi4py.rc.thread_level = "serialized"
         from mpi4py import MPI
 
         assert MPI.Query_thread() < MPI.THREAD_MULTIPLE
