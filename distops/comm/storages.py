@@ -26,7 +26,7 @@ def reduce(value: object) -> Any:
     if type(storage) is module.UntypedStorage and _is_plain(storage):
         # Tensor.numpy() would forbid resizing the sender's storage for good.
         memory = array_at(storage.data_ptr(), _BYTE, (storage.nbytes(),), (1,), storage)
-        return _of_buffer, (pickle.PickleBuffer(memory),)
+        return _of_buffer, (pickle.PickleBuffer(memory.data),)
     return NotImplemented
 
 

@@ -87,7 +87,7 @@ def _agree(call: InnerCalls, facts: dict[str, Any], sent: Forms, expected: Forms
 
 def _form(x: Tensor, shape: Sequence[int] | None = None) -> str:
     dtype = str(x.dtype).removeprefix("torch.")
-    return f"{dtype} {tuple(shape or x.shape)}" + " on a GPU" * x.is_cuda
+    return f"{dtype} {tuple(shape or x.shape)}" + (" on a GPU" if x.is_cuda else "")
 
 
 def _forms(blocks: Blocks) -> Forms:
