@@ -3,11 +3,12 @@
 from itertools import zip_longest
 from typing import Any, NamedTuple, NoReturn
 
-from distops._core import call_site
+from distops._core import Fault, call_site
 from distops.arrays import describe as describe_array
 from distops.comm import trees
 from distops.enums import as_collective_reduction
 from distops.errors import MismatchError, name_ranks
+from distops.transport.contract import Transport
 
 _SHOWN = ("root", "axis", "stack", "counts", "exclusive", "dim")
 _ROOTS_ONLY = ("broadcast", "scatter")  # the others' arguments need not match
@@ -45,6 +46,19 @@ def _describe_node(node: Any) -> str:
     if isinstance(node, trees.CONTAINERS):
         return trees.container_name(node)
     return "None" if node is None else describe_array(node)
+
+
+def in_step(transport: Transport, numbered: list[tuple[int, Any]]) -> list[Any]:
+    """Return the ranks' descriptions, if they are of one call.
+
+    A signal handler can raise in a rank just as its call ends. Its refusal then meets the others'
+    next call, and no later pair of calls would belong together.
+    """
+    numbers, described = zip(*numbered, strict=True)
+    if behind := [rank for rank, number in enumerate(numbers) if number < max(numbers)]:
+        transport.fail(Fault.ABANDONED, behind)
+        transport.poll(())
+    return list(described)
 
 
 def raise_mismatch(described: list[Any]) -> NoReturn:

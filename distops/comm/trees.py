@@ -29,10 +29,19 @@ def builtin_key(key: Any) -> Any:
     return key.item() if isinstance(key, np.generic) and key.dtype.kind not in "mM" else key
 
 
+def key_text(key: Any) -> bytes:
+    """Return the key's repr, but the same in every process, whose sets have orders of their own."""
+    if isinstance(key, tuple):
+        return b"(%s)" % b",".join(map(key_text, key))
+    if isinstance(key, frozenset):
+        return b"{%s}" % b",".join(sorted(map(key_text, key)))
+    return ascii(builtin_key(key)).encode()
+
+
 def portable_key(key: Any) -> Any:
     key = builtin_key(key)
     try:
-        if repr(marshal.loads(marshal.dumps(key))) == repr(key):
+        if key_text(marshal.loads(marshal.dumps(key))) == key_text(key):
             return key
     except ValueError:
         pass
@@ -58,4 +67,6 @@ def dict_like(like: dict[Any, Any], items: dict[Any, Any]) -> dict[Any, Any]:
 
 @lru_cache(maxsize=256)
 def named_tuple(names: tuple[str, tuple[str, ...]]) -> type:
-    return namedtuple(*names, rename=True)
+    made = namedtuple("Tuple", names[1], rename=True)  # type: ignore[misc]
+    made.__name__ = made.__qualname__ = names[0]  # which may be no identifier
+    return made

@@ -16,34 +16,35 @@ Function = Callable[[Any, Any], Any]
 
 
 def allreduce(call: InnerCalls, x: Any, function: Function, out: Any) -> Any:
-    result = call.broadcast(_fold(call, x, function, 0), out=out)
-    call.finish()
-    return result
+    totals = call.broadcast(_fold(call, x, function, 0))
+    return _deliver(call, x, totals, out)
 
 
 def reduce(call: InnerCalls, x: Any, function: Function, root: int, out: Any) -> Any:
-    return _deliver(call, _fold(call, x, function, root), out if call.rank == root else None)
+    return _deliver(call, x, _fold(call, x, function, root), out if call.rank == root else None)
 
 
 def scan(call: InnerCalls, x: Any, function: Function, exclusive: bool, out: Any) -> Any:
     """No function has an empty value, so rank 0 of an exclusive scan gets None."""
     ranks = call.rank + (not exclusive)
-    total = _fold(call, x, function, None, ranks, exclusive=exclusive)
-    return _deliver(call, total, out if ranks else None)
+    totals = _fold(call, x, function, None, ranks, exclusive=exclusive)
+    return _deliver(call, x, totals, out if ranks else None)
 
 
 def reduce_scatter(
     call: InnerCalls, x: Any, function: Function, axis: Any, counts: Any, out: Any
 ) -> Any:
-    result = call.scatter(_fold(call, x, function, 0), axis=axis, counts=counts, out=out)
+    as_operand(x)
+    totals = _fold(call, x, function, 0)
+    result = call.scatter(totals and totals[0], axis=axis, counts=counts, out=out)
     call.finish()
     return result
 
 
 def _fold(
     call: InnerCalls, x: Any, function: Function, root: int | None, ranks: int = 0, **facts: Any
-) -> Any:
-    """Return the fold of all ranks on `root`, or without one that of the first `ranks`."""
+) -> list[Any] | None:
+    """Return each leaf's fold of all ranks on `root`, or without one of the first `ranks`."""
     call.sign({"op": getattr(function, "__qualname__", type(function).__name__), **facts})
     leaves = trees.leaves(x)
     kinds = [
@@ -56,15 +57,21 @@ def _fold(
         stacks, ranks = call.gather(x, root=root, stack=True), call.size * (call.rank == root)
     if not ranks:
         return None
-    totals = [
-        kind and functools.reduce(function, (stack.tolist() if kind == "number" else stack)[:ranks])
+
+    def combine(a: Any, b: Any) -> Any:
+        if (total := function(a, b)) is None:
+            raise TypeError(f"op is {function!r}, which returned None. Have it return the result.")
+        return total
+
+    return [
+        kind and functools.reduce(combine, (stack.tolist() if kind == "number" else stack)[:ranks])
         for kind, stack in zip(kinds, trees.leaves(stacks).values(), strict=True)
     ]
-    return trees.rebuild(x, totals)
 
 
-def _deliver(call: InnerCalls, total: Any, out: Any) -> Any:
-    """Put a result that only this rank has in `out`, once all ranks are known to have theirs."""
+def _deliver(call: InnerCalls, x: Any, totals: list[Any] | None, out: Any) -> Any:
+    """Put this rank's result in `out`, once all ranks are known to have theirs."""
+    total = None if totals is None else trees.rebuild(x, totals)
     write = call.prepare_copy(total, out) if out is not None else lambda: total
     call.agree()
     call.finish()

@@ -28,7 +28,8 @@ nb::object swap_rows(Call& call, nb::handle given, nb::handle counts, nb::handle
     Layout joined = x;
     joined.shape[0] = sum_of(received);
     result.expect(call, joined, out, Buffer::Use::MoveInto);
-    result.protect(call, x, [&] { return in_place = sent == received && result.target.is_same_view(x); });
+    result.protect(call, x,
+                   [&] { return in_place = sent == received && result.target.is_same_view(x); });
     result.allocate(call);
     targets.cut(result.target, 0, received);
   };
@@ -43,7 +44,7 @@ nb::object swap_rows(Call& call, nb::handle given, nb::handle counts, nb::handle
       targets.next().add(reinterpret_cast<char*>(&received[rank]), sizeof(npy_intp));
     }
     Exchange exchange{
-        .header = {signature.value(), 0, is_even ? Guess::of(out, x, 0) : kSendsLengths}};
+        .header = {signature.value(), 0, is_even ? Guess::of(result, out, x, 0) : kSendsLengths}};
     const auto settle = [&](const Headers& headers) {
       for (int rank = 0; rank < call.size; ++rank) {
         knows_lengths &= (headers[rank].expects != kSendsLengths) == is_even;

@@ -59,19 +59,21 @@ void share_blobs(Call& call, Signature signature, const Pieces& own, Blobs& blob
     exchange.targets = targets.pad(call.size);
   };
   const auto settle = [&](const Headers& headers) {
+    if (const auto verdict = sharing.inspect ? sharing.inspect(headers, exchange) : std::nullopt) {
+      return *verdict;
+    }
     size_t total = 0;
     for (int rank = 0; rank < call.size; ++rank) {
       lengths.push_back(headers[rank].bytes);
       total += headers[rank].bytes;
     }
-    if (sharing.inspect) sharing.inspect(headers);
     if (total >= kLargeResultBytes) return false;
     call.caller.hold_gil();
     prepare();
     return true;
   };
   exchange.settle = settle;
-  if (call.exchange(Collective::Allgather, exchange, own, targets)) return;
+  if (call.exchange(Collective::Allgather, exchange, own, targets) || lengths.empty()) return;
   prepare();
   call.exchange(Collective::Allgather, exchange, own, targets);
 }

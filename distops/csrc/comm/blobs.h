@@ -18,11 +18,12 @@ using Blobs = SmallVector<Blob, 4>;  // by sender
 nb::object add_parts(Pieces& pieces, nb::handle parts);
 
 // Each rank's one piece goes to `receiver`, or to all. With a `sender`, the others have none, and
-// it gets no blob. `inspect` sees the headers, in which each rank has put `expects`.
+// it gets no blob.
 struct Sharing {
   int sender = -1, receiver = -1;
   uint64_t expects = 0;
-  FunctionRef<void(const Headers&)> inspect{};
+  // Sees the headers first. If it gives a verdict, it has settled the exchange, and no blob comes.
+  FunctionRef<std::optional<bool>(const Headers&, Exchange&)> inspect{};
 };
 void share_blobs(Call& call, Signature signature, const Pieces& own, Blobs& blobs,
                  Sharing sharing = {});

@@ -12,21 +12,15 @@ namespace {
 // Up to here a broadcast's data travels with its description.
 constexpr size_t kEnclosedBytes = 4 << 10;
 
-// For Header::expects. Other values are the hash of the layout of `out`.
-constexpr uint64_t kAnything = 0, kUnsure = 1;
+// For Header::expects. Other values are the hash of a layout: that of `out`, or the root's.
+constexpr uint64_t kAnything = 0, kUnsure = 4;
+// The root adds one if it sends its array without a description, or enclosed in it.
+constexpr uint64_t kIsData = 1, kIsEnclosed = 2, kFlags = 3;
 
 uint64_t hash_of(const Layout& layout) {
   Signature hash;
   layout.sign(hash);
-  return hash.value() | 2;
-}
-
-uint64_t expectation_of(nb::handle out) {
-  if (out.is_none()) return kAnything;
-  if (Tree::is_container(out)) return kUnsure;
-  Buffer view;
-  view.read(out, Buffer::Use::MoveInto, [] { return std::string("out"); });
-  return view.unfit(view) == Unfit::No ? hash_of(view) : kUnsure;
+  return hash.value() << 4 | 8;
 }
 
 void describe(const Tree& tree, Inputs& inputs, std::string& to) {
@@ -61,18 +55,46 @@ bool is_enclosed(Inputs& inputs) {
   return bytes <= kEnclosedBytes;
 }
 
-void share_text(Call& call, Signature signature, std::string& text, Blobs& blobs, Sharing sharing) {
-  Pieces own;
-  own.next().add(text.data(), text.size());
-  share_blobs(call, signature, own, blobs, sharing);
-}
-
 class Broadcast {
  public:
   Broadcast(Call& call, int root, nb::handle out)
       : call_(call), root_(root), out_(out), signature_(call.sign(-4).add(root)) {}
 
+  // A root that has an `out` expects that all have, and that none needs a description.
   nb::object send(nb::handle x) {
+    if (out_.is_none() || Tree::is_container(x) || Tree::is_container(out_))
+      return describe_and_send(x);
+    Buffer source;
+    read_input(call_, source, x, Buffer::Use::Move);
+    if (source.on_gpu()) return describe_and_send(x);
+    Result result;
+    result.expect(call_, source, out_, Buffer::Use::MoveInto);
+    const bool is_in_place = result.target.is_same_view(source);
+    result.protect(call_, source, [&] { return is_in_place; });
+    result.allocate(call_);
+    Pieces own;
+    if (!is_in_place || result.indirect) targets_.pad(root_).next().add(result.target);
+    share(own.next().add(source), hash_of(source) | kIsData);
+    return has_data_ ? deliver(result) : describe_and_send(x);
+  }
+
+  nb::object receive(nb::handle hint) {
+    Result result;
+    const bool is_ready = result.foresee(out_);
+    const uint64_t expects = is_ready         ? hash_of(result.target)
+                             : out_.is_none() ? kAnything
+                                              : kUnsure;
+    if (is_ready) targets_.pad(root_).next().add(result.target);
+    Pieces nothing;
+    nothing.next();
+    do {
+      share(nothing, expects);
+    } while (!has_data_ && blobs_.empty());
+    return has_data_ ? deliver(result) : receive_described(hint);
+  }
+
+ private:
+  [[gnu::noinline]] nb::object describe_and_send(nb::handle x) {
     const Tree tree(x, "x");
     Inputs inputs(call_, tree, {.takes_text = true});
     Results results(call_, tree, out_);
@@ -90,35 +112,47 @@ class Broadcast {
       results.protect(inputs,
                       [&](size_t at) { return results[at].is_same_view(inputs[at].buffer); });
     }
-    share_description(text, tree.is_nested() ? kAnything : hash_of(inputs[0].buffer));
+    Pieces own;
+    share(own.next().add(text.data(), text.size()),
+          (tree.is_nested() ? kAnything : hash_of(inputs[0].buffer)) |
+              is_enclosed(inputs) * kIsEnclosed);
     return finish(inputs, results, std::string_view(text).substr(start));
   }
 
-  nb::object receive(nb::handle hint) {
+  [[gnu::noinline]] nb::object receive_described(nb::handle hint) {
     call_.hint = hint;
-    std::string nothing;
-    share_description(nothing, expectation_of(out_));
     std::string_view text = blobs_[root_].text;
     const nb::object like = Tree::decode(text);
     const Tree tree(like, "x");
     Inputs inputs(tree.size());
     read_leaves(tree, inputs, text);
-    if (all_fit_ && is_enclosed(inputs)) call_.finish();
     Results results(call_, tree, out_);
     prepare(inputs, results);
     return finish(inputs, results, text);
   }
 
- private:
-  void share_description(std::string& text, uint64_t expects) {
-    const auto inspect = [&](const Headers& headers) {
+  void share(const Pieces& own, uint64_t expects) {
+    const auto inspect = [&](const Headers& headers, Exchange& exchange) -> std::optional<bool> {
+      const bool is_data = headers[root_].expects & kIsData;
+      all_fit_ = true;
       for (int rank = 0; rank < call_.size; ++rank) {
         const uint64_t theirs = headers[rank].expects;
-        all_fit_ &= theirs == kAnything || theirs == headers[root_].expects;
+        all_fit_ &=
+            (theirs == kAnything && !is_data) || (theirs ^ headers[root_].expects) <= kFlags;
       }
+      is_last_ = all_fit_ && headers[root_].expects & kIsEnclosed;
+      if (!is_data) return std::nullopt;
+      exchange.targets = targets_.pad(call_.size);
+      return has_data_ = all_fit_;
     };
-    share_text(call_, signature_, text, blobs_, {root_, -1, expects, inspect});
+    share_blobs(call_, signature_, own, blobs_, {root_, -1, expects, inspect});
     signature_.add(1);
+    if (is_last_) call_.finish();
+  }
+
+  nb::object deliver(const Result& result) {
+    call_.finish();
+    return result.deliver();
   }
 
   void prepare(Inputs& inputs, Results& results) {
@@ -155,6 +189,8 @@ class Broadcast {
   Signature signature_;
   Runs runs_;
   Blobs blobs_;
+  Pieces targets_;  // for data that comes without a description
+  bool has_data_ = false, is_last_ = false;
   bool all_fit_ = true;  // as far as the headers tell
 };
 
@@ -185,7 +221,8 @@ nb::object scatter(Call& call, PyObject* const* arguments) {
     for (npy_intp length : lengths) put_number(text, length);
   }
   Blobs blobs;
-  share_text(call, signature, text, blobs, {.sender = root});
+  Pieces own;
+  share_blobs(call, signature, own.next().add(text.data(), text.size()), blobs, {.sender = root});
   if (!is_root) {
     call.hint = x;
     std::string_view from = blobs[root].text;
@@ -193,9 +230,9 @@ nb::object scatter(Call& call, PyObject* const* arguments) {
     axis = static_cast<int>(take_number(from));
     while (!from.empty()) lengths.push_back(take_number(from));
     const int own_axis = as_axis(given_axis, whole.ndim());
-    Lengths own = lengths;
-    if (!counts.is_none()) piece_lengths(own, counts, whole, axis, call.size);
-    if ((own_axis != 0 && own_axis != axis) || own != lengths) {
+    Lengths asked = lengths;
+    if (!counts.is_none()) piece_lengths(asked, counts, whole, axis, call.size);
+    if ((own_axis != 0 && own_axis != axis) || asked != lengths) {
       complain("unlike_roots_cut", given_axis, counts, axis, nb::list(tuple_from(lengths)));
     }
   }

@@ -10,6 +10,7 @@ namespace {
 constexpr uint64_t kRefusal = 1, kDescriptions = 2;  // signatures that no call has
 
 Imported describe("distops.comm.mismatch", "describe");
+Imported in_step("distops.comm.mismatch", "in_step");
 Imported raise_mismatch("distops.comm.mismatch", "raise_mismatch");
 
 }  // namespace
@@ -20,10 +21,11 @@ Call::Call(Communicator& comm, const Method& method, PyObject* const* arguments,
       size(comm.size),
       method_(method),
       arguments_(arguments),
-      link_(comm.open()),
+      link_(comm.open().get()),
       is_composite_(is_composite),
-      signature_(method.signature) {
-  if (!link_->transport->enter(method.call_name)) link_->raise_failure();
+      number_(comm.calls++),
+      signature_(Signature(method.signature).add(number_)) {
+  if (!link_->transport->enter(method.call_name)) std::shared_ptr(comm.link)->raise_failure();
   comm.call = this;
 }
 
@@ -43,7 +45,7 @@ nb::object Call::run(FunctionRef<nb::object()> body) {
 }
 
 void Call::set_facts(nb::object facts) {
-  signature_ = Signature(method_.signature).add(text_of(marshalled(facts)));
+  signature_ = Signature(method_.signature).add(number_).add(text_of(marshalled(facts)));
   facts_ = std::move(facts);
 }
 
@@ -155,7 +157,9 @@ nb::list Call::describe_calls(nb::handle error) {
       arguments[method_.parameters[at]] = nb::handle(arguments_[at]);
     }
     const nb::object own = describe(method_.name, arguments, facts_ ? facts_ : nb::none(), error);
-    return share_data(*this, Signature().add(kDescriptions), own);
+    const nb::list all =
+        share_data(*this, Signature().add(kDescriptions), nb::make_tuple(number_, own));
+    return nb::borrow<nb::list>(in_step(link_->python, all));
   } catch (...) {
     const nb::object failure = caught();
     abort();

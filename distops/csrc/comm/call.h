@@ -26,6 +26,7 @@ class Call {
   Communicator& comm;
   const int rank, size;
   PythonCaller caller;
+  std::shared_ptr<Link> closed_link;  // kept for this call, if another thread closes
 
   // Begins the signature of an exchange. A composite first states its facts with `set_facts`.
   Signature sign(uint64_t what) const { return Signature(signature_).add(what); }
@@ -67,8 +68,9 @@ class Call {
 
   const Method& method_;
   PyObject* const* const arguments_;
-  const std::shared_ptr<Link> link_;
+  Link* const link_;
   bool is_composite_;
+  const uint64_t number_;
   bool peers_wait_ = true;
   Signature signature_;
   nb::object facts_;

@@ -2,7 +2,7 @@
 // the order of its parameters.
 #pragma once
 
-#include "comm/call.h"
+#include "comm/result.h"
 
 namespace distops::python {
 
@@ -41,7 +41,7 @@ struct Guess {
   // For Header::expects. Higher values are the length of `out`, plus kLength.
   enum : uint64_t { kNothing, kNewArray, kUnsure, kLength };
 
-  static uint64_t of(nb::handle out, const Buffer& x, int axis);
+  static uint64_t of(Result& result, nb::handle out, const Buffer& x, int axis);
   // Whether every rank can go on with a result of this length.
   static bool all_hold(const Headers& headers, int size, npy_intp length, size_t unit);
 };

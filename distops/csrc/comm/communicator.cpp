@@ -64,18 +64,25 @@ Communicator::Communicator(nb::handle self, nb::object transport)
       link(std::make_shared<Link>(*this, std::move(transport))),
       self_(self) {}
 
-nb::object Communicator::run(const Method& method, PyObject* const* arguments, bool is_composite,
-                             FunctionRef<nb::object(Call&)> body) {
+nb::object Communicator::run(const Method& method, PyObject* const* arguments, nb::handle first,
+                             bool is_composite, FunctionRef<nb::object(Call&)> body) {
   nb::object error, end;
   try {
     const Queue::Turn turn(queue);
     if (PyList_GET_SIZE(observers.ptr())) {
       open();
-      end = observe(method, arguments && !method.parameters.empty() ? arguments[0] : Py_None);
+      try {
+        end = observe(method, first);
+      } catch (...) {
+        error = caught();
+      }
     }
     try {
       Call call(*this, method, arguments, is_composite);
-      nb::object result = call.run([&] { return body(call); });
+      nb::object result = call.run([&] {
+        if (error) raise_again(error);  // an observer's, which the peers must hear of too
+        return body(call);
+      });
       if (end) invoke(std::exchange(end, {}), nb::none());
       return result;
     } catch (...) {
@@ -155,12 +162,14 @@ PyObject* call_method(PyObject* self, const Method& method, PyObject* const* giv
     }
     PyObject* arguments[Method::kMaxParameters];
     const bool is_arranged = method.arrange(given, count, keywords, arguments);
-    return comm.run(method, is_arranged ? arguments : nullptr, !method.collective, [&](Call& call) {
-      if (!is_arranged) method.reject(self, given, count, keywords);
-      if (method.collective) return method.collective(call, arguments);
-      const nb::object bound = checked(PyMethod_New(method.declaration.ptr(), self));
-      return checked(vectorcall(bound, given, count, keywords));
-    });
+    PyObject* const first = is_arranged && !method.parameters.empty() ? arguments[0] : Py_None;
+    return comm.run(
+        method, is_arranged ? arguments : nullptr, first, !method.collective, [&](Call& call) {
+          if (!is_arranged) method.reject(self, given, count, keywords);
+          if (method.collective) return method.collective(call, arguments);
+          const nb::object bound = checked(PyMethod_New(method.declaration.ptr(), self));
+          return checked(vectorcall(bound, given, count, keywords));
+        });
   });
 }
 
@@ -201,11 +210,12 @@ void bind_communicator(nb::module_& module) {
            [](Communicator& comm, nb::str name, nb::handle function, nb::args arguments) {
              const Method method(name);
              PyObject* const* const raw = &PyTuple_GET_ITEM(arguments.ptr(), 0);
-             return comm.run(method, nullptr, true, [&](Call&) {
-               const nb::object bound =
-                   checked(PyMethod_New(function.ptr(), comm.inner_calls().ptr()));
-               return checked(vectorcall(bound, raw, arguments.size()));
-             });
+             return comm.run(method, nullptr, arguments.size() ? raw[0] : Py_None, true,
+                             [&](Call&) {
+                               const nb::object bound =
+                                   checked(PyMethod_New(function.ptr(), comm.inner_calls().ptr()));
+                               return checked(vectorcall(bound, raw, arguments.size()));
+                             });
            })
       .def("_note_given", &Communicator::note_given)
       .def("_hold_turn", [](Communicator& comm, nb::handle body) { return comm.queue.hold(body); })
@@ -232,6 +242,7 @@ void bind_communicator(nb::module_& module) {
              comm.queue.finish_all(seconds);
              nb::list threads = comm.queue.retire();
              const std::shared_ptr<Link> link = std::move(comm.link);
+             if (comm.call && link) comm.call->closed_link = link;
              if (link && link->has_transfers()) threads.extend(link->transfers().close());
              return threads;
            })

@@ -50,6 +50,7 @@ class Communicator {
   std::shared_ptr<Link> link;  // null once it is closed
   Queue queue{*this};
   Call* call = nullptr;  // the collective that is under way
+  uint64_t calls = 0;    // that have begun
   nb::list observers;
   bool is_ending = false;          // the program ends its unfinished calls, so expects their errors
   bool has_given_failure = false;  // the program has been told that it is broken
@@ -60,8 +61,8 @@ class Communicator {
   }
 
   // The one way into a collective: takes the turn, tells the observers and words the errors.
-  nb::object run(const Method& method, PyObject* const* arguments, bool is_composite,
-                 FunctionRef<nb::object(Call&)> body);
+  nb::object run(const Method& method, PyObject* const* arguments, nb::handle first,
+                 bool is_composite, FunctionRef<nb::object(Call&)> body);
   nb::object submit(PyObject* const* given, size_t count, PyObject* keywords);
 
   // Tells the observers of a call, and returns what to call with its error, or None, at its end.

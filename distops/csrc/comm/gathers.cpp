@@ -7,15 +7,14 @@
 
 namespace distops::python {
 
-uint64_t Guess::of(nb::handle out, const Buffer& x, int axis) {
+uint64_t Guess::of(Result& result, nb::handle out, const Buffer& x, int axis) {
   if (out.is_none()) return kNewArray;
-  if (Tree::is_container(out)) return kUnsure;
-  Buffer view;
-  view.read(out, Buffer::Use::MoveInto, [] { return std::string("out"); });
-  if (view.ndim() != x.ndim() || view.is_indirect || view.may_overlap(x)) return kUnsure;
-  Layout result = x;
-  result.shape[axis] = view.shape[axis];
-  return view.unfit(result) == Unfit::No ? kLength + view.shape[axis] : kUnsure;
+  const Buffer& view = result.target;
+  if (!result.foresee(out) || view.ndim() != x.ndim() || !view.has_dtype_of(x)) return kUnsure;
+  for (int dim = 0; dim < x.ndim(); ++dim) {
+    if (dim != axis && view.shape[dim] != x.shape[dim]) return kUnsure;
+  }
+  return view.may_overlap(x) ? kUnsure : kLength + view.shape[axis];
 }
 
 bool Guess::all_hold(const Headers& headers, int size, npy_intp length, size_t unit) {
@@ -31,161 +30,179 @@ bool Guess::all_hold(const Headers& headers, int size, npy_intp length, size_t u
 
 namespace {
 
+// How the ranks' arrays are put together.
+struct Join {
+  Join(const Layout& x, nb::handle given_axis, nb::handle stack)
+      : stacks(as_flag(stack, "stack") || x.ndim() == 0),
+        axis(as_axis(given_axis, x.ndim() + stacks)) {}
+
+  int free_axis() const { return stacks ? -1 : axis; }
+  uint64_t facts() const { return axis << 1 | stacks; }
+
+  Layout joined(Layout layout, Shape lengths) const {
+    if (stacks) {
+      layout.shape.push_back(0);
+      std::rotate(layout.shape.begin() + axis, layout.shape.end() - 1, layout.shape.end());
+    }
+    layout.shape[axis] = sum_of(lengths);
+    return layout;
+  }
+
+  bool stacks;
+  int axis;
+};
+
 class Gather {
  public:
-  Gather(Call& call, nb::handle x, int root, nb::handle axis, nb::handle stack, nb::handle out)
+  Gather(Call& call, int root, nb::handle axis, nb::handle stack, nb::handle out)
       : call_(call),
         root_(root),
         receives_(root < 0 || root == call.rank),
+        axis_(axis),
+        stack_(stack),
         out_(receives_ ? out : nb::none()),
-        tree_(x, "x"),
-        inputs_(call, tree_, {}),
-        signature_(call.sign(-2).add(root).add(tree_.structure())) {
-    const bool stacks = as_flag(stack, "stack");
-    for (const Inputs::Leaf& leaf : inputs_) {
-      Join& join = joins_.emplace_back();
-      join.stacks = stacks || leaf.buffer.ndim() == 0;
-      join.axis = leaf.value ? 0 : as_axis(axis, leaf.buffer.ndim() + join.stacks);
-      sign_leaf(signature_.add(join.axis << 1 | join.stacks), leaf, join.stacks ? -1 : join.axis);
-    }
-  }
+        signature_(call.sign(-2).add(root)) {}
 
-  nb::object run() {
-    const bool is_settled = NumberCall{call_, signature_, inputs_, !out_.is_none()}.gather();
-    inputs_.find_runs(runs_);
-    if (runs_.empty() && is_settled) call_.finish();
-    Results results(call_, tree_, out_);
-    if (!learn_lengths(results)) {
-      signature_.add(1);
-      prepare(results);
-      if (runs_.empty() && !is_settled) call_.agree(signature_);
-      for (const Run& run : runs_) {
-        Pieces sources, targets;
-        inputs_.add(run, sources.next());
-        find_targets(results, run, targets);
-        Exchange exchange{.header = {signature_.value()}, .receiver = root_};
-        call_.exchange(Collective::Allgather, exchange, sources, targets,
-                       &inputs_[run.leaves[0]].buffer);
-      }
-    }
-    call_.finish();
-    return receives_ ? results.deliver() : nb::none();
+  nb::object run(nb::handle x) {
+    if (Tree::is_container(x)) return gather_tree(x);
+    Buffer source;
+    read_input(call_, source, x, Buffer::Use::Move);
+    return is_number(source) ? gather_tree(x) : gather_array(source);
   }
 
  private:
-  struct Join {
-    int axis;
-    bool stacks;
-  };
-
-  Shape lengths_of(size_t leaf) const { return {&lengths_[leaf * call_.size], size_t(call_.size)}; }
-
-  // Returns whether the data has come with them.
-  bool learn_lengths(Results& results) {
-    const size_t size = call_.size;
-    lengths_.reserve(inputs_.size() * size);
-    while (lengths_.size() < inputs_.size() * size) lengths_.push_back(1);
-    Lengths own;
-    for (size_t leaf = 0; leaf < inputs_.size(); ++leaf) {
-      if (!joins_[leaf].stacks) own.push_back(inputs_[leaf].buffer.shape[joins_[leaf].axis]);
-    }
-    if (own.empty()) return false;
-    const Buffer& x = inputs_[0].buffer;
-    if (!tree_.is_nested() && !x.on_gpu() && x.bytes(joins_[0].axis)) return try_at_once(results);
-    Lengths all(own.size() * size);
-    call_.share(signature_.add(2), own.data(), all.data(), own.size() * sizeof(npy_intp));
-    for (size_t leaf = 0, column = 0; leaf < inputs_.size(); ++leaf) {
-      if (joins_[leaf].stacks) continue;
-      for (size_t rank = 0; rank < size; ++rank) {
-        lengths_[leaf * size + rank] = all[rank * own.size() + column];
-      }
-      ++column;
-    }
-    return false;
-  }
-
-  bool try_at_once(Results& results) {
-    const Buffer& x = inputs_[0].buffer;
-    const size_t unit = x.bytes(joins_[0].axis);
-    const uint64_t guess = receives_ ? Guess::of(out_, x, joins_[0].axis) : Guess::kNothing;
+  nb::object gather_array(Buffer& x) {
+    const Join join(x, axis_, stack_);
+    x.sign(signature_.add(join.facts()), join.free_axis());
+    Lengths lengths(call_.size, 1);
+    Result result;
     Pieces sources, targets;
-    sources.next().add(x);
-    Exchange exchange{.header = {signature_.value(), 0, guess}, .receiver = root_};
-    const auto settle = [&](const Headers& headers) {
-      for (int rank = 0; rank < call_.size; ++rank) lengths_[rank] = headers[rank].bytes / unit;
-      if (!Guess::all_hold(headers, call_.size, sum_of(lengths_), unit)) return false;
-      call_.caller.hold_gil();
-      prepare(results);
-      find_targets(results, runs_[0], targets);
-      exchange.targets = targets;
-      return true;
-    };
-    exchange.settle = settle;
-    return call_.exchange(Collective::Allgather, exchange, sources, targets);
-  }
-
-  void prepare(Results& results) {
-    if (!receives_) return;
-    for (size_t leaf = 0; leaf < inputs_.size(); ++leaf) {
-      if (inputs_[leaf].value) {
-        results.expect_value(leaf, inputs_[leaf].value);
-        continue;
+    const auto prepare = [&] {
+      if (receives_) {
+        result.expect(call_, join.joined(x, lengths), out_, Buffer::Use::MoveInto);
+        result.protect(call_, x, [&] { return is_own_slice(x, result.target, join, lengths); });
+        result.allocate(call_);
+        targets.cut(result.target, join.axis, lengths);
       }
-      Layout joined = inputs_[leaf].buffer;
-      const auto [axis, stacks] = joins_[leaf];
-      if (stacks) {
-        joined.shape.push_back(0);
-        std::rotate(joined.shape.begin() + axis, joined.shape.end() - 1, joined.shape.end());
-      }
-      joined.shape[axis] = sum_of(lengths_of(leaf));
-      results.expect(leaf, joined);
-    }
-    results.check_aliases(&inputs_, false);
-    results.protect(inputs_, [&](size_t leaf) {
-      return is_slice_of(inputs_[leaf].buffer, results[leaf], joins_[leaf].axis,
-                         sum_of(lengths_of(leaf).first(call_.rank)));
-    });
-    results.allocate(runs_);
-  }
-
-  void find_targets(Results& results, const Run& run, Pieces& targets) {
-    if (!receives_) {
       targets.pad(call_.size);
-    } else if (const size_t first = run.leaves[0]; run.leaves.size() == 1) {
-      targets.cut(results[first], joins_[first].axis, lengths_of(first));
-    } else {
-      Lengths starts(inputs_.size());
-      for (int rank = 0; rank < call_.size; ++rank) {
+    };
+    const size_t unit = x.bytes(join.axis);
+    if (!join.stacks && unit && !x.on_gpu()) {
+      const uint64_t guess = receives_ ? Guess::of(result, out_, x, join.axis) : Guess::kNothing;
+      Exchange exchange{.header = {signature_.value(), 0, guess}, .receiver = root_};
+      const auto settle = [&](const Headers& headers) {
+        for (int rank = 0; rank < call_.size; ++rank) lengths[rank] = headers[rank].bytes / unit;
+        if (!Guess::all_hold(headers, call_.size, sum_of(lengths), unit)) return false;
+        call_.caller.hold_gil();
+        prepare();
+        exchange.targets = targets;
+        return true;
+      };
+      exchange.settle = settle;
+      Pieces own;
+      if (call_.exchange(Collective::Allgather, exchange, own.next().add(x), targets)) {
+        return finish(result);
+      }
+    } else if (!join.stacks) {
+      call_.share(signature_, &x.shape[join.axis], lengths.data(), sizeof(npy_intp));
+    }
+    prepare();
+    exchange(sources.next().add(x), targets, x);
+    return finish(result);
+  }
+
+  [[gnu::noinline]] nb::object gather_tree(nb::handle x) {
+    const Tree tree(x, "x");
+    Inputs inputs(call_, tree, {});
+    SmallVector<Join, 1> joins;
+    signature_.add(tree.structure());
+    for (const Inputs::Leaf& leaf : inputs) {
+      const Join& join = joins.emplace_back(
+          leaf.buffer, leaf.value ? nb::int_(0) : nb::borrow<nb::object>(axis_), stack_);
+      sign_leaf(signature_.add(join.facts()), leaf, join.free_axis());
+    }
+    const bool is_settled = NumberCall{call_, signature_, inputs, !out_.is_none()}.gather();
+    Runs runs;
+    inputs.find_runs(runs);
+    if (runs.empty() && is_settled) call_.finish();
+    const std::vector<npy_intp> lengths = learn_lengths(inputs, joins);
+    const auto lengths_of = [&](size_t leaf) {
+      return Shape(lengths).subspan(leaf * call_.size, call_.size);
+    };
+
+    Results results(call_, tree, out_);
+    if (receives_) {
+      for (size_t at = 0; at < inputs.size(); ++at) {
+        inputs[at].value ? results.expect_value(at, inputs[at].value)
+                         : results.expect(at, joins[at].joined(inputs[at].buffer, lengths_of(at)));
+      }
+      results.check_aliases(&inputs, false);
+      results.protect(inputs, [&](size_t at) {
+        return is_own_slice(inputs[at].buffer, results[at], joins[at], lengths_of(at));
+      });
+      results.allocate(runs);
+    }
+    if (runs.empty() && !is_settled) call_.agree(signature_);
+    Lengths starts(inputs.size());
+    for (const Run& run : runs) {
+      Pieces sources, targets;
+      inputs.add(run, sources.next());
+      for (int rank = 0; receives_ && rank < call_.size; ++rank) {
         targets.next();
-        for (size_t leaf : run.leaves) {
-          targets.add_slice(results[leaf], joins_[leaf].axis, starts[leaf], lengths_of(leaf)[rank]);
-          starts[leaf] += lengths_of(leaf)[rank];
+        for (size_t at : run.leaves) {
+          targets.add_slice(results[at], joins[at].axis, starts[at], lengths_of(at)[rank]);
+          starts[at] += lengths_of(at)[rank];
         }
       }
+      exchange(sources, targets.pad(call_.size), inputs[run.leaves[0]].buffer);
     }
+    return finish(results);
+  }
+
+  // By leaf, and then by rank.
+  std::vector<npy_intp> learn_lengths(Inputs& inputs, std::span<const Join> joins) {
+    const size_t size = call_.size, count = inputs.size();
+    std::vector<npy_intp> lengths(count * size, 1);
+    if (std::ranges::all_of(joins, &Join::stacks)) return lengths;
+    std::vector<npy_intp> own(count, 1), all(count * size);
+    for (size_t at = 0; at < count; ++at) {
+      if (!joins[at].stacks) own[at] = inputs[at].buffer.shape[joins[at].axis];
+    }
+    call_.share(signature_.add(1), own.data(), all.data(), count * sizeof(npy_intp));
+    for (size_t at = 0; at < all.size(); ++at) lengths[at % count * size + at / count] = all[at];
+    return lengths;
+  }
+
+  bool is_own_slice(const Buffer& x, const Buffer& joined, Join join, Shape lengths) const {
+    return is_slice_of(x, joined, join.axis, sum_of(lengths.first(call_.rank)));
+  }
+
+  void exchange(const Pieces& sources, const Pieces& targets, const Layout& like) {
+    Exchange exchange{.header = {Signature(signature_).add(2).value()}, .receiver = root_};
+    call_.exchange(Collective::Allgather, exchange, sources, targets, &like);
+  }
+
+  nb::object finish(auto& result) {
+    call_.finish();
+    return receives_ ? result.deliver() : nb::none();
   }
 
   Call& call_;
   const int root_;
   const bool receives_;
-  const nb::handle out_;
-  const Tree tree_;
-  Inputs inputs_;
+  const nb::handle axis_, stack_, out_;
   Signature signature_;
-  SmallVector<Join, 1> joins_;
-  Runs runs_;
-  Lengths lengths_;  // by leaf, then by rank
 };
 
 }  // namespace
 
 nb::object allgather(Call& call, PyObject* const* arguments) {
-  return Gather(call, arguments[0], -1, arguments[1], arguments[2], arguments[3]).run();
+  return Gather(call, -1, arguments[1], arguments[2], arguments[3]).run(arguments[0]);
 }
 
 nb::object gather(Call& call, PyObject* const* arguments) {
   const int root = as_rank(arguments[1], call.size);
-  return Gather(call, arguments[0], root, arguments[2], arguments[3], arguments[4]).run();
+  return Gather(call, root, arguments[2], arguments[3], arguments[4]).run(arguments[0]);
 }
 
 nb::object barrier(Call& call, PyObject* const*) {

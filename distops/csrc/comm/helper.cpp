@@ -7,6 +7,9 @@ namespace {
 
 constexpr std::chrono::milliseconds kLookEvery{1};
 constexpr int kLooksBeforeParking = 20;
+constexpr size_t kMostRemembered = 4;  // of the threads, for close() to wait for
+// A second stays, or a run of callbacks would start a thread for each.
+constexpr int kMostAvailable = 2;
 constexpr std::chrono::seconds kLinger{1};  // starting a thread costs a hundred small collectives
 
 }  // namespace
@@ -23,11 +26,14 @@ void Helper::alert(bool is_urgent) {
     return;
   }
   ++available_;
-  std::erase_if(threads_, [](nb::handle thread) { return thread.attr("is_alive")().is(Py_False); });
+  std::unique_ptr<int, void (*)(int*)> takes_back(&available_, [](int* count) { --*count; });
   const nb::object thread =
       start(name_, nb::cpp_function([self = shared_from_this()] { self->run(); }));
   // Without one, as while Python exits, the work is done when somebody waits for it.
-  thread.is_none() ? void(--available_) : threads_.push_back(thread);
+  if (thread.is_none()) return;
+  static_cast<void>(takes_back.release());
+  threads_.insert(threads_.begin(), thread);
+  if (threads_.size() > kMostRemembered) threads_.pop_back();
 }
 
 void Helper::wake() {
@@ -47,17 +53,18 @@ nb::list Helper::retire() {
 void Helper::step_aside(FunctionRef<void()> users_code) {
   --available_;
   const std::unique_ptr<int, void (*)(int*)> comes_back(&available_, [](int* count) { ++*count; });
+  if (has_work_) alert(false);
   users_code();
 }
 
 void Helper::run() {
   current_ = this;
-  for (bool goes_on = true; goes_on && available_ == 1;) {
+  const std::unique_ptr<int, void (*)(int*)> leaves(&available_, [](int* count) { --*count; });
+  for (bool goes_on = true; goes_on && available_ <= kMostAvailable;) {
     goes_on = await_work();
     // New work may have come before this thread had the GIL back.
     if (has_work_) goes_on = true, work_();
   }
-  --available_;
 }
 
 // Returns false when it is time to exit.

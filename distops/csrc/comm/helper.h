@@ -28,9 +28,14 @@ class Helper : public std::enable_shared_from_this<Helper> {
   void alert(bool is_urgent);
   // Ends the threads once they have no work, and returns them.
   nb::list retire();
+  // The owner of the work is going.
+  void abandon() {
+    set_has_work(false);
+    retire();
+  }
 
-  // The helper is in the user's code, which may wait for the rest of its work. An alert meanwhile
-  // starts another.
+  // The helper is in the user's code, which may wait for the rest of its work. So another takes
+  // its place.
   void step_aside(FunctionRef<void()> users_code);
   bool is_this_thread() const { return current_ == this; }
   static bool is_any_this_thread() { return current_; }

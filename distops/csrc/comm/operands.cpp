@@ -64,7 +64,8 @@ nb::handle Results::given(size_t at) const {
   if (!has_out()) return nb::none();
   const nb::handle leaf = out_.leaf(at);
   if (!out_.is_nested() || !is_placeholder(leaf)) return leaf;
-  if (!out_.can_replace(at) && !leaf.is(leaves_[at].value)) complain("cannot_replace", name(at), leaf);
+  if (!out_.can_replace(at) && !leaf.is(leaves_[at].value))
+    complain("cannot_replace", name(at), leaf);
   return nb::none();
 }
 
@@ -132,7 +133,8 @@ void Results::check_aliases(Inputs* inputs, bool are_elementwise) {
 void Results::protect(Inputs& inputs, FunctionRef<bool(size_t)> is_in_place) {
   if (!has_out()) return;
   if (!out_.is_nested()) {
-    if (!inputs[0].value) leaves_[0].protect(call_, inputs[0].buffer, [&] { return is_in_place(0); });
+    if (!inputs[0].value)
+      leaves_[0].protect(call_, inputs[0].buffer, [&] { return is_in_place(0); });
     return;
   }
   find_extents();

@@ -130,6 +130,7 @@ void Transfers::post(Request& request) {
   for (Operation* operation : operations) {
     operation->user = &request, operation->in_background = request.is_future;
   }
+  transfer.all = this;
   transfer.is_sending = transfer.sends, transfer.is_receiving = transfer.receives;
   transfer.unfinished = static_cast<int>(operations.size());
   transfer.place = pending_.insert(pending_.end(), nb::borrow(request.self()));
@@ -203,25 +204,39 @@ void Transfers::collect(Matcher::News& news) {
 }
 
 // Gives the finished transfers their results, and then runs their callbacks. Those may make
-// transfers and wait for any, so nothing that is due is kept where they could not reach it.
+// transfers and wait for any, so no result that is due is kept where they could not reach it.
 void Transfers::settle() {
   while (!ready_.empty()) {
     const nb::object held = std::move(ready_.front());
     ready_.pop_front();
     if (!Request::of(held).is_done()) complete(Request::of(held));
   }
-  while (!callbacks_.empty()) {
+  // Inside a callback the rest wait for it, or each would run inside the one before.
+  while (!callbacks_.empty() && !std::ranges::count(calling_back_, PyThread_get_thread_ident())) {
     const nb::object held = std::move(callbacks_.front());
     callbacks_.pop_front();
-    const auto leave = [](std::vector<unsigned long>* threads) {
-      threads->erase(std::ranges::find(*threads, PyThread_get_thread_ident()));
-    };
-    calling_back_.push_back(PyThread_get_thread_ident());
-    const std::unique_ptr<decltype(calling_back_), decltype(leave)> leaves(&calling_back_);
-    const auto call_back = [&] { Request::of(held).call_back(); };
-    helper_->is_this_thread() ? helper_->step_aside(call_back) : call_back();
+    call_back(Request::of(held));
   }
+  helper_->set_has_work(submitted_ || !callbacks_.empty());
+}
+
+// This thread moves no message meanwhile, so a helper must.
+void Transfers::call_back(Request& callback) {
+  const unsigned long me = PyThread_get_thread_ident();
+  const size_t waits = std::erase(waiters_, me);
+  const auto come_back = [&](Transfers*) {
+    std::erase(calling_back_, me);
+    waiters_.insert(waiters_.end(), waits, me);
+    helper_->set_attended(!waiters_.empty());
+  };
+  calling_back_.push_back(me);
+  const std::unique_ptr<Transfers, decltype(come_back)> comes_back(this, come_back);
+  helper_->set_attended(!waiters_.empty());
   helper_->set_has_work(submitted_);
+  const auto run = [&] { callback.call_back(); };
+  if (helper_->is_this_thread()) return helper_->step_aside(run);
+  if (submitted_ && link_.takes_threads()) alert(false);
+  run();
 }
 
 void Transfers::complete(Request& request) {
@@ -253,6 +268,7 @@ void Transfers::complete(Request& request) {
   --in_matcher_;
   if (!outcome) {
     finish(request, result, error);
+    if (in_matcher_ == 0) std::exchange(failed_, {});
     if (error && !is_a(error, PyExc_Exception) && request.is_future) raise_again(error);
     return;
   }
@@ -284,7 +300,8 @@ void Transfers::finish(Request& request, nb::object result, nb::object error) {
   }
   // A control message's error is that of the transfer that it serves.
   if (!transfer.method) request.is_future = false;
-  if (error && in_matcher_) failed_.push_back(std::move(request.transfer));
+  if (in_matcher_ && (error || transfer.is_being_cancelled))
+    failed_.push_back(std::move(request.transfer));
   for (nb::object& callback : request.finish(std::move(result), std::move(error))) {
     callbacks_.push_back(std::move(callback));
   }
@@ -296,11 +313,13 @@ void Transfers::finish(Request& request, nb::object result, nb::object error) {
 void Transfers::wait(Request& request) {
   const nb::object communicator = request.owner;
   request.transfer->watch(1);
-  const bool is_helper = helper_->is_this_thread();
-  if (!is_helper) ++waiters_, helper_->set_attended(true);
+  const unsigned long me = PyThread_get_thread_ident();
+  waiters_.push_back(me);
+  helper_->set_attended(true);
   const auto leave = [&](Request* it) {
     if (it->transfer) it->transfer->watch(-1);
-    if (!is_helper) helper_->set_attended(--waiters_);
+    waiters_.erase(std::ranges::find(waiters_, me));
+    helper_->set_attended(!waiters_.empty());
   };
   const std::unique_ptr<Request, decltype(leave)> leaves(&request, leave);
   for (bool spins = true;;) {
@@ -392,6 +411,7 @@ void Transfers::cancel(Request& request) {
   if (transfer.sends || !transfer.receives || transfer.is_finishing) return;
   const bool is_a_look = !transfer.waits;
   bool is_withdrawn = false;
+  transfer.is_being_cancelled = true;
   use_matcher([&](Matcher::News&, Caller& caller) {
     is_withdrawn = matcher_.cancel(transfer.receive, caller);
   });
@@ -439,12 +459,11 @@ bool Transfers::finish_submitted() {
   for (const nb::object& held : submitted) {
     if (!Request::of(held).is_done()) wait(Request::of(held));
   }
+  // Another thread's callback is part of the work, unless this is one itself.
+  if (std::ranges::count(calling_back_, PyThread_get_thread_ident())) return !submitted.empty();
   const bool had_callbacks = !callbacks_.empty();
   settle();
-  // Another thread's callback is part of the work, unless this is one itself.
-  if (calling_back_.empty() || std::ranges::count(calling_back_, PyThread_get_thread_ident())) {
-    return !submitted.empty() || had_callbacks;
-  }
+  if (calling_back_.empty()) return !submitted.empty() || had_callbacks;
   pause_briefly();
   return true;
 }
@@ -466,10 +485,11 @@ void Transfers::help() {
   const std::shared_ptr<Link> link = link_.shared_from_this();
   try {
     // It stays until a thread of the program comes to wait.
-    for (bool spins = false; !waiters_;) {
+    settle();
+    for (bool spins = false; waiters_.empty();) {
       const uint32_t seen = matcher_.changes();
       settle();
-      if (!submitted_ || waiters_) break;
+      if (!submitted_ || !waiters_.empty()) break;
       turn(seen, spins);
     }
   } catch (nb::python_error& error) {

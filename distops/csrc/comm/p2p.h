@@ -11,7 +11,7 @@ namespace distops::python {
 class Transfers {
  public:
   Transfers(Communicator& comm, Link& link);
-  ~Transfers() { helper_->retire(); }
+  ~Transfers() { helper_->abandon(); }
 
   static nb::object run(Communicator& comm, const Method& method, PyObject* const* given,
                         size_t count, PyObject* keywords);
@@ -39,6 +39,7 @@ class Transfers {
   void use_matcher(Use use);
   void collect(Matcher::News& news);
   void settle();
+  void call_back(Request& callback);
   void complete(Request& request);
   void finish(Request& request, nb::object result, nb::object error);
   void turn(uint32_t seen, bool& spins);
@@ -54,8 +55,8 @@ class Transfers {
   std::deque<nb::object> callbacks_;
   // Transfers that have failed, which another thread may still have among its news.
   std::vector<std::unique_ptr<Transfer>> failed_;
-  int in_matcher_ = 0, waiters_ = 0, submitted_ = 0;
-  std::vector<unsigned long> calling_back_;  // threads
+  int in_matcher_ = 0, submitted_ = 0;
+  std::vector<unsigned long> waiters_, calling_back_;  // threads
   bool has_stopped_ = false;
   double looked_at_ = 0;
   const std::shared_ptr<Helper> helper_;

@@ -27,7 +27,8 @@ nb::object call_with(Call call, Arguments&&... arguments) {
   const nb::object held[] = {nb::object(), nb::cast(std::forward<Arguments>(arguments))...};
   PyObject *raw[std::size(held)], *result = nullptr;
   for (size_t i = 0; i < std::size(held); ++i) raw[i] = held[i].ptr();
-  may_take_gil([&] { result = call(raw + 1, sizeof...(arguments) | PY_VECTORCALL_ARGUMENTS_OFFSET); });
+  may_take_gil(
+      [&] { result = call(raw + 1, sizeof...(arguments) | PY_VECTORCALL_ARGUMENTS_OFFSET); });
   return checked(result);
 }
 

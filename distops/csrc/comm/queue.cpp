@@ -16,7 +16,7 @@ class Queue::Hold {
         owner_(std::exchange(queue.owner_, PyThread_get_thread_ident())),
         outer(std::exchange(queue.place_, &entry)) {
     entry.phase = Phase::Running;
-    if (!queue.helper_->is_this_thread()) queue.helper_->set_attended(true);
+    queue.show_attendance();
   }
   ~Hold() {
     queue_.owner_ = owner_;
@@ -35,9 +35,13 @@ class Queue::Hold {
 
 void Queue::add(Request& request) {
   if (!helper_) helper_ = std::make_shared<Helper>("distops collectives", [this] { help(); });
-  entries_.insert(has_turn() && place_ ? find(place_) : entries_.end(), nb::borrow(request.self()));
+  auto place = has_turn() && place_ ? find(place_) : entries_.end();
+  if (request.role == Role::Callback && place != entries_.end()) {
+    place = std::max(place, find(&Request::of(request.arguments[0])) + 1);  // after its future
+  }
+  entries_.insert(place, nb::borrow(request.self()));
   helper_->set_has_work(true);
-  if (owner_ && !helper_->is_this_thread()) helper_->set_attended(true);
+  show_attendance();
 }
 
 nb::object Queue::hold(nb::handle body) {
@@ -220,15 +224,17 @@ void Queue::note_change() {
   if (sleepers_) ++changes_, wake_all(changes_);
   if (!helper_) return;
   helper_->set_has_work(has_queued());
-  if (!helper_->is_this_thread()) helper_->set_attended(owner_);
+  show_attendance();
 }
+
+void Queue::show_attendance() { helper_->set_attended(owner_ && owner_ != helpers_thread_); }
 
 void Queue::help() {
   const nb::object communicator = nb::borrow(comm_.self());
-  const unsigned long me = PyThread_get_thread_ident();
-  if (owner_ && owner_ != me) return helper_->set_attended(true);
+  const unsigned long me = helpers_thread_ = PyThread_get_thread_ident();
   run_until([&] { return owner_ && owner_ != me; }, nullptr);
-  helper_->set_has_work(has_queued());
+  helpers_thread_ = 0;
+  note_change();
 }
 
 void Queue::forget() {

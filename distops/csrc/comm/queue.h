@@ -40,7 +40,9 @@ class Queue {
   };
 
   explicit Queue(Communicator& comm) : comm_(comm) {}
-  ~Queue() { retire(); }
+  ~Queue() {
+    if (helper_) helper_->abandon();
+  }
 
   void add(Request& request);
   void alert(bool is_urgent) { helper_->alert(is_urgent); }
@@ -79,13 +81,15 @@ class Queue {
   std::deque<nb::object>::iterator find(const Request* request);
   void await_change();
   void note_change();
+  void show_attendance();
   void help();
 
   Communicator& comm_;
   std::deque<nb::object> entries_;
-  unsigned long owner_ = 0;    // the thread that has the turn
-  unsigned long blocked_ = 0;  // the thread that is in a blocking call, or waits to be
-  Request* place_ = nullptr;   // of the entry that the owner is running
+  unsigned long owner_ = 0;           // the thread that has the turn
+  unsigned long blocked_ = 0;         // the thread that is in a blocking call, or waits to be
+  unsigned long helpers_thread_ = 0;  // while it is at work
+  Request* place_ = nullptr;          // of the entry that the owner is running
   bool in_call_ = false, is_held_ = false, was_interrupted_ = false;
   std::atomic<uint32_t> changes_ = 0;
   int sleepers_ = 0;

@@ -41,21 +41,16 @@ Inputs::Rules rules_for(ReduceOp op) {
   return {.use = Buffer::Use::Reduce, .counts_bools = op == ReduceOp::Sum || op == ReduceOp::Avg};
 }
 
-Exchange folding(Signature signature, const Layout& x, ReduceOp op) {
-  return {.header = {signature.value()},
-          .dtype = *x.code,
-          .op = op,
-          .fold = loops().find_fold(*x.code, op)};
-}
-
-void check_reducible(const Layout& x, ReduceOp op, Label label) {
+Fold fold_for(const Layout& x, ReduceOp op, Label label) {
   static Imported check("distops.dtypes", "check_reducible");
-  if (!x.code || !loops().find_fold(*x.code, op)) check(x.dtype, operation_for(op), label());
+  const Fold fold = x.code ? loops().find_fold(*x.code, op) : nullptr;
+  if (!fold) check(x.dtype, operation_for(op), label());
+  return fold;
 }
 
-void read_operand(Call& call, Buffer& buffer, nb::handle x, ReduceOp op) {
+Fold read_operand(Call& call, Buffer& buffer, nb::handle x, ReduceOp op) {
   read_input(call, buffer, x, Buffer::Use::Reduce);
-  check_reducible(buffer, op, [] { return std::string("x"); });
+  return fold_for(buffer, op, [] { return std::string("x"); });
 }
 
 void fill_with_empty_value(Buffer& target, ReduceOp op) {
@@ -85,21 +80,22 @@ class Elementwise {
   nb::object run(nb::handle x, nb::handle out) {
     if (!receives_) out = nb::none();
     if (Tree::is_container(x) || PyLong_CheckExact(x.ptr()) || PyFloat_CheckExact(x.ptr()) ||
-(PyBool_Check(x.ptr()) && rules_for(op_).counts_bools)) {
+        (PyBool_Check(x.ptr()) && rules_for(op_).counts_bools)) {
       return fold_tree(x, out);
     }
     Buffer source;
-    read_operand(call_, source, x, op_);
-    return is_number(source) ? fold_tree(x, out) : fold_array(source, out);
+    const Fold fold = read_operand(call_, source, x, op_);
+    return is_number(source) ? fold_tree(x, out) : fold_array(source, fold, out);
   }
 
  private:
-  nb::object fold_array(Buffer& source, nb::handle out) {
+  nb::object fold_array(Buffer& source, Fold fold, nb::handle out) {
     source.sign(signature_);
     Result result;
     Pieces sources, targets;
     targets.next();
     const auto prepare = [&] {
+      call_.caller.hold_gil();
       result.expect(call_, source, out, Buffer::Use::ReduceInto);
       result.protect(call_, source, [&] { return result.target.is_same_view(source); });
       result.allocate(call_);
@@ -108,20 +104,21 @@ class Elementwise {
     const bool is_late = out.is_none() && !source.on_gpu() && source.bytes() <= kLateResultBytes;
     if (receives_ && !is_late) prepare();
     sources.pad(root_).next().add(source);
-    fold(sources, targets, source, receives_ && is_late ? FunctionRef<void()>(prepare) : FunctionRef<void()>());
+    exchange(sources, targets, source, fold,
+             receives_ && is_late ? FunctionRef<void()>(prepare) : FunctionRef<void()>());
     call_.finish();
     if (ranks_ == 0) fill_with_empty_value(result.target, op_);
     return receives_ ? result.deliver() : nb::none();
   }
 
-  nb::object fold_tree(nb::handle x, nb::handle out) {
+  [[gnu::noinline]] nb::object fold_tree(nb::handle x, nb::handle out) {
     const Tree tree(x, "x");
     Inputs inputs(call_, tree, rules_for(op_));
     if (tree.is_nested()) signature_.add(tree.structure());
     for (size_t leaf = 0; leaf < inputs.size(); ++leaf) {
       sign_leaf(signature_, inputs[leaf]);
       if (inputs[leaf].value) continue;
-      check_reducible(inputs[leaf].buffer, op_, [&] { return tree.name(leaf); });
+      fold_for(inputs[leaf].buffer, op_, [&] { return tree.name(leaf); });
     }
     const bool is_settled = NumberCall{call_, signature_, inputs, !out.is_none()}.fold(
         op_, ranks_, collective_ == Collective::Scan);
@@ -137,7 +134,8 @@ class Elementwise {
     if (receives_) {
       results.expect_like(inputs);
       results.check_aliases(&inputs, true);
-      results.protect(inputs, [&](size_t at) { return results[at].is_same_view(inputs[at].buffer); });
+      results.protect(inputs,
+                      [&](size_t at) { return results[at].is_same_view(inputs[at].buffer); });
       results.allocate(runs);
     }
     if (runs.empty()) call_.agree(signature_);
@@ -146,7 +144,8 @@ class Elementwise {
       inputs.add(runs[number], sources.pad(root_).next());
       targets.next();
       if (receives_) results.add(number, runs[number], targets);
-      fold(sources, targets, inputs[runs[number].leaves[0]].buffer, {});
+      const Buffer& first = inputs[runs[number].leaves[0]].buffer;
+      exchange(sources, targets, first, loops().find_fold(*first.code, op_), {});
     }
     call_.finish();
     for (size_t leaf = 0; ranks_ == 0 && leaf < inputs.size(); ++leaf) {
@@ -155,11 +154,15 @@ class Elementwise {
     return receives_ ? results.deliver() : nb::none();
   }
 
-  void fold(Pieces& sources, const Pieces& targets, const Layout& like,
-            FunctionRef<void()> meanwhile) {
+  void exchange(Pieces& sources, const Pieces& targets, const Layout& like, Fold fold,
+                FunctionRef<void()> meanwhile) {
     if (root_ >= 0) sources.pad(call_.size);
-    Exchange exchange = folding(signature_, like, op_);
-    exchange.exclusive = exclusive_, exchange.meanwhile = meanwhile;
+    Exchange exchange{.header = {signature_.value()},
+                      .dtype = *like.code,
+                      .op = op_,
+                      .fold = fold,
+                      .exclusive = exclusive_,
+                      .meanwhile = meanwhile};
     call_.exchange(collective_, exchange, sources, targets, &like);
   }
 
@@ -204,7 +207,7 @@ nb::object reduce_scatter(Call& call, PyObject* const* arguments) {
   const std::optional<ReduceOp> op = as_op(function);
   if (!op) return fold_by_function(call, "reduce_scatter", x, function, arguments[2], counts, out);
   Buffer source;
-  read_operand(call, source, x, *op);
+  const Fold fold = read_operand(call, source, x, *op);
   const int axis = as_axis(arguments[2], source.ndim());
   Lengths lengths;
   piece_lengths(lengths, counts, source, axis, call.size);
@@ -223,7 +226,7 @@ nb::object reduce_scatter(Call& call, PyObject* const* arguments) {
   Pieces sources, targets;
   sources.cut(source, axis, lengths);
   targets.next().add(result.target);
-  Exchange exchange = folding(signature, source, *op);
+  Exchange exchange{.header = {signature.value()}, .dtype = *source.code, .op = *op, .fold = fold};
   call.exchange(Collective::ReduceScatter, exchange, sources, targets, &source);
   call.finish();
   return result.deliver();

@@ -18,11 +18,21 @@ PyTypeObject* base_type;
 // The futures that have failed and that nobody has read, each with its communicator.
 PyObject* unread;
 
+// Keeps the transfers of a request's communicator while they are used.
+struct Open {
+  explicit Open(const Request& request)
+      : link(request.transfer->link), transfers(link->transfers()) {
+    if (request.transfer->all != &transfers) link->raise_failure();  // this is a forked child
+  }
+  const std::shared_ptr<Link> link;
+  Transfers& transfers;
+};
+
 void wait(Request& request) {
   const nb::object owner = request.owner;
   Communicator& comm = request.comm();
   if (request.transfer) {
-    std::shared_ptr(request.transfer->link)->transfers().wait(request);
+    Open(request).transfers.wait(request);
   } else {
     comm.queue.wait_for(request);
   }
@@ -30,8 +40,7 @@ void wait(Request& request) {
 
 void alert_helper(Request& request) {
   if (request.is_done()) return;
-  request.transfer ? request.transfer->link->transfers().alert(true)
-                   : request.comm().queue.alert(true);
+  request.transfer ? Open(request).transfers.alert(true) : request.comm().queue.alert(true);
 }
 
 // Takes the arguments of Future.result and Future.exception.
@@ -71,7 +80,7 @@ PyObject* exception(PyObject* self, PyObject* const* given, Py_ssize_t count, Py
 PyObject* done(PyObject* self, PyObject*) {
   return for_python([&] {
     Request& request = Request::of(self);
-    if (request.transfer) std::shared_ptr(request.transfer->link)->transfers().test();
+    if (request.transfer) Open(request).transfers.test();
     if (!request.is_done() && !request.transfer) {
       alert_helper(request);
       if (request.comm().queue.has_turn()) wait(request);  // a callback, which no helper can pass
@@ -87,7 +96,7 @@ PyObject* done(PyObject* self, PyObject*) {
 PyObject* cancel(PyObject* self, PyObject*) {
   return for_python([&] {
     Request& request = Request::of(self);
-    if (request.transfer) std::shared_ptr(request.transfer->link)->transfers().cancel(request);
+    if (request.transfer) Open(request).transfers.cancel(request);
     return nb::bool_(request.is_cancelled);
   });
 }
@@ -96,9 +105,11 @@ PyObject* add_done_callback(PyObject* self, PyObject* function) {
   return for_python([&]() -> nb::object {
     static Imported call_back(kFuture, "call_back");
     Request& request = Request::of(self);
-    if (request.is_done()) return call_back(nb::handle(function), nb::handle(self));
+    // Making it may run the collector, and so any code.
+    const nb::object owner = request.owner;
+    const nb::object held = owner ? Request::make(Communicator::of(owner), false) : nb::object();
+    if (request.is_done() || !held) return call_back(nb::handle(function), nb::handle(self));
     Communicator& comm = request.comm();
-    const nb::object held = Request::make(comm, false);
     Request& callback = Request::of(held);
     callback.role = Request::Role::Callback;
     callback.function = nb::borrow(function);

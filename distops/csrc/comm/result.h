@@ -2,6 +2,7 @@
 #pragma once
 
 #include "comm/call.h"
+#include "comm/tree.h"
 
 namespace distops::python {
 
@@ -13,13 +14,19 @@ struct Result {
 
   void expect(Call& call, const Layout& layout, nb::handle given, Buffer::Use use, Label label) {
     if (given.is_none()) return void(static_cast<Layout&>(target) = layout);
-    out = given;
-    target.read(given, use, label);
+    if (!out) target.read(out = given, use, label);
     target.check_fits(layout, given, label);
     if (target.on_gpu()) call.note_gpu_array(target, label);
   }
   void expect(Call& call, const Layout& layout, nb::handle given, Buffer::Use use) {
     expect(call, layout, given, use, [] { return std::string("out"); });
+  }
+
+  // Reads `out` before the layout is known. Returns whether it could be filled where it lies.
+  bool foresee(nb::handle given) {
+    if (given.is_none() || Tree::is_container(given)) return false;
+    target.read(out = given, Buffer::Use::MoveInto, [] { return std::string("out"); });
+    return !target.is_indirect && !target.on_gpu() && target.unfit(target) == Unfit::No;
   }
 
   // Copies an input that the result could overwrite before it is read.

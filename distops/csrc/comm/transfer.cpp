@@ -48,7 +48,9 @@ size_t spares = 0;
 
 }  // namespace
 
-void* Transfer::operator new(size_t bytes) { return spares ? spare[--spares] : ::operator new(bytes); }
+void* Transfer::operator new(size_t bytes) {
+  return spares ? spare[--spares] : ::operator new(bytes);
+}
 
 void Transfer::operator delete(void* memory) {
   spares < std::size(spare) ? void(spare[spares++] = memory) : ::operator delete(memory);

@@ -33,10 +33,11 @@ struct Transfer {
 
   const std::shared_ptr<Link> link;
   const Method* const method;
+  const Transfers* all = nullptr;  // that it was posted to
   bool sends = false, receives = false, waits = true;
   Operation send, receive;
   int unfinished = 0;  // of those two
-  bool is_sending = false, is_receiving = false, is_finishing = false;
+  bool is_sending = false, is_receiving = false, is_finishing = false, is_being_cancelled = false;
 
   nb::object x, out;
   Buffer source, target;

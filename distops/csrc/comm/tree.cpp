@@ -7,6 +7,7 @@ namespace {
 
 constexpr char kTrees[] = "distops.comm.trees";
 Imported builtin_key(kTrees, "builtin_key"), portable_key(kTrees, "portable_key");
+Imported key_text(kTrees, "key_text");
 Imported dict_like(kTrees, "dict_like"), named_tuple(kTrees, "named_tuple");
 Name fields("_fields"), make("_make"), attributes("__dict__");
 
@@ -28,7 +29,7 @@ uint64_t hash_key(nb::handle key, bool is_builtin = false) {
     if (!overflow) return number;
   }
   if (!is_builtin) return hash_key(builtin_key(key), true);
-  return Signature().add(1).add(std::string_view(nb::repr(key).c_str())).value();
+  return Signature().add(1).add(text_of(key_text(key))).value();
 }
 
 void set_item(nb::handle container, nb::handle key, nb::handle value) {
@@ -48,8 +49,8 @@ void Tree::flatten(nb::object object, nb::object key, int parent, int position, 
                     : PyTuple_CheckExact(raw)        ? Type::Tuple
                     : nb::hasattr(raw, fields.get()) ? Type::NamedTuple
                                                      : Type::Tuple;
-  nodes_.push_back(
-      {std::move(object), std::move(key), type, parent, position, 0, node + 1, leaves_.size(), step});
+  nodes_.push_back({std::move(object), std::move(key), type, parent, position, 0, node + 1,
+                    leaves_.size(), step});
   structure_.add(step).add(static_cast<int>(std::min(type, Type::Dict)) | depth << 8);
   paths_.add(step).add((type == Type::Leaf) | depth << 8);
   if (type == Type::Leaf) return leaves_.push_back(node);
@@ -90,7 +91,8 @@ void Tree::flatten_dict(int node, int depth) {
     }
   } else {
     static Name items_of("items");
-    for (nb::handle item : items_of(dict)) items.emplace_back(nb::object(item[0]), nb::object(item[1]));
+    for (nb::handle item : items_of(dict))
+      items.emplace_back(nb::object(item[0]), nb::object(item[1]));
   }
   const int count = nodes_[node].children = static_cast<int>(items.size());
 
@@ -107,7 +109,8 @@ void Tree::flatten_dict(int node, int depth) {
     order.clear();
     for (int at = 0; at < count; ++at) order.emplace_back(hash_key(items[at].key), at);
     std::ranges::sort(order, {}, &Rank::hash);
-    if (const Rank* twin = std::ranges::adjacent_find(order, {}, &Rank::hash); twin != order.end()) {
+    if (const Rank* twin = std::ranges::adjacent_find(order, {}, &Rank::hash);
+        twin != order.end()) {
       complain("keys_print_alike", builtin_key(items[twin->position].key));
     }
   }

@@ -11,12 +11,15 @@ namespace distops::python {
 // binding library does not survive. Such a thread sleeps here instead, until the process ends.
 template <class Call>
 void may_take_gil(Call call) {
-  try {
-    call();
-  } catch (...) {
-    if (std::current_exception()) throw;  // only the thread's end has no exception object
-    for (;;) pause();
-  }
+  // Not a `catch`, which would end the process if another exception were being handled.
+  struct Guard {
+    bool has_returned = false;
+    ~Guard() {
+      while (!has_returned) pause();
+    }
+  } guard;
+  call();
+  guard.has_returned = true;
 }
 
 // Releases the GIL only when a call turns out to be long: taking it back from a busy thread costs
@@ -33,17 +36,21 @@ class PythonCaller final : public Caller {
 
   bool wants_to_stop() override {
     hold_gil();
-    const bool raised = PyErr_CheckSignals() != 0;
+    bool raised = false;
+    may_take_gil([&] { raised = PyErr_CheckSignals() != 0; });
     before_long_work();
     return raised;
   }
 
   void hold_gil() {
-    if (released_)
-      may_take_gil([this] { PyEval_RestoreThread(std::exchange(released_, nullptr)); });
+    if (released_) take_gil();
   }
 
  private:
+  void take_gil() {
+    may_take_gil([this] { PyEval_RestoreThread(std::exchange(released_, nullptr)); });
+  }
+
   PyThreadState* released_ = nullptr;
 };
 

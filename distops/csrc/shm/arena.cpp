@@ -137,11 +137,13 @@ void Arena::release(const Mapping& mapping) {
   const bool is_own = header.maker == process_ + 1;
   if (header.users.fetch_sub(1) == 2) {
     const size_t staging = Segment::staging_offset(mapping.size);
-    fallocate(*fd_, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, mapping.offset + staging,
-              Segment::bytes(mapping.size) - staging);
-    std::memset(mapping.base.get() + kLinePair, 0,
-                Segment::control_bytes(mapping.size) - kLinePair);
-    header.users = 0;
+    // If its rings kept old messages, it would have to stay out of use.
+    if (fallocate(*fd_, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, mapping.offset + staging,
+                  Segment::bytes(mapping.size) - staging) == 0) {
+      std::memset(mapping.base.get() + kLinePair, 0,
+                  Segment::control_bytes(mapping.size) - kLinePair);
+      header.users = 0;
+    }
   }
   if (mapping.offset == records_bytes(processes_)) return;
   const std::lock_guard lock(mutex_);

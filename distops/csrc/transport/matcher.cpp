@@ -7,6 +7,17 @@ namespace distops {
 using Outcome = Operation::Outcome;
 using Content = Envelope::Content;
 
+namespace {
+
+// Visits each source and tag by which a receive could ask for a message.
+template <class Visit>
+void for_each_pattern(int rank, int64_t tag, Visit visit) {
+  visit(rank, tag), visit(kAnySource, tag);
+  if (tag >= 0) visit(rank, kAnyTag), visit(kAnySource, kAnyTag);
+}
+
+}  // namespace
+
 // Nobody blocks on the mutex while it holds the GIL, so the mutex's holder may take the GIL.
 class Matcher::Lock {
  public:
@@ -145,8 +156,7 @@ void Matcher::start_receive(Operation& receive, Caller& caller) {
       peers_[message->peer].taker = &receive;
       activate(message->peer);
     }
-    unexpected_by_key_.erase({message->peer, message->envelope.tag, message->order});
-    unexpected_.erase(message);
+    forget(message);
   }
 }
 
@@ -243,8 +253,7 @@ void Matcher::lack_memory(int rank) {
   finish(*receive, Outcome::NoMemory);
   // A later receive may have been posted for this message, which it must not overtake.
   if (Operation* const next = find_taker(rank, peer.envelope)) {
-    unexpected_by_key_.erase({rank, peer.envelope.tag, peer.unexpected->order});
-    unexpected_.erase(peer.unexpected);
+    forget(peer.unexpected);
     peer.taker = next;
   }
 }
@@ -267,29 +276,31 @@ Operation* Matcher::first_posted(int rank, int64_t tag) const {
       first = found->second;
     }
   };
-  consider(rank, tag);
-  if (wildcards_) consider(kAnySource, tag);
-  if (wildcards_ && tag >= 0) consider(rank, kAnyTag), consider(kAnySource, kAnyTag);
+  wildcards_ ? for_each_pattern(rank, tag, consider) : consider(rank, tag);
   return first;
 }
 
 Matcher::Messages::iterator Matcher::first_unexpected(int rank, int64_t tag) {
-  if (rank == kAnySource || tag == kAnyTag) {
-    return std::ranges::find_if(unexpected_, [&](const Message& message) {
-      return (rank == kAnySource || message.peer == rank) &&
-             (tag == kAnyTag ? message.envelope.tag >= 0 : message.envelope.tag == tag);
-    });
-  }
   const auto found = unexpected_by_key_.lower_bound({rank, tag, 0});
-  const bool matches = found != unexpected_by_key_.end() && found->second->peer == rank &&
-                       found->second->envelope.tag == tag;
+  const bool matches = found != unexpected_by_key_.end() && std::get<0>(found->first) == rank &&
+                       std::get<1>(found->first) == tag;
   return matches ? found->second : unexpected_.end();
 }
 
 Matcher::Messages::iterator Matcher::keep(int rank, Envelope envelope) {
-  const Key key{rank, envelope.tag, ++order_};
-  unexpected_.push_back({rank, std::move(envelope), order_, {}});
-  return unexpected_by_key_[key] = std::prev(unexpected_.end());
+  const auto message =
+      unexpected_.insert(unexpected_.end(), {rank, std::move(envelope), ++order_, {}});
+  for_each_pattern(rank, message->envelope.tag, [&](int peer, int64_t tag) {
+    unexpected_by_key_[{peer, tag, message->order}] = message;
+  });
+  return message;
+}
+
+void Matcher::forget(Messages::iterator message) {
+  for_each_pattern(message->peer, message->envelope.tag, [&](int peer, int64_t tag) {
+    unexpected_by_key_.erase({peer, tag, message->order});
+  });
+  unexpected_.erase(message);
 }
 
 // Returns whether the receive takes the message.

@@ -121,6 +121,7 @@ class Matcher {
   Operation* first_posted(int rank, int64_t tag) const;
   Messages::iterator first_unexpected(int rank, int64_t tag);
   Messages::iterator keep(int rank, Envelope envelope);
+  void forget(Messages::iterator message);
   bool offer(Operation& receive, int rank, const Envelope& envelope, bool has_come);
   void release_unfit(Peer& peer);
   void withdraw(Operation& receive);

@@ -2,6 +2,7 @@
 
 #include <pthread.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <cstdint>
@@ -15,7 +16,7 @@ namespace {
 
 // The most that a process keeps. docs/collectives.md states both.
 constexpr size_t kKeptBytes = 128 << 20, kKeptBlocks = 8;
-constexpr size_t kAlignment = 64, kPage = 4096;
+constexpr size_t kAlignment = 64;
 constexpr size_t kHugeBytes = 4 << 20;  // from which NumPy asks for huge pages too
 
 // Stands just before the data.
@@ -69,7 +70,8 @@ void* fresh(size_t bytes) {
   if (!block) return nullptr;
   const uintptr_t address = (reinterpret_cast<uintptr_t>(block) + kPadding) & -kAlignment;
   if (bytes >= kHugeBytes) {
-    madvise(reinterpret_cast<void*>(round_up(address, kPage)), bytes - kPage, MADV_HUGEPAGE);
+    const size_t page = getpagesize();
+    madvise(reinterpret_cast<void*>(round_up(address, page)), bytes - page, MADV_HUGEPAGE);
   }
   void* const data = reinterpret_cast<void*>(address);
   Prefix::of(data) = {block, bytes, bytes};

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <cstring>
 #include <span>
 #include <utility>
 
@@ -29,7 +30,8 @@ class Scattered {
   void add(char* data, size_t itemsize, std::span<const intptr_t> shape,
            std::span<const intptr_t> strides);
   void add(char* data, size_t bytes) {
-    if (bytes) parts_.emplace_back(data, std::exchange(bytes_, bytes_ + bytes), bytes, bytes, 0u, 0u);
+    if (bytes)
+      parts_.emplace_back(data, std::exchange(bytes_, bytes_ + bytes), bytes, bytes, 0u, 0u);
   }
   size_t bytes() const { return bytes_; }
   void read(Range range, char* to) const;
@@ -43,7 +45,7 @@ class Scattered {
   struct Part {
     char* data;
     size_t start, bytes;
-    size_t run;       // contiguous bytes
+    size_t run;        // contiguous bytes
     size_t dim, ndim;  // its place in `dims_`
   };
   template <bool kReads>
@@ -73,17 +75,20 @@ struct Piece {
                      : Piece{data + at, count, nullptr, 0, owner};
   }
 
-  void read(char* to) const {
-    scattered ? scattered->read({offset, bytes}, to) : loops().copy(to, data, bytes);
-  }
+  void read(char* to) const { scattered ? scattered->read({offset, bytes}, to) : copy(to, data); }
   void write(const char* from) const {
-    scattered ? scattered->write({offset, bytes}, from) : loops().copy(data, from, bytes);
+    scattered ? scattered->write({offset, bytes}, from) : copy(data, from);
   }
 
   // The bytes where they lie, or else packed into scratch().
   const char* view() const;
   // Copies as many bytes as this has. `source` is this very memory, or apart from it.
   void fill_from(const Piece& source) const;
+
+ private:
+  void copy(char* to, const char* from) const {
+    bytes == 8 ? void(std::memcpy(to, from, 8)) : loops().copy(to, from, bytes);
+  }
 };
 
 // The calling thread's room for packing. Its contents last until the next wait.

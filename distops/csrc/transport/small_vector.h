@@ -38,7 +38,11 @@ class SmallVector {
   T& back() { return items_[size_ - 1]; }
   size_t size() const { return size_; }
   bool empty() const { return size_ == 0; }
-  bool operator==(const SmallVector& other) const { return std::ranges::equal(*this, other); }
+  bool operator==(const SmallVector& other) const {
+    size_t at = 0;
+    while (at < size_ && at < other.size_ && items_[at] == other.items_[at]) ++at;
+    return at == size_ && at == other.size_;
+  }
 
   // The arguments must not lie in this vector.
   template <class... Arguments>
