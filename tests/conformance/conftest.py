@@ -15,7 +15,7 @@ from support import gpu
 from support.on_gpu import OnGpu
 
 import distops
-from benchmarks.shared_gpu import nccl_settings
+from benchmarks.gpu.sharing import nccl_settings
 
 MARKS = (
     "any_order: the test holds without exact_order, so on hosts it runs as jobs usually do",

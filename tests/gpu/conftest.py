@@ -4,7 +4,7 @@ import importlib
 
 import pytest
 
-from benchmarks.shared_gpu import nccl_settings
+from benchmarks.gpu.sharing import nccl_settings
 
 
 @pytest.fixture

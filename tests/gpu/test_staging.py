@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from support.rank_values import values
 
-from benchmarks.shared_gpu import nccl_settings
+from benchmarks.gpu.sharing import nccl_settings
 from distops import cuda
 
 pytestmark = pytest.mark.ranks(2)

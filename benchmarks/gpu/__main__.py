@@ -4,8 +4,8 @@ import sys
 from argparse import ArgumentParser
 
 import distops
-from benchmarks import gpu_allreduce, gpu_kernels
 from benchmarks.contestant import BenchmarkError
+from benchmarks.gpu import allreduce, kernels
 from benchmarks.kernels_cases import CASES, DTYPES
 from distops import cuda
 from distops.bench.devices import Gpu
@@ -24,7 +24,7 @@ def _parser() -> ArgumentParser:
         add(flag, nargs="+", choices=names, default=list(names), metavar="NAME", help=default)
     add(
         "--elements",
-        type=at_least(gpu_kernels.FEWEST_ELEMENTS),
+        type=at_least(kernels.FEWEST_ELEMENTS),
         default=2**27,
         metavar="N",
         help="in a kernel's operand, which should far exceed the GPU's cache (%(default)s)",
@@ -49,9 +49,9 @@ def main() -> None:
         gpu = Gpu()
         print(f"{gpu.name}, CuPy {cupy.__version__}")
         if "kernels" in args.parts:
-            gpu_kernels.compare(gpu, args.dtypes, args.cases, args.elements)
+            kernels.compare(gpu, args.dtypes, args.cases, args.elements)
         if "allreduce" in args.parts:
-            gpu_allreduce.compare(args.ranks or max(2, cuda.device_count()), args.sizes, args.calls)
+            allreduce.compare(args.ranks or max(2, cuda.device_count()), args.sizes, args.calls)
     except (BenchmarkError, distops.DistopsError) as error:
         sys.exit(f"benchmark failed: {error}")
 

@@ -9,8 +9,8 @@ import numpy as np
 
 import distops
 from benchmarks.contestant import BenchmarkError
+from benchmarks.gpu.sharing import nccl_settings
 from benchmarks.kernels import print_row
-from benchmarks.shared_gpu import nccl_settings
 from distops import cuda
 from distops.bench import oracle
 from distops.bench.devices import Gpu, describe_gpus
