@@ -16,7 +16,7 @@ import numpy as np
 from benchmarks import kernels_libraries as libraries
 from benchmarks.contestant import BenchmarkError
 from benchmarks.kernels import print_row
-from benchmarks.kernels_cases import CASES, DTYPES, ELEMENTS, Case, Problem
+from benchmarks.kernels_cases import CASES, DTYPES, ELEMENTS, Array, Case, Problem
 from benchmarks.kernels_libraries import Call
 from distops.bench.devices import Gpu
 
@@ -43,18 +43,52 @@ class CudaPyTorch(libraries.PyTorch):
         return bits.view(getattr(self._torch, array.dtype.name))
 
 
+class Solved(Problem):
+    """A problem whose exact solution is known, since finding it takes the host seconds."""
+
+    def __init__(self, case: Case, values: Array, solution: Array) -> None:
+        self._solution = solution
+        super().__init__(case, values)
+
+    def is_solved_by(self, result: Array) -> bool:
+        bits = f"u{result.itemsize}"
+        is_exact = result.dtype == self._expected.dtype and np.array_equal(
+            result.view(bits), self._expected.view(bits)
+        )
+        return is_exact or super().is_solved_by(result)
+
+    def _solve(self) -> Array:
+        solution = self._solution
+        return solution if self.operation == "argmax" else solution.astype(self.dtype)
+
+
+def _solve(case: Case, numbers: Array) -> Array:
+    """NumPy sums int8 in int64, and two of these numbers add up within int8."""
+    operands = _operands(case.shapes, numbers)
+    axis = {} if case.operation == "add" else {"axis": case.axis}
+    return np.asarray(getattr(np, case.operation)(*operands, **axis))
+
+
+def _operands(shapes: Sequence[tuple[int, ...]], values: Array) -> list[Array]:
+    return [values[at, : math.prod(shape)].reshape(shape) for at, shape in enumerate(shapes)]
+
+
 def compare(gpu: Gpu, dtypes: Sequence[str], cases: Sequence[str], elements: int) -> None:
     pytorch = _find_pytorch()
     print(f"\n{elements:,} elements, in microseconds; the share is of a copy's bytes a second")
     print_row("", "copy GB/s", "distops", "CuPy", "PyTorch", "speed-up", "share")
     shares = {}
-    # Whole numbers, so that float32 sums are exact in any order.
-    numbers = np.rint(2 * np.random.default_rng(0).standard_normal((2, elements), np.float32))
+    # Small whole numbers: every dtype holds them, and float32 sums them exactly in any order.
+    normal = np.random.default_rng(0).standard_normal((2, elements), np.float32)
+    numbers = np.rint(2 * normal).astype(np.int8)
+    resized = {case: _resized(CASES[case], elements) for case in cases}
+    solutions = {case: _solve(resized[case], numbers) for case in cases}
     for dtype in dtypes:
         values = numbers.astype(DTYPES[dtype])
+        values_there: Any = gpu.xp.asarray(values)
         for case in cases:
-            problem, label = Problem(_resized(CASES[case], elements), values), f"{dtype} {case}"
-            seconds = _time_problem(gpu, problem, pytorch, label)
+            problem, label = Solved(resized[case], values, solutions[case]), f"{dtype} {case}"
+            seconds = _time_problem(gpu, problem, values_there, pytorch, label)
             copy_rate = 2 * problem.operands[0].nbytes / seconds.pop("copy")  # read and written
             ours = seconds.pop("distops")
             share = sum(x.nbytes for x in (*problem.operands, problem.out)) / ours / copy_rate
@@ -95,13 +129,14 @@ def _resized(case: Case, elements: int) -> Case:
 
 
 def _time_problem(
-    gpu: Gpu, problem: Problem, pytorch: CudaPyTorch | None, label: str
+    gpu: Gpu, problem: Problem, values: Any, pytorch: CudaPyTorch | None, label: str
 ) -> dict[str, float]:
     cupy = gpu.xp
     problem.spoil_out()
     spoilt = cupy.asarray(problem.out)
     there = copy.copy(problem)
-    there.operands, there.out = list(map(cupy.asarray, problem.operands)), spoilt.copy()
+    there.operands = _operands([x.shape for x in problem.operands], values)
+    there.out = spoilt.copy()
 
     def is_right(call: Call) -> bool:
         cupy.copyto(there.out, spoilt)
