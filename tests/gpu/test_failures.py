@@ -2,13 +2,11 @@
 
 import os
 import signal
-import subprocess
-import sys
 import threading
 import time
 
 import pytest
-from support.gpu import environment
+from support.gpu import run_job
 from support.rank_values import values
 
 import distops
@@ -16,25 +14,8 @@ import distops
 pytestmark = pytest.mark.double_only
 
 
-def run_job(tmp_path, body, option="--keep-going"):
-    """Return what two ranks print. The survivors of a death go on."""
-    script = tmp_path / "job.py"
-    script.write_text(
-        "import os, threading, time, cupy, distops\n"
-        "from cupy import rig\n"
-        "comm = distops.init(timeout=30)\n"
-        "cupy.cuda.Device(comm.device_index).use()\n"
-        "x = cupy.asarray([1.0 + comm.rank, 10.0])\n" + body
-    )
-    command = [sys.executable, "-m", "distops", "run", "-n", "2", option, script]
-    job = subprocess.run(
-        command, env=os.environ | environment(), capture_output=True, text=True, timeout=60
-    )
-    assert job.returncode == 0, job.stderr
-    return job.stdout
-
-
 DEATH = """
+from cupy import rig
 for _ in range({earlier}):
     {call}
 cupy.cuda.Device().synchronize()
@@ -66,6 +47,7 @@ def test_a_death_inside_nccl_frees_the_peer(tmp_path, cupy, call, earlier, durin
 @pytest.mark.parametrize("option", ["--keep-going", pytest.param("--mpi", marks=pytest.mark.mpi)])
 def test_a_rank_that_exits_finishes_its_enqueued_work(tmp_path, cupy, option):
     body = """
+from cupy import rig
 if comm.rank:
     rig.later(lambda: threading.main_thread().join())
 result = comm.allreduce(x)
@@ -77,6 +59,7 @@ if not comm.rank:
 
 def test_no_context_is_made_on_a_gpu_that_the_rank_does_not_use(tmp_path, cupy):
     body = """
+from cupy import rig
 comm.submit(comm.allreduce, x).result()
 comm.submit(comm.sendrecv, x, 1 - comm.rank, 1 - comm.rank).result()
 comm.close()
