@@ -9,9 +9,10 @@ from distops.arrays import Kind, on_gpu, place_name
 
 def one_gpu(kind: Kind, **arrays: Any) -> AbstractContextManager[Any]:
     """Select the device and stream of the named arrays, which must share it. Skips None."""
-    given = [(name, array) for name, array in arrays.items() if array is not None]
-    first_name, first = next(pair for pair in given if on_gpu(pair[1]))
-    for name, array in given:
+    first_name, first = next((n, x) for n, x in arrays.items() if x is not None and on_gpu(x))
+    for name, array in arrays.items():
+        if array is None or array is first:
+            continue
         if not on_gpu(array):
             raise TypeError(
                 f"{name} is {place_name(False)}, but {first_name} is {place_name(True)}. "

@@ -9,10 +9,10 @@ import sys
 
 import numpy as np
 import pytest
-from support import kernel_inputs, oracle
+from support import gpu, kernel_inputs, oracle
 
 from distops import BackendUnavailable, ElementWiseOperation
-from distops.kernels.cuda import catalog, compiler
+from distops.kernels.cuda import catalog, compiler, layout
 from distops.kernels.elementwise import result_dtype
 
 # In a process of its own, because this one's `cupy` may be the double.
@@ -22,11 +22,19 @@ from cupy.cuda import nvrtc
 from distops.kernels.cuda import catalog, compiler
 
 results = []
-for source in catalog.sources().values():
-    ptx, binary = compiler.translate(nvrtc, source, sys.argv[1])
+for unit in json.loads(sys.argv[2]):
+    ptx, binary = compiler.translate(nvrtc, catalog.sources()[tuple(unit)], sys.argv[1])
     results.append((ptx.decode(), binary.decode("latin-1")))
 json.dump(results, sys.stdout)
 """
+
+ARCHITECTURES = ["sm_80", "sm_90"]
+# Were these missing, the searches for inexact instructions would prove nothing.
+ROUNDED = {
+    catalog.reducer("float32", "SUM").rows: "add.rn.f32",
+    catalog.combiner("complex64", "PROD"): "mul.rn.f32",
+    catalog.combiner("float32", "DIV"): "div.rn.f32",
+}
 
 # CUDA's pow, fmod and 128-bit division refine an approximate first step.
 LIBRARY_CALLERS = ("_Pow_", "_FloorDiv_", "_i128")
@@ -41,9 +49,10 @@ def elf_length(binary):
 
 @pytest.mark.parametrize("dtype", kernel_inputs.DTYPES)
 def test_every_call_that_is_taken_has_a_kernel_among_those_compiled(dtype):
-    needed = {catalog.reducer(dtype, op.upper()) for op in oracle.operations(dtype)}
+    reducers = {catalog.reducer(dtype, op.upper()) for op in oracle.operations(dtype)}
     if dtype in kernel_inputs.ORDERED_DTYPES:
-        needed |= {catalog.searcher(dtype, largest) for largest in (False, True)}
+        reducers |= {catalog.searcher(dtype, largest) for largest in (False, True)}
+    needed = {kernel for walks in reducers for kernel in walks if kernel}
     for op in set(ElementWiseOperation) - {ElementWiseOperation.LESS}:  # LESS is GREATER, swapped
         with contextlib.suppress(TypeError):
             result_dtype(np.dtype(dtype), np.dtype(dtype), op)
@@ -64,10 +73,13 @@ def test_a_gpu_that_is_too_old_gets_the_cure():
         compiler.architecture_for(61, (50, 61, 70))
 
 
-@pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_every_kernel_compiles_to_exact_arithmetic(architecture, monkeypatch):
+    units = sorted(catalog.sources())
+    if not gpu.IS_THOROUGH:  # CI has time to compile each for one architecture
+        units = units[ARCHITECTURES.index(architecture) :: len(ARCHITECTURES)]
     monkeypatch.delenv("PYTHONPATH", raising=False)
-    command = [sys.executable, "-c", SCRIPT, architecture]
+    command = [sys.executable, "-c", SCRIPT, architecture, json.dumps(units)]
     done = subprocess.run(command, capture_output=True, text=True, timeout=400, check=False)
     assert done.returncode == 0, done.stderr
     bodies = {}
@@ -78,7 +90,7 @@ def test_every_kernel_compiles_to_exact_arithmetic(architecture, monkeypatch):
         for name, body in re.findall(r"\.entry (\w+)\((.*?)\n\}", ptx, re.DOTALL):
             assert f".text.{name}\0" in binary
             bodies[name] = body
-    kernels = catalog.every_kernel()
+    kernels = {kernel for kernel in catalog.every_kernel() if kernel.unit in units}
     assert sorted(bodies) == sorted(kernel.name for kernel in kernels)
 
     for name, body in bodies.items():
@@ -89,10 +101,17 @@ def test_every_kernel_compiles_to_exact_arithmetic(architecture, monkeypatch):
             # The assembler may fuse those that name no rounding.
             assert not re.search(r"\b(add|sub|mul)\.f(32|64)", body), f"{name} may be fused"
             assert ".local" not in body, f"{name} keeps variables in memory"
-    assert "add.rn.f32" in bodies[catalog.reducer("float32", "SUM").name]
-    assert "mul.rn.f32" in bodies[catalog.combiner("complex64", "PROD").name]
-    assert "div.rn.f32" in bodies[catalog.combiner("float32", "DIV").name]
     for kernel in kernels:
-        if kernel.family == "reduce" and kernel.lanes > 1:
+        if kernel in ROUNDED:
+            assert ROUNDED[kernel] in bodies[kernel.name]
+        if kernel.lanes > 1:
             wide = re.search(r"ld\.global(\.nc)?\.v[24]", bodies[kernel.name])
             assert wide, f"{kernel.name} has no vector load"
+
+
+def test_a_reciprocal_divides_the_largest_item_numbers_exactly():
+    for length in (1, 2, 3, 7, 2049, 2**32 - 1, 2**32, 2**32 + 1, 2**39 - 1):
+        *_, reciprocal, shift = layout._words_of(layout.Dim(length, (0, 0, 0)))
+        last = 2**62 // length * length
+        for number in (0, length - 1, length, last - 1, last):
+            assert 2 * number * (reciprocal % 2**64) >> 64 >> shift == number // length

@@ -17,7 +17,8 @@ needs_hardware = pytest.mark.skipif(not gpu.IS_REAL, reason="too large without a
 CASES = (
     ((), None), ((1,), 0), ((7,), 0), ((4, 3), ()), ((37, 3), 1), ((37, 3), 0), ((16, 40), 0),
     ((17, 40), 0), ((5, 264), 1), ((131, 136), 0), ((2, 2049), 1), ((33_001,), 0), ((4104, 2), 0),
-    ((3, 5, 8), (0, 2)), ((130, 3, 16), (0, 2)), ((2, 19, 9), 1),
+    ((3, 5, 8), (0, 2)), ((130, 3, 16), (0, 2)), ((2, 19, 9), 1), ((75, 8), 1), ((41, 24), 1),
+    ((530, 144), 0), ((3, 5, 16), (0, 2)),
 )  # fmt: skip
 
 
@@ -70,6 +71,29 @@ def test_sums_are_as_accurate_as_pairwise_and_repeat(cupy, shape, axis):
     assert np.abs(result.astype(np.float64) / exact - 1).max() < 4 * 2.0**-23
     noise = cupy.asarray(inputs.values(shape))
     assert_same_bits(*(distops.reduce(noise, "sum", axis).get() for _ in range(2)))
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_an_address_changes_no_bit(cupy, dtype):
+    for shape, axis in (((5003,), 0), ((9, 520), 1), ((70, 8), 1), ((70, 40), 1), ((600, 48), 0)):
+        x = inputs.values(shape, dtype)
+        on_a_pack = cupy.asarray(x)
+        off_it = cupy.empty(x.size + 1, dtype)[1:].reshape(shape)
+        off_it[...] = on_a_pack
+        sums = (distops.reduce(each, "sum", axis).get() for each in (on_a_pack, off_it))
+        assert_same_bits(*sums, shape)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "float16", "float32"])
+@pytest.mark.parametrize("length", [3, 16, 29, 48, 151])
+def test_rows_that_end_within_a_pack(cupy, dtype, length):
+    x = kernel_inputs.volumes(np.random.default_rng(length), (40, 160), None, dtype, "max")
+    part = cupy.asarray(x)[:, :length]
+    for axis in (0, 1):
+        expected = kernel_oracle.reduce(x[:, :length], "max", axis)
+        check(distops.reduce(part, "max", axis).get(), expected, [axis])
+        indices = kernel_oracle.extreme(x[:, :length], axis, False, False)[1]
+        assert_same_bits(distops.reduce_extreme(part, axis, "argmin").get(), indices, axis)
 
 
 @pytest.mark.parametrize("op", oracle.OPERATIONS)

@@ -10,8 +10,7 @@ struct ElementwisePlan {
   struct {
     u64 words[2];
   } constant;  // stands for an operand that is null
-  i64 per_row;
-  Dims dims;  // of a, b and out
+  Dims dims;   // of a, b and out
 };
 
 // Gives the first operand as another type, or as the same.
@@ -25,31 +24,28 @@ template <class T, int kLanes>
 inline Pack<T, kLanes> operand(const char* data, const ElementwisePlan& plan, Item item,
                                int space) {
   using Packed = Pack<T, kLanes>;
-  if (data)
-    return Packed::load(data + item.offset[space], plan.dims.dim[0].step[space], item.lanes);
+  const char* const from = data + item.offset[space];
+  const i64 step = plan.dims.lane_step[space];
+  if (data && Packed::is_at(from, step, item.lanes)) return Packed::at(from);
+  if (step) return Packed::gather(from, step, item.lanes);
   struct Constant {
     T copies[16 / sizeof(T)];
   };
-  Packed pack;
-#pragma unroll
-  for (T& lane : pack.lane) lane = bits_as<Constant>(plan.constant).copies[0];
-  return pack;
+  const T only =
+      data ? *reinterpret_cast<const T*>(from) : bits_as<Constant>(plan.constant).copies[0];
+  return Packed::of([&](int) { return only; });
 }
 
 template <class Op, int kLanes>
 inline void elementwise(const char* a, const char* b, char* out, const ElementwisePlan& plan) {
   using T = typename Op::Element;
-  const u64 number = u64{blockIdx.x} * kThreads + threadIdx.x;
-  const Item item = locate(plan.dims, number, kLanes, plan.per_row);
+  const Item item = locate(plan.dims, u64{blockIdx.x} * kThreads + threadIdx.x);
   if (!item.lanes) return;
   const auto left = operand<T, kLanes>(a, plan, item, 0),
              right = operand<T, kLanes>(b, plan, item, 1);
-  Pack<decltype(Op::lower({}, 2)), kLanes> results;
-#pragma unroll
-  for (int i = 0; i < kLanes; ++i) {
-    results.lane[i] = Op::lower(Op::apply(Op::lift(left.lane[i]), Op::lift(right.lane[i])), 2);
-  }
-  results.store(out + item.offset[2], plan.dims.dim[0].step[2], item.lanes);
+  const auto results = Pack<decltype(Op::lower({}, 2)), kLanes>::of(
+      [&](int i) { return Op::lower(Op::apply(Op::lift(left[i]), Op::lift(right[i])), 2); });
+  results.store(out + item.offset[2], plan.dims.lane_step[2], item.lanes);
 }
 
 }  // namespace distops::DISTOPS_ISA

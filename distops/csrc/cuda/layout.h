@@ -8,55 +8,94 @@ namespace distops::DISTOPS_ISA {
 constexpr int kThreads = 256;
 constexpr int kMaxDims = 40;  // each is at least 2 long, so no GPU holds a result with more
 
-// Dimensions, the innermost first, each with its step in three spaces (such as a, b and out).
+// Dimensions, the innermost first, each with its step in three spaces (such as a, b and out). The
+// innermost counts items, which have several lanes each.
 struct Dims {
+  i64 lane_step[3];
+  i64 fuller, lanes[2];  // a row's first `fuller` items have lanes[0], and the rest lanes[1]
   i64 count;
   struct {
     i64 length, step[3];
+    u64 reciprocal, shift;  // a GPU has no instruction that divides
   } dim[kMaxDims];
 };
 
-// Neighbours along the innermost dimension. There are none past the last item.
 struct Item {
   i64 offset[3];
-  int lanes;
+  int lanes;  // none past the last item
 };
 
-// Returns the item of that number, with the innermost dimension cut into `per_row` of `width`.
-inline Item locate(const Dims& dims, u64 number, int width, u64 per_row) {
+inline Item locate(const Dims& dims, u64 number) {
   Item item{};
-#pragma unroll 1
-  for (int d = 0; d < dims.count; ++d) {
-    const u64 length = d ? dims.dim[d].length : per_row;
-    const u64 rest = number < length ? 0 : number / length;
-    const i64 index = (number - rest * length) * (d ? 1 : width);
-    for (int space = 0; space < 3; ++space) item.offset[space] += index * dims.dim[d].step[space];
-    if (!d) item.lanes = dims.dim[0].length - index < width ? dims.dim[0].length - index : width;
+  const auto enter = [&](int d) {
+    const auto& dim = dims.dim[d];
+    const u64 rest = __umul64hi(2 * number, dim.reciprocal) >> dim.shift;
+    const i64 index = number - rest * dim.length;
+    for (int space = 0; space < 3; ++space) item.offset[space] += index * dim.step[space];
     number = rest;
-  }
-  if (number) item.lanes = 0;
+    return index;
+  };
+  const int lanes = enter(0) < dims.fuller ? dims.lanes[0] : dims.lanes[1];
+#pragma unroll 1
+  for (int d = 1; number && d < static_cast<int>(dims.count); ++d) enter(d);
+  item.lanes = number ? 0 : lanes;
   return item;
 }
 
-// What one instruction loads or stores.
+template <bool kFirst, class First, class Second>
+struct Choice {
+  using Type = First;
+};
+template <class First, class Second>
+struct Choice<false, First, Second> {
+  using Type = Second;
+};
+template <bool kFirst, class First, class Second>
+using Either = typename Choice<kFirst, First, Second>::Type;
+
+// What one instruction loads or stores. Narrow lanes stay inside their words until they are used:
+// each would take a register otherwise, and taking them apart would wait for the load.
 template <class T, int kLanes>
 struct alignas(sizeof(T) * kLanes < 16 ? sizeof(T) * kLanes : 16) Pack {
-  T lane[kLanes];
+  static constexpr int kInWord = sizeof(T) < 4 && sizeof(T) * kLanes >= 4 ? 4 / sizeof(T) : 1;
+  using Bits = Either<sizeof(T) == 1, u8, u16>;
+  Either<(kInWord > 1), u32, T> words[kLanes / kInWord];
 
-  static bool is_at(const char* address, i64 step, int lanes) {
-    return lanes == kLanes && step == sizeof(T) &&
-           reinterpret_cast<u64>(address) % alignof(Pack) == 0;
+  T operator[](int i) const {
+    if constexpr (kInWord == 1) {
+      return words[i];
+    } else {
+      return bits_as<T>(static_cast<Bits>(words[i / kInWord] >> i % kInWord * 8 * sizeof(T)));
+    }
   }
 
-  // Lanes beyond `lanes` repeat the first.
-  static Pack load(const char* from, i64 step, int lanes) {
-    if (is_at(from, step, lanes)) return *reinterpret_cast<const Pack*>(from);
-    Pack pack;
+  template <class Function>
+  static Pack of(Function lane) {
+    Pack pack{};
 #pragma unroll
     for (int i = 0; i < kLanes; ++i) {
-      pack.lane[i] = *reinterpret_cast<const T*>(from + (i < lanes ? i * step : 0));
+      if constexpr (kInWord == 1) {
+        pack.words[i] = lane(i);
+      } else {
+        pack.words[i / kInWord] |= u32{bits_as<Bits>(lane(i))} << i % kInWord * 8 * sizeof(T);
+      }
     }
     return pack;
+  }
+
+  static bool is_at(const char* address, i64 step, int lanes) {
+    return kLanes == 1 || (lanes == kLanes && step == sizeof(T) &&
+                           reinterpret_cast<u64>(address) % alignof(Pack) == 0);
+  }
+
+  static Pack at(const char* from) { return *reinterpret_cast<const Pack*>(from); }
+
+  // Lanes beyond `lanes` repeat the last.
+  static Pack gather(const char* from, i64 step, int lanes) {
+    return of([&](int i) {
+      if (i && i < lanes) from += step;
+      return *reinterpret_cast<const T*>(from);
+    });
   }
 
   void store(char* to, i64 step, int lanes) const {
@@ -65,8 +104,8 @@ struct alignas(sizeof(T) * kLanes < 16 ? sizeof(T) * kLanes : 16) Pack {
       return;
     }
 #pragma unroll
-    for (int i = 0; i < kLanes; ++i) {
-      if (i < lanes) *reinterpret_cast<T*>(to + i * step) = lane[i];
+    for (int i = 0; i < kLanes; ++i, to += step) {
+      if (i < lanes) *reinterpret_cast<T*>(to) = (*this)[i];
     }
   }
 };

@@ -17,28 +17,33 @@ _IGNORE_SIGN = ("SUM", "PROD", "SUB", "EQUAL")
 _COMPUTE_BOUND = ("POW", "FLOOR_DIV")  # packs would only make these slow to compile
 
 _PACK_BYTES = 16
-_MOST_LANES = 8
+_SHORT_ROW_LANES = 8
+_SHORT_ROW_BYTES = 64  # that a thread has in flight
+_TOTALS_BYTES = 128  # that a thread holds
 
 _HEAD = '#include "cuda/{}.h"\nusing namespace distops::DISTOPS_ISA;\n'
 _ENTRY = """
 extern "C" __global__ void __launch_bounds__(kThreads)
 {name}(const char* first, char* second, char* out, const __grid_constant__ {plan}Plan plan) {{
-{check}  {family}<{operation}, {lanes}>(first, second, out, plan);
+{check}  {family}<{operation}, {walk}>(first, second, out, plan);
 }}
 """
-_CHECK = "  static_assert(sizeof({operation}::Accumulator) <= {total_bytes});\n"
+_CHECK = "  static_assert(sizeof({operation}::Accumulator) == {total_bytes});\n"
 
 
 class Kernel(NamedTuple):
     family: str  # a function template, and its header in csrc/cuda
     dtype: str
     operation: str  # a C++ type
-    lanes: int
-    total_bytes: int = 0  # enough for an accumulator
+    walk: str  # the template's other argument
+    lanes: int  # of a pack
+    results: int  # of an item
+    total_bytes: int = 0  # of an accumulator
 
     @property
     def name(self) -> str:
-        return "_".join(["distops", self.family, *re.findall(r"\w+", self.operation)])
+        words = re.findall(r"\w+", f"{self.operation} {self.walk}")
+        return "_".join(["distops", self.family, *words])
 
     @property
     def unit(self) -> tuple[str, str]:
@@ -46,40 +51,73 @@ class Kernel(NamedTuple):
         return self.family, self.dtype
 
 
+class Reducer(NamedTuple):
+    """An operation's kernel for each walk of reduce.h."""
+
+    elements: Kernel
+    columns: Kernel
+    rows: Kernel
+    short_rows: (
+        Kernel | None
+    )  # only for the common operations, as each kernel takes time to compile
+
+
 @cache
-def reducer(dtype: str, op: str) -> Kernel:
+def reducer(dtype: str, op: str) -> Reducer:
     dtype, operation = _operation(dtype, op)
-    exact = op == "AVG" and dtype in _INTEGERS
-    total_bytes = (16 if _bytes(dtype) == 8 else 8) if exact else max(_bytes(dtype), 4)
-    return Kernel("reduce", dtype, f"Plain<{operation}>", _lanes(dtype), total_bytes)
+    total_bytes = _bytes(dtype)
+    if op == "AVG" and dtype in _INTEGERS:
+        total_bytes = 16 if total_bytes == 8 else 8
+    elif dtype in _FLOATS and op not in ("MAX", "MIN"):
+        total_bytes = max(total_bytes, 4)
+    is_common = operation.startswith(("Sum", "Max", "Min", "FloatAvg")) and dtype not in _COMPLEX
+    return _reducer(dtype, f"Plain<{operation}>", total_bytes, is_common)
 
 
 @cache
-def quantized_reducer(op: str) -> Kernel:
-    return Kernel("reduce", "int8", f"Quantized<{_operation('float32', op)[1]}>", _lanes("int8"), 4)
+def quantized_reducer(op: str) -> Reducer:
+    return _reducer("int8", f"Quantized<{_operation('float32', op)[1]}>", 4)
 
 
 @cache
-def searcher(dtype: str, largest: bool) -> Kernel:
-    operation = f"Search<{_TYPES[dtype]}, {str(largest).lower()}>"
-    return Kernel("reduce", dtype, operation, min(_lanes(dtype), 4), 3 * max(_bytes(dtype), 4))
+def searcher(dtype: str, largest: bool) -> Reducer:
+    search = "ByteSearch" if _bytes(dtype) == 1 else "Search"
+    operation = f"{search}<{_TYPES[dtype]}, {str(largest).lower()}>"
+    return _reducer(dtype, operation, 2 * max(_bytes(dtype), 4))
+
+
+def _reducer(dtype: str, operation: str, total_bytes: int, is_common: bool = False) -> Reducer:
+    def kernel(walk: str, lanes: int, results: int) -> Kernel:
+        return Kernel("reduce", dtype, operation, walk, lanes, results, total_bytes)
+
+    lanes = _lanes(dtype)
+    columns = min(lanes, _TOTALS_BYTES // total_bytes)
+    short = min(lanes, _SHORT_ROW_LANES)
+    rows = _SHORT_ROW_BYTES // (short * _bytes(dtype))
+    elements, is_wide = kernel("Elements", 1, 1), lanes <= 2  # such loads need no packs to be quick
+    return Reducer(
+        elements,
+        elements if is_wide else kernel(f"Columns<{columns}>", columns, columns),
+        elements if is_wide else kernel(f"Rows<{lanes}>", lanes, 1),
+        kernel(f"ShortRows<{short}, {rows}>", short, rows) if is_common else None,
+    )
 
 
 @cache
 def combiner(dtype: str, op: str) -> Kernel:
     dtype, operation = _operation(dtype, op)
     slow = op in _COMPUTE_BOUND or (op == "DIV" and dtype not in _FLOATS)
-    return Kernel("elementwise", dtype, operation, 1 if slow else min(_lanes(dtype), 4))
+    return _elementwise(dtype, operation, 1 if slow else _lanes(dtype))
 
 
 @cache
 def converter(source: str, target: str) -> Kernel:
-    return Kernel(
-        "elementwise",
-        source,
-        f"Convert<{_TYPES[source]}, {_TYPES[target]}>",
-        min(_lanes(source), 4),
-    )
+    operation = f"Convert<{_TYPES[source]}, {_TYPES[target]}>"
+    return _elementwise(source, operation, min(_lanes(source), _lanes(target)))
+
+
+def _elementwise(dtype: str, operation: str, lanes: int) -> Kernel:
+    return Kernel("elementwise", dtype, operation, str(lanes), lanes, lanes)
 
 
 @cache
@@ -95,11 +133,14 @@ def sources() -> dict[tuple[str, str], str]:
 
 def every_kernel() -> set[Kernel]:
     ordered, numbers = [*_INTEGERS, *_FLOATS], [*_INTEGERS, *_FLOATS, *_COMPLEX]
-    return {
+    reducers = {
         *(reducer(dtype, op) for dtype in numbers for op in ("SUM", "PROD", "AVG")),
         *(reducer(dtype, op) for dtype in ["bool", *ordered] for op in ("MAX", "MIN")),
         *(quantized_reducer(op) for op in ("SUM", "PROD", "MAX", "MIN", "AVG")),
         *(searcher(dtype, largest) for dtype in ["bool", *ordered] for largest in (False, True)),
+    }
+    return {
+        *(kernel for walks in reducers for kernel in walks if kernel),
         *(combiner("bool", op) for op in ("AND", "OR", "XOR")),
         *(combiner(dtype, op) for dtype in numbers for op in (*_IGNORE_SIGN, "DIV", "POW")),
         *(
@@ -133,4 +174,4 @@ def _bytes(dtype: str) -> int:
 
 
 def _lanes(dtype: str) -> int:
-    return min(_PACK_BYTES // _bytes(dtype), _MOST_LANES)
+    return _PACK_BYTES // _bytes(dtype)

@@ -27,7 +27,11 @@ _OPTIONS = (
     "-DDISTOPS_ISA=gpu",
 )
 _OLDEST_CAPABILITY = 70  # the first with __grid_constant__
-_HEADERS = ("ops.h", "elementwise_ops.h", "cuda/layout.h", "cuda/elementwise.h", "cuda/reduce.h")
+_HEADERS = (
+    "ops.h",
+    "elementwise_ops.h",
+    *(f"cuda/{name}.h" for name in ("layout", "elementwise", "reducers", "reduce")),
+)
 
 
 @cache

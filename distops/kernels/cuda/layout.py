@@ -25,7 +25,7 @@ class Launch(NamedTuple):
     plan: Array  # one record, which CuPy passes by value
 
     def run(self, first: Any, second: Any, out: Any) -> None:
-        function = compiler.function(self.kernel, out.device.id)
+        function = compiler.function(self.kernel, out.data.device_id)
         function((self.blocks,), (THREADS,), (first, second, out, self.plan))
 
 
@@ -41,13 +41,37 @@ def merged(dims: Iterable[Dim], space: int) -> list[Dim]:
 
 
 def launch_over(
-    kernel: Kernel, header: Sequence[int], dims: Sequence[Dim], width: int, per_block: int
+    kernel: Kernel, header: Sequence[int], dims: Sequence[Dim], spread: bool, per_block: int
 ) -> Launch:
-    """Plan an item for every `width` elements of the first dimension."""
-    dims = dims or [Dim(1, (0, 0, 0))]
-    per_row = -(-dims[0].length // width)
-    words = np.zeros(len(header) + 2 + 4 * _MAX_DIMS, np.int64)
-    used = [*header, per_row, len(dims), *(n for dim in dims for n in (dim.length, *dim.steps))]
+    """Plan an item for every `kernel.results` elements of the first dimension.
+
+    Its lanes are neighbours, as in a pack. If they are `spread`, they are far apart and the threads
+    are neighbours instead, which suits loads of single elements.
+    """
+    (length, steps), *outer = dims or [Dim(1, (0, 0, 0))]
+    items = -(-length // kernel.results)
+    if spread:
+        fewer, fuller = divmod(length, items)
+        lanes = [*(step * items for step in steps), fuller, fewer + 1, fewer]
+    else:
+        fuller, fewer = divmod(length, kernel.results)
+        lanes = [*steps, fuller, kernel.results, fewer]
+        steps = tuple(step * kernel.results for step in steps)
+    dims = [Dim(items, steps), *outer]
+    words = np.zeros(len(header) + len(lanes) + 1 + 6 * _MAX_DIMS, np.int64)
+    used = [*header, *lanes, len(dims), *(n for dim in dims for n in _words_of(dim))]
     words[: len(used)] = used
-    items = per_row * math.prod(dim.length for dim in dims[1:])
-    return Launch(kernel, -(-items // per_block), words.view([("words", np.int64, words.shape)]))
+    blocks = -(-math.prod(dim.length for dim in dims) // per_block)
+    return Launch(kernel, blocks, words.view([("words", np.int64, words.shape)]))
+
+
+def _words_of(dim: Dim) -> tuple[int, ...]:
+    """The reciprocal divides any number below 2**63 exactly. Its top bit is set, so it wraps."""
+    shift = (dim.length - 1).bit_length()
+    return dim.length, *dim.steps, 2 ** (63 + shift) // dim.length + 1 - 2**64, shift
+
+
+def holds_packs(dims: Sequence[Dim], space: int, itemsize: int, lanes: int) -> bool:
+    """Whether the first dimension is contiguous in `space`, and its rows are whole packs apart."""
+    first, *others = (dim.steps[space] for dim in dims)
+    return first == itemsize and not math.gcd(*others) % (itemsize * lanes)

@@ -1,7 +1,6 @@
 """Elementwise operations and copies. CuPy's own would flush denormals, or compute otherwise."""
 
 import math
-from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -12,7 +11,7 @@ from distops.arrays import Array, Shape, address, may_overlap, on_gpu
 from distops.enums import ElementWiseOperation
 from distops.kernels.cuda import catalog
 from distops.kernels.cuda.catalog import Kernel
-from distops.kernels.cuda.layout import THREADS, Dim, Launch, launch_over, merged
+from distops.kernels.cuda.layout import THREADS, Dim, Launch, holds_packs, launch_over, merged
 
 _CONSTANT_BYTES = 16
 
@@ -42,9 +41,8 @@ def copy(source: Array, out: Array) -> None:
     word = math.gcd(8, out.itemsize, address(source), address(out), *source.strides, *out.strides)
     kernel = catalog.converter(f"uint{8 * word}", f"uint{8 * word}")
     shape, still = (*out.shape, out.itemsize // word), (0,) * (out.ndim + 1)
-    _plan(kernel, shape, (*_steps(source, out.shape), word), still, (*out.strides, word), b"").run(
-        source, None, out
-    )
+    steps = (*_steps(source, out.shape), word), still, (*out.strides, word)
+    _plan(kernel, shape, steps, (word,) * 3, b"").run(source, None, out)
 
 
 def fill(out: Array, value: float) -> None:
@@ -93,26 +91,35 @@ def _placement(x: Array, shape: Shape) -> tuple[int, ...]:
 
 def _steps(x: Array | None, shape: Shape) -> Shape:
     """Return the strides of `x` once it is broadcast."""
-    own = () if x is None else [step * (n > 1) for n, step in zip(x.shape, x.strides, strict=True)]
-    return (0,) * (len(shape) - len(own)) + tuple(own)
+    return (0,) * len(shape) if x is None else _broadcast_steps(x.shape, x.strides, len(shape))
+
+
+@lru_cache(maxsize=1024)
+def _broadcast_steps(shape: Shape, strides: Shape, ndim: int) -> Shape:
+    own = (step * (n > 1) for n, step in zip(shape, strides, strict=True))
+    return (0,) * (ndim - len(shape)) + tuple(own)
 
 
 def _run(kernel: Kernel, a: Array, b: Array | None, out: Array) -> None:
-    constant = b"".join(x.tobytes() for x in (a, b) if x is not None and not on_gpu(x))
-    shape = out.shape
-    launch = _plan(kernel, shape, _steps(a, shape), _steps(b, shape), out.strides, constant)
-    launch.run(a if on_gpu(a) else None, b if on_gpu(b) else None, out)
+    shape, constant = out.shape, b""
+    steps = _steps(a, shape), _steps(b, shape), out.strides
+    pointers = [a, b]
+    for at, x in enumerate(pointers):
+        if x is not None and not on_gpu(x):
+            pointers[at], constant = None, x.tobytes()
+    launch = _plan(kernel, shape, steps, (a.itemsize, a.itemsize, out.itemsize), constant)
+    launch.run(pointers[0], pointers[1], out)
 
 
 @lru_cache(maxsize=1024)
 def _plan(
-    kernel: Kernel,
-    shape: Shape,
-    a: Sequence[int],
-    b: Sequence[int],
-    out: Sequence[int],
-    constant: bytes,
+    kernel: Kernel, shape: Shape, steps: tuple[Shape, ...], itemsizes: Shape, constant: bytes
 ) -> Launch:
-    dims = merged(map(Dim, shape, zip(a, b, out, strict=True)), space=2)
+    """`steps` and `itemsizes` are those of a, b and out."""
+    dims = merged(map(Dim, shape, zip(*steps, strict=True)), space=2)
     header = np.frombuffer(constant.ljust(_CONSTANT_BYTES, b"\0"), np.int64).tolist()
-    return launch_over(kernel, header, dims, kernel.lanes, THREADS)
+    spread = bool(dims) and not all(
+        not dims[0].steps[space] or holds_packs(dims, space, itemsize, kernel.lanes)
+        for space, itemsize in enumerate(itemsizes)
+    )
+    return launch_over(kernel, header, dims, spread, THREADS)

@@ -17,6 +17,7 @@ static Grid* grid;
 #define __launch_bounds__(threads)
 #define __shared__ static  // blocks run in turn
 #define __syncthreads() grid->barrier()
+#define __umul64hi(a, b) static_cast<u64>(static_cast<unsigned __int128>(a) * (b) >> 64)
 #define memcpy __builtin_memcpy
 #define threadIdx grid->thread
 #define blockIdx grid->block
