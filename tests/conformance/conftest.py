@@ -19,7 +19,7 @@ from support import gpu
 from support.on_gpu import OnGpu
 
 import distops
-from benchmarks.shared_gpu import nccl_settings
+from benchmarks.gpu.sharing import nccl_settings
 
 MARKS = (
     "any_order: the test holds for any order of float sums, so its hosts' ranks may be interleaved",

@@ -8,9 +8,9 @@ from functools import partial
 import numpy as np
 
 import distops
+from benchmarks.gpu.sharing import nccl_settings
 from benchmarks.harness.contestant import BenchmarkError
 from benchmarks.kernels.table import print_row
-from benchmarks.shared_gpu import nccl_settings
 from distops import cuda
 from distops.bench import oracle
 from distops.bench.devices import Gpu, describe_gpus
