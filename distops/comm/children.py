@@ -49,7 +49,7 @@ def occupy(place: job.Job) -> None:
         return
     lock = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
     try:
-        lock.bind(f"{place.beacon(place.rank)}-taken")
+        lock.bind(f"{place.liveness_socket(place.rank)}-taken")
     except OSError as error:
         lock.close()
         if error.errno != errno.EADDRINUSE:

@@ -303,7 +303,8 @@ class Communicator(_core.Communicator):
         raise TypeError("a Communicator belongs to its process. Call distops.init() in the other.")
 
     def _open(self) -> Transport:
-        if (transport := self._transport) is None:
+        transport: Transport | None = self._transport
+        if transport is None:
             raise messages.closed()
         return transport
 

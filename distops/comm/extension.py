@@ -1,4 +1,4 @@
-"""What engines, the PyTorch backend and the test tools need of a communicator, and programs do not."""
+"""What engines, the PyTorch backend and the test tools need of a communicator, beyond its calls."""
 
 import math
 from collections.abc import Callable, Sequence

@@ -16,7 +16,7 @@ shutdown.finish_at_exit()
 
 
 class _Waiters(list[Any]):
-    """Those who wait through `concurrent.futures`. A receive's deadline runs while there are any."""
+    """Those who wait through `concurrent.futures`. A receive's deadline runs while any does."""
 
     def __init__(self, request: "Request") -> None:
         self._request = weakref.proxy(request)
@@ -30,7 +30,7 @@ class _Waiters(list[Any]):
         self._request._watch(-1)
 
 
-class Request(_core.Request, futures.Future[Any]):  # type: ignore[misc]
+class Request(_core.Request, futures.Future[Any]):
     """`src` and `tag` are those of a finished receive's message.
 
     A stock Future's lock costs more than a small call. `wait` and `as_completed` need it, and

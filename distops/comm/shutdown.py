@@ -1,4 +1,4 @@
-"""The end of a process: submitted calls are finished, or the peers hear at once that they are not."""
+"""The end of a process: submitted calls finish, or the peers hear at once that they will not."""
 
 import atexit
 import math
@@ -48,7 +48,7 @@ def close_all(gpu_seconds: float = HASTY_SECONDS) -> None:
 
 
 def finish_submitted() -> None:
-    """Wait for the submitted calls of all communicators, and raise an error that nobody has read."""
+    """Wait for every communicator's submitted calls, and raise an error that nobody has read."""
     for comm in list(enrolled):
         comm._finish_submitted()
     raise_unread(None)
@@ -60,8 +60,9 @@ def raise_unread(comm: _core.Communicator | None) -> None:
     for request, owner in list(_core.unread_failures.items()):
         if comm in (None, owner):
             del _core.unread_failures[request]
-            if not (owner._has_given_failure and isinstance(request._error, BROKEN)):
-                errors.append(request._error)
+            error = request._error
+            if error is not None and not (owner._has_given_failure and isinstance(error, BROKEN)):
+                errors.append(error)
     if errors:
         others = f" {len(errors) - 1} more failed unread." * (len(errors) > 1)
         errors[0].add_note(f"This is the error of a submitted call, which nobody read.{others}")

@@ -53,16 +53,20 @@ def portable_key(key: Any) -> Any:
 
 def dict_like(like: dict[Any, Any], items: dict[Any, Any]) -> dict[Any, Any]:
     """Return `items` in a dict of the subclass of `like`, with its attributes."""
-    fresh, attributes = copy.copy(like), getattr(like, "__dict__", {})
-    for key, value in items.items():
-        fresh[key] = value
-    # Many such dicts mirror their keys as attributes, which must not keep the inputs.
-    if attributes is like:
+    fresh = copy.copy(like)
+    if getattr(like, "__dict__", None) is like:
         fresh.__dict__ = fresh
-    for key in attributes.keys() & items.keys():
-        if attributes[key] is like[key]:
-            vars(fresh)[key] = items[key]
+    for key, value in items.items():
+        replace_item(fresh, key, value)
     return fresh
+
+
+def replace_item(mapping: dict[Any, Any], key: Any, value: Any) -> None:
+    """Many dicts mirror their keys as attributes, which must not keep the old value."""
+    attributes = getattr(mapping, "__dict__", {})
+    if key in attributes and attributes[key] is mapping[key]:
+        attributes[key] = value
+    mapping[key] = value
 
 
 @lru_cache(maxsize=256)

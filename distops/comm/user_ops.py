@@ -72,7 +72,7 @@ def _fold(
 def _deliver(call: InnerCalls, x: Any, totals: list[Any] | None, out: Any) -> Any:
     """Put this rank's result in `out`, once all ranks are known to have theirs."""
     total = None if totals is None else trees.rebuild(x, totals)
-    write = call.prepare_copy(total, out) if out is not None else lambda: total
+    write = None if out is None else call.prepare_copy(total, out)
     call.agree()
     call.finish()
-    return write()
+    return write() if write else total

@@ -90,7 +90,7 @@ class Agreeing(Engine, Protocol):
     short_bytes: int  # of data that may follow the header in a record
 
     def exchange(self, call: str, record: bytes) -> bytes:
-        """Return every rank's record. Each collective begins here, whichever one each rank is in."""
+        """Return every rank's record. Each collective begins here, whichever a rank is in."""
 
 
 class Carrier(Transport, Agreeing, Protocol):

@@ -135,7 +135,7 @@ void collectives() {
     on_ranks(size, [](Channel& channel) {
       on_private_arrays(channel);
       on_a_region(channel);
-      if (channel.size() < 5) on_arrays_that_peers_read(channel);
+      if (channel.size() > 2 && channel.size() < 5) on_arrays_that_peers_read(channel);
     });
   }
 }

@@ -124,8 +124,8 @@ class Streams {
     const uint32_t seed = ((src * size_ + dst) * kTags + tag) * kMessages + n;
     std::mt19937 random(seed);
     const size_t limits[] = {1, kLine, kLine, 3 * kLine, 20'000, ring_bytes(size_) / 2};
-    const size_t bytes = n % 10 == 7 ? std::max(ring_bytes(size_), kSingleCopyBytes) + 1 + n
-                                     : random() % limits[random() % std::size(limits)];
+    const size_t bytes =
+        n % 10 == 7 ? ring_bytes(size_) + 1 + n : random() % limits[random() % std::size(limits)];
     return {seed, tag, bytes,
             n == 13 ? ring_cells(size_) * kLine : random() % limits[random() % 4]};
   }
@@ -271,7 +271,8 @@ void messages() {
 
   overfill_pair(3 * ring_cells(2), 8, false);
   overfill_pair(40, ring_bytes(2) / 13, false);
-  const size_t large = std::max(kSingleCopyBytes, direct::kStretchBytes) + 77;  // read in two turns
+  const size_t large =
+      std::max(kSingleCopySendBytes, direct::kStretchBytes) + 77;  // read in two turns
   require(overfill_pair(2, large, false) == 0, "an idle sender, which stages");
   require(overfill_pair(2, large, true) == 2, "messages by reference");
   // One read checks the peer's identity, and two take the first message.

@@ -51,46 +51,52 @@ def count_direct(comm, name, layout=np.copy):
     return _core.direct_calls() - before
 
 
+def ring(comm, seed):
+    inputs = every_rank(comm.size, LENGTH, seed=seed)
+    sent = comm.submit(comm.send, inputs[comm.rank], (comm.rank + 1) % comm.size)
+    assert_result(comm.recv((comm.rank - 1) % comm.size), inputs[comm.rank - 1], seed)
+    sent.result()
+
+
 @pytest.mark.ranks(2, 3)
 def test_large_moves_take_one_copy_where_the_system_allows_it(comm):
     word = ctypes.c_int64()
     places = comm.allgather_object((os.getpid(), ctypes.addressof(word)))
     is_allowed = comm.allreduce(all(can_read(*place) for place in places), "min")
-    assert count_direct(comm, "alltoall") == is_allowed
-    assert count_direct(comm, "allgather") == (is_allowed and comm.size == 2)
+    assert count_direct(comm, "alltoall") == (is_allowed and comm.size > 2)
+    assert count_direct(comm, "allgather") == 0
+    before = _core.direct_calls()
+    ring(comm, 1)
+    assert _core.direct_calls() - before == is_allowed
     assert count_direct(comm, "alltoall", column if comm.rank else np.copy) == 0
 
 
 @pytest.mark.ranks(2, 3)
-@pytest.mark.parametrize("first", ["alltoall", "sendrecv"])
+@pytest.mark.parametrize("first", ["alltoall", "send"])
 def test_they_are_staged_once_one_rank_is_refused_in_mid_job(comm, first):
-    def ring(seed):
-        inputs, right = every_rank(comm.size, LENGTH, seed=seed), (comm.rank + 1) % comm.size
-        got = comm.sendrecv(inputs[comm.rank], right, (comm.rank - 1) % comm.size)
-        assert_result(got, inputs[comm.rank - 1], seed)
-
     def job():
         count_direct(comm, "alltoall")
-        ring(1)
+        ring(comm, 1)
         if comm.rank == 1:
             forbid_reading()
-        if first == "sendrecv":
-            ring(2)
+        if first == "send":
+            ring(comm, 2)
         assert [count_direct(comm, call.name) for call in moves(comm)[::-1]] == [0] * 5
-        ring(3)
+        ring(comm, 3)
 
     with ThreadPoolExecutor(1) as pool:  # the filter ends with the thread
         pool.submit(job).result()
 
 
-@pytest.mark.ranks(2)
+@pytest.mark.ranks(3)
 def test_a_rank_may_overwrite_its_array_as_soon_as_it_returns(comm):
-    ramp, other = np.arange(LENGTH, dtype="int32"), 1 - comm.rank
-    for turn in range(30):
-        x = ramp + (2 * turn + comm.rank)
+    ramp, left = np.arange(LENGTH, dtype="int32"), (comm.rank - 1) % 3
+    for turn in range(12):
+        x, expected = ramp + (3 * turn + comm.rank), ramp + (3 * turn + left)
         if turn % 2:
-            theirs = comm.allgather(x, stack=True)[other]
+            theirs = comm.alltoall(x).reshape(3, -1)[left]
+            expected = expected.reshape(3, -1)[comm.rank]
         else:
-            theirs = comm.sendrecv(x, other, other)
+            theirs = comm.submit(comm.sendrecv, x, (comm.rank + 1) % 3, left).result()
         x[::-1] = -1
-        assert_result(theirs, ramp + (2 * turn + other), turn)
+        assert_result(theirs, expected, turn)

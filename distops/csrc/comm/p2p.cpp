@@ -393,8 +393,15 @@ void Transfers::look() {
     use_matcher([&](Matcher::News& news, Caller& caller) { matcher_.poll(news, caller); });
     if (matcher_.changes() != seen) return;
     awaited = find_awaited();
-    const bool all_are_gone = awaited.needs_any && nb::len(gone) == size_t(comm_.size - 1);
-    blame(link_.python, gone, listed(all_are_gone ? asked : awaited.needed));
+    // A receive from any source passes over ranks that have closed, as long as one is left.
+    static Imported presence("distops._core", "Presence");
+    const bool all_are_gone = nb::len(gone) == size_t(comm_.size - 1);
+    for (const auto [rank, how] : nb::borrow<nb::dict>(gone)) {
+      if (awaited.needs_any && (all_are_gone || !how.is(presence.get().attr("CLOSED")))) {
+        awaited.needed.insert(nb::cast<int>(rank));
+      }
+    }
+    blame(link_.python, gone, listed(awaited.needed));
   }
   if (!awaited.late.empty()) time_out(link_.python, listed(awaited.late));
 }

@@ -75,7 +75,9 @@ bool Queue::await_turn() {
 void Queue::wait_for(Request& request) {
   if (owner_ == PyThread_get_thread_ident() && in_call_) complain("interrupted_collective");
   run_until([&] { return request.is_done(); }, nullptr);
-  if (!request.is_done()) complain("waits_for_itself");
+  if (request.is_done()) return;
+  if (find(&request) == entries_.end()) std::shared_ptr(comm_.open())->raise_failure();  // forked
+  complain("waits_for_itself");
 }
 
 void Queue::finish_earlier() {

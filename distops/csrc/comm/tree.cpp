@@ -9,6 +9,7 @@ constexpr char kTrees[] = "distops.comm.trees";
 Imported builtin_key(kTrees, "builtin_key"), portable_key(kTrees, "portable_key");
 Imported key_text(kTrees, "key_text");
 Imported dict_like(kTrees, "dict_like"), named_tuple(kTrees, "named_tuple");
+Imported replace_item(kTrees, "replace_item");
 Name fields("_fields"), make("_make"), attributes("__dict__");
 
 // Python's own hash of a string differs between processes.
@@ -204,7 +205,12 @@ bool Tree::can_replace(size_t leaf) const {
 
 void Tree::replace(size_t leaf, nb::handle value) const {
   const Node& own = nodes_[leaves_[leaf]];
-  set_item(nodes_[own.parent].object, own.key ? own.key : nb::int_(own.position), value);
+  const nb::handle parent = nodes_[own.parent].object;
+  if (own.key && !PyDict_CheckExact(parent.ptr())) {
+    replace_item(parent, own.key, value);
+  } else {
+    set_item(parent, own.key ? own.key : nb::int_(own.position), value);
+  }
 }
 
 void Tree::encode(std::string& to) const {

@@ -205,10 +205,9 @@ bool offer_sources(Channel& channel, const Exchange& exchange) {
   const int size = channel.size();
   const bool has_lanes = exchange.sources.size() > 1;
   if (size == 1 || exchange.in_place) return false;
-  // Staging serves all readers of a piece with one copy, and is made while a pair's receiver reads.
-  const bool is_one_way = exchange.sender >= 0 || exchange.receiver >= 0;
-  const bool reading_pays = exchange.header.bytes >= kSingleCopyBytes &&
-                            (size == 2 ? !is_one_way : has_lanes) && channel.may_read_peers();
+  // Staging serves all readers of one piece with one copy.
+  const bool reading_pays = has_lanes && !channel.is_pair() &&
+                            exchange.header.bytes >= kSingleCopyBytes && channel.may_read_peers();
   char* const room = channel.next().room_for(exchange.sources.size() * sizeof(Reference));
   for (size_t lane = 0; lane < exchange.sources.size(); ++lane) {
     const Piece& piece = exchange.sources[lane];

@@ -50,7 +50,8 @@ Progress Mailbox::try_send(int peer, const Envelope& envelope, const Piece& data
   Writer& writer = writers_[peer];
   if (writer.head_sent == 0) {
     // What fits the ring goes there, so that its sender need not wait for the receiver.
-    writer.by_reference = data.bytes > std::max<size_t>(capacity_, kSingleCopyBytes) && is_busy &&
+    writer.by_reference = is_busy &&
+                          data.bytes > std::max<size_t>(capacity_, kSingleCopySendBytes) &&
                           data.is_contiguous() && channel_.may_read_peers();
   }
   const Head head{envelope.tag, envelope.bytes, static_cast<uint64_t>(envelope.content),

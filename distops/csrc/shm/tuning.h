@@ -42,9 +42,10 @@ inline size_t pair_chunk_bytes(size_t chunk, size_t longest) {
   return std::clamp(std::bit_floor(longest / 8), kFirstPairBytes, most);
 }
 
-// From here on a peer reads a piece in its owner's private memory, where the system allows it. That
-// saves a copy, but pins each page, so it pays only if the owner has other work than to stage.
-inline size_t kSingleCopyBytes = getenv("SC") ? atol(getenv("SC")) : 256 << 10;
+// A peer may read a piece in its owner's private memory, where the system allows it. That saves a
+// copy but pins each page, and is slower than two ranks that both copy. So it serves only the
+// pieces that staging would cut into narrow lanes, and sends whose owner has better things to do.
+constexpr size_t kSingleCopyBytes = 256 << 10, kSingleCopySendBytes = 2 << 20;
 
 // Whether two ranks take the algorithms of pair.h. Benchmarks turn them off, to time the others.
 inline bool uses_pair_algorithms = true;

@@ -140,7 +140,6 @@ void Matcher::start_receive(Operation& receive, Caller& caller) {
   const auto message = first_unexpected(receive.peer, receive.envelope.tag);
   if (message == unexpected_.end()) {
     posted_.emplace(Key{receive.peer, receive.envelope.tag, receive.order_}, &receive);
-    ++receives_;
     wildcards_ += receive.peer == kAnySource || receive.envelope.tag == kAnyTag;
     if (receive.peer != kAnySource) {
       ++peers_[receive.peer].wanted;
@@ -186,9 +185,8 @@ bool Matcher::send_to(int rank, Caller& caller) {
   Peer& peer = peers_[rank];
   bool moved = false;
   while (Operation* const send = peer.first_send) {
-    const bool is_busy = send->in_background || receives_ || peer.taker;
     const Progress progress =
-        transport_.try_send(rank, send->envelope, send->data, is_busy, caller);
+        transport_.try_send(rank, send->envelope, send->data, send->in_background, caller);
     moved |= progress != Progress::None;
     if (progress != Progress::Done || stopped_) break;
     peer.first_send = send->next_;
@@ -328,7 +326,6 @@ void Matcher::release_unfit(Peer& peer) {
 
 void Matcher::withdraw(Operation& receive) {
   posted_.erase({receive.peer, receive.envelope.tag, receive.order_});
-  --receives_;
   wildcards_ -= receive.peer == kAnySource || receive.envelope.tag == kAnyTag;
   --(receive.peer == kAnySource ? wanted_from_any_ : peers_[receive.peer].wanted);
 }

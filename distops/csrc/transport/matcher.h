@@ -141,7 +141,7 @@ class Matcher {
 
   std::vector<Peer> peers_;
   std::vector<int> active_;
-  int wanted_from_any_ = 0, receives_ = 0, wildcards_ = 0;
+  int wanted_from_any_ = 0, wildcards_ = 0;
   size_t rotation_ = 0;
   uint64_t order_ = 0;
   std::map<Key, Operation*> posted_;

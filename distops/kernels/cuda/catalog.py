@@ -13,6 +13,7 @@ _INTEGERS = _SIGNED | _UNSIGNED
 _TYPES = {"bool": "Bool"} | _INTEGERS | _FLOATS | _COMPLEX
 
 _ON_BOOLS = {"SUM": "MAX", "OR": "MAX", "PROD": "MIN", "AND": "MIN"}
+_BITWISE = {"BAND": "BitAnd", "BOR": "BitOr", "BXOR": "BitXor"}
 _IGNORE_SIGN = ("SUM", "PROD", "SUB", "EQUAL")
 _COMPUTE_BOUND = ("POW", "FLOOR_DIV")  # packs would only make these slow to compile
 
@@ -72,6 +73,15 @@ def reducer(dtype: str, op: str) -> Reducer:
         total_bytes = max(total_bytes, 4)
     is_common = operation.startswith(("Sum", "Max", "Min", "FloatAvg")) and dtype not in _COMPLEX
     return _reducer(dtype, f"Plain<{operation}>", total_bytes, is_common)
+
+
+@cache
+def folder(dtype: str, op: str) -> Kernel:
+    """The fold over ranks. Bitwise operations take integers of any width as bytes."""
+    if op not in _BITWISE:
+        return reducer(dtype, op).columns
+    dtype = dtype if dtype == "bool" else "uint8"
+    return _reducer(dtype, f"Plain<{_BITWISE[op]}<{_TYPES[dtype]}>>", 1).columns
 
 
 @cache
@@ -141,6 +151,7 @@ def every_kernel() -> set[Kernel]:
     }
     return {
         *(kernel for walks in reducers for kernel in walks if kernel),
+        *(folder(dtype, op) for dtype in ("bool", "uint8") for op in _BITWISE),
         *(combiner("bool", op) for op in ("AND", "OR", "XOR")),
         *(combiner(dtype, op) for dtype in numbers for op in (*_IGNORE_SIGN, "DIV", "POW")),
         *(

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from distops.arrays import Array, Shape, may_overlap
-from distops.enums import ReduceOperation
+from distops.enums import BitwiseOperation, ReduceOperation, Reduction
 from distops.kernels.cuda import catalog
 from distops.kernels.cuda.catalog import Kernel, Reducer
 from distops.kernels.cuda.layout import THREADS, Dim, Launch, holds_packs, launch_over, merged
@@ -46,11 +46,12 @@ class _Passes(NamedTuple):
         self.last.run(x, values, out)
 
 
-def fold(pieces: Array, dst: Array, op: ReduceOperation) -> None:
+def fold(pieces: Array, dst: Array, op: Reduction) -> None:
     """Fold the rows of `pieces` in order. Both are contiguous, and `dst` may be one of the rows."""
     if dst.size:
-        kernel = catalog.reducer(name_of(pieces), op.name).columns
-        _plan_fold(kernel, len(pieces), dst.size, dst.itemsize).run(pieces, None, dst)
+        kernel = catalog.folder(name_of(pieces), op.name)
+        itemsize = 1 if isinstance(op, BitwiseOperation) else dst.itemsize
+        _plan_fold(kernel, len(pieces), dst.nbytes // itemsize, itemsize).run(pieces, None, dst)
 
 
 def reduce(x: Array, op: ReduceOperation, axes: Shape, scale: float, out: Array) -> None:

@@ -65,7 +65,7 @@ class Rendezvous:
     def request_to_send(
         self, x: Any, kind: Kind, dst: int, selection: Selection
     ) -> tuple[bytes, Future[Any]]:
-        """Return the request, and the future of a function that orders the stream after the send."""
+        """Return the request, and the future of a function that orders the stream after it."""
         is_own = dst == self._gpu.host.rank
         with placed(self._gpu, kind, [(x, kind)], selection):
             data, filled = x.copy() if is_own else plain(x), mark()

@@ -1,4 +1,4 @@
-"""Small control messages between ranks, apart from all data: who has left, who is waiting, what failed."""
+"""Control messages between ranks, apart from all data: who has left, who waits, what failed."""
 
 import marshal
 import os

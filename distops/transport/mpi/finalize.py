@@ -117,7 +117,7 @@ def _running() -> Any:
 
 def _is_supervised() -> bool:
     place = job.launched()
-    return place is not None and place.has_beacons and place.under_mpi
+    return place is not None and place.has_liveness_sockets and place.under_mpi
 
 
 def _note_fork() -> None:

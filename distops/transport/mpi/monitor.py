@@ -1,7 +1,7 @@
 """Waiting for MPI without hanging.
 
 MPI's collectives cannot be cancelled and cannot name an absent rank. So every call is non-blocking
-and polled against the deadline, and the ranks find the culprit through control messages of their own.
+and polled against the deadline, and the ranks find the culprit through control messages.
 """
 
 import os
