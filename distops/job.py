@@ -24,7 +24,7 @@ class Job(NamedTuple):
     nonce: str  # keeps the sockets of simultaneous jobs apart
     rank: int
     size: int
-    has_beacons: bool = True  # only our own launcher keeps them
+    has_liveness_sockets: bool = True  # only our own launcher keeps them
     under_mpi: bool = False  # started by mpiexec or srun
 
     def environment(self) -> dict[str, str]:
@@ -36,8 +36,8 @@ class Job(NamedTuple):
             "DISTOPS_UNDER_MPI": str(int(self.under_mpi)),
         }
 
-    def beacon(self, rank: int) -> str:
-        """Return the abstract datagram socket that the launcher keeps bound while `rank` runs.
+    def liveness_socket(self, rank: int) -> str:
+        """Return the abstract address that the launcher keeps bound while `rank` runs.
 
         It is how ranks that share no memory yet learn that a peer will never come.
         """
@@ -45,12 +45,12 @@ class Job(NamedTuple):
 
     def has_exited(self, rank: int) -> bool:
         """Tell whether the launcher has seen `rank` end."""
-        is_near = self.has_beacons and not self.under_mpi  # a beacon is seen on its host alone
-        return is_near and not _is_bound(self.beacon(rank))
+        is_near = self.has_liveness_sockets and not self.under_mpi  # only its own host sees one
+        return is_near and not _is_bound(self.liveness_socket(rank))
 
     def is_lost(self, rank: int) -> bool:
-        """Tell whether `rank` has ended, other than in the wake of a rank that ended before it."""
-        return self.has_exited(rank) and not _is_bound(self.beacon(rank) + "-echo")
+        """Tell whether `rank` has ended, other than by a secondary failure after another rank."""
+        return self.has_exited(rank) and not _is_bound(self.liveness_socket(rank) + "-secondary")
 
     def report_lost(self, ranks: Iterable[int]) -> None:
         """Tell the launcher that this rank saw `ranks` of the job go.
@@ -80,11 +80,11 @@ class Job(NamedTuple):
         self._report("finishing", [code])
 
     def _report(self, kind: str, numbers: Iterable[int]) -> None:
-        if not self.has_beacons:
+        if not self.has_liveness_sockets:
             return
         with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as line:
             line.settimeout(_REPORT_SECONDS)
-            line.connect(self.beacon(self.rank))  # fails when there is no launcher
+            line.connect(self.liveness_socket(self.rank))  # fails when there is no launcher
             line.send(" ".join([kind, *(f"{number:d}" for number in numbers)]).encode())
 
 
@@ -165,8 +165,8 @@ def _job_of(launcher: origin.Launcher | None) -> Job | None:
     if launcher is origin.DISTOPS:
         return Job(env[launcher.sign], rank, size, under_mpi=env.get("DISTOPS_UNDER_MPI") == "1")
     if launcher is origin.TORCHRUN:
-        return Job(torchrun.nonce(env), rank, size, has_beacons=False)
-    return Job("mpi", rank, size, has_beacons=False, under_mpi=True)
+        return Job(torchrun.nonce(env), rank, size, has_liveness_sockets=False)
+    return Job("mpi", rank, size, has_liveness_sockets=False, under_mpi=True)
 
 
 def _number(name: str, least: int) -> int:

@@ -71,7 +71,7 @@ class MpiRanks(Ranks):
             # Beneath a subreaper, so that nothing of it outlives this process.
             self._process = LocalRanks(
                 [*words, *found.exporting(variables), *task.command_line()],
-                [Place(job.Job(job.new_nonce(), 0, 1).beacon(0), {}, [])],
+                [Place(job.Job(job.new_nonce(), 0, 1).liveness_socket(0), {}, [])],
                 self._lines.take,
                 directory=directory,
                 environment=variables,

@@ -44,7 +44,7 @@ def _local_shares(size: int, environment: Mapping[str, str]) -> list[Share]:
 def _place(member: job.Job, local_rank: int, share: Share) -> Place:
     usual = {"RANK": member.rank, "LOCAL_RANK": local_rank, "WORLD_SIZE": member.size}
     variables = member.environment() | share.variables | {k: str(n) for k, n in usual.items()}
-    return Place(member.beacon(member.rank), variables, share.cores)
+    return Place(member.liveness_socket(member.rank), variables, share.cores)
 
 
 def usable_cores() -> list[int]:

@@ -267,7 +267,7 @@ class _Subreaper:
         if rank in self.secondary and len(self.running) + 1 < len(self.liveness):
             # `Job.is_lost` reads this mark, so that a slow starter blames only the first to go.
             self.liveness[rank] = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
-            self.liveness[rank].bind(own.getsockname() + b"-echo")
+            self.liveness[rank].bind(own.getsockname() + b"-secondary")
         self.poller.unregister(own)
         own.close()
 

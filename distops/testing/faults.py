@@ -124,7 +124,7 @@ def _freeze() -> None:
 
 
 def _frozen_sign(place: job.Job, rank: int) -> str:
-    return f"{place.beacon(rank)}-frozen"
+    return f"{place.liveness_socket(rank)}-frozen"
 
 
 def _is_frozen(place: job.Job, rank: int) -> bool:
