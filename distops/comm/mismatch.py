@@ -45,6 +45,8 @@ def describe(
 def _describe_node(node: Any) -> str:
     if isinstance(node, trees.CONTAINERS):
         return trees.container_name(node)
+    if isinstance(node, bool):  # it is counted, as NumPy's is not
+        return "Python bool"
     return "None" if node is None else describe_array(node)
 
 

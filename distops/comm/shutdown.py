@@ -26,7 +26,7 @@ class _Closable(Protocol):
 
     def _has_unfinished(self) -> bool: ...
 
-    def _finish_submitted(self) -> None: ...
+    def _finish_submitted(self) -> bool: ...
 
     def _forget_submitted(self) -> None: ...
 
@@ -49,8 +49,9 @@ def close_all(gpu_seconds: float = HASTY_SECONDS) -> None:
 
 def finish_submitted() -> None:
     """Wait for every communicator's submitted calls, and raise an error that nobody has read."""
-    for comm in list(enrolled):
-        comm._finish_submitted()
+    # A callback may submit to a communicator that had nothing left.
+    while any(comm._finish_submitted() for comm in list(enrolled)):
+        pass
     raise_unread(None)
 
 

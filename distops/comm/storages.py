@@ -1,5 +1,6 @@
-"""Pickling the memory of PyTorch's CPU tensors as a buffer, as NumPy pickles that of its arrays.
+"""Pickling the memory of NumPy's arrays and PyTorch's CPU tensors as buffers.
 
+NumPy does so too, but also pickles a dtype and a function, which is half of a small object's time.
 PyTorch runs each storage through torch.save, which copies it several times. It still pickles all
 else about a tensor. It has no public names for this; the tests of objects fail if these change.
 """
@@ -17,6 +18,8 @@ _BYTE = np.dtype(np.uint8)
 
 def reduce(value: object) -> Any:
     """A pickler's `reducer_override`."""
+    if type(value) is np.ndarray and _is_plain_array(value):
+        return np.ndarray, (value.shape, value.dtype.str, pickle.PickleBuffer(value))
     if (module := sys.modules.get("torch.storage")) is None:
         return NotImplemented
     storage: Any = value
@@ -28,6 +31,11 @@ def reduce(value: object) -> Any:
         memory = array_at(storage.data_ptr(), _BYTE, (storage.nbytes(),), (1,), storage)
         return _of_buffer, (pickle.PickleBuffer(memory.data),)
     return NotImplemented
+
+
+def _is_plain_array(array: Any) -> bool:
+    dtype = array.dtype
+    return bool(dtype.isbuiltin == 1 and dtype.kind in "biufc" and array.flags.c_contiguous)
 
 
 def _is_plain(storage: Any) -> bool:

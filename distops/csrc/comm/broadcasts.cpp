@@ -68,6 +68,7 @@ class Broadcast {
     read_input(call_, source, x, Buffer::Use::Move);
     if (source.on_gpu()) return describe_and_send(x);
     Result result;
+    result.recognize(source, out_);
     result.expect(call_, source, out_, Buffer::Use::MoveInto);
     const bool is_in_place = result.target.is_same_view(source);
     result.protect(call_, source, [&] { return is_in_place; });

@@ -316,8 +316,8 @@ bool Buffer::may_overlap(const Buffer& other) const {
 
 bool Buffer::is_same_view(const Buffer& other) const {
   if (data != other.data || itemsize != other.itemsize) return false;
-  return is_contiguous && other.is_contiguous ? bytes() == other.bytes()
-                                              : geometry() == other.geometry();
+  if (is_contiguous && other.is_contiguous) return bytes() == other.bytes();
+  return (shape == other.shape && strides == other.strides) || geometry() == other.geometry();
 }
 
 uint64_t Buffer::geometry() const {

@@ -226,11 +226,13 @@ void bind_communicator(nb::module_& module) {
       .def("_finish_submitted",
            [](Communicator& comm) {
              // A callback of a transfer may submit a collective, and the other way round.
-             for (bool again = true; again;) {
-               comm.queue.finish_all();
+             bool had_work = false;
+             for (bool again = true; again; had_work |= again) {
+               had_work |= comm.queue.finish_all();
                const std::shared_ptr<Link> link = comm.link;
                again = link && link->has_transfers() && link->transfers().finish_submitted();
              }
+             return had_work;
            })
       .def("_has_unfinished",
            [](Communicator& comm) {

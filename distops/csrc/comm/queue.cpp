@@ -86,9 +86,11 @@ void Queue::finish_earlier() {
   run_until([&] { return !is_busy(); }, is_inner ? place_ : nullptr);
 }
 
-void Queue::finish_all(double seconds) {
-  if (owner_ == PyThread_get_thread_ident() && in_call_) return;
+bool Queue::finish_all(double seconds) {
+  if (owner_ == PyThread_get_thread_ident() && in_call_) return false;
+  const bool had_work = has_turn() ? has_queued() : is_busy();
   run_until([&] { return !is_busy(); }, nullptr, seconds);
+  return had_work;
 }
 
 // Also returns once this thread could have the turn and nothing is queued before `stop`.

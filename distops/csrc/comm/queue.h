@@ -52,7 +52,7 @@ class Queue {
   void wait_for(Request& request);
   // These return at once to a signal handler that has interrupted a collective.
   void finish_earlier();
-  void finish_all(double seconds = INFINITY);
+  bool finish_all(double seconds = INFINITY);
 
   bool is_busy() { return first_unfinished(nullptr); }
   // Whether the peers count on a submitted call, other than one that this thread is running.

@@ -96,6 +96,7 @@ class Elementwise {
     targets.next();
     const auto prepare = [&] {
       call_.caller.hold_gil();
+      result.recognize(source, out);
       result.expect(call_, source, out, Buffer::Use::ReduceInto);
       result.protect(call_, source, [&] { return result.target.is_same_view(source); });
       result.allocate(call_);

@@ -22,6 +22,11 @@ struct Result {
     expect(call, layout, given, use, [] { return std::string("out"); });
   }
 
+  // Spares reading `out` if it is the input, which for a tensor takes calls into PyTorch.
+  void recognize(const Buffer& input, nb::handle given) {
+    if (given.is(input.owner) && input.code) out = given, target = input;
+  }
+
   // Reads `out` before the layout is known. Returns whether it could be filled where it lies.
   bool foresee(nb::handle given) {
     if (given.is_none() || Tree::is_container(given)) return false;

@@ -31,6 +31,10 @@ void copy_runs(char* packed, char* place, intptr_t stride, size_t count, size_t 
       return copy_fixed_runs<kReads, 8>(packed, place, stride, count);
     case 16:
       return copy_fixed_runs<kReads, 16>(packed, place, stride, count);
+    case 32:
+      return copy_fixed_runs<kReads, 32>(packed, place, stride, count);
+    case 64:
+      return copy_fixed_runs<kReads, 64>(packed, place, stride, count);
   }
   for (size_t i = 0; i < count; ++i) {
     copy_run<kReads>(packed + i * run, place + static_cast<intptr_t>(i) * stride, run);
