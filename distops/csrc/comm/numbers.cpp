@@ -147,7 +147,9 @@ bool NumberCall::fold(ReduceOp op, int ranks, bool is_scan) {
       }
     }
     Number result;
-    if (ranks == 0) {
+    if (ranks == 0 && op == ReduceOp::Sum) {
+      result.integer = 0;  // the bits of 0.0 too
+    } else if (ranks == 0) {
       const nb::object value = empty_value(dtype_for(dtype), operation_for(op));
       is_real ? void(result.real = nb::cast<double>(value))
               : void(result.integer = nb::cast<int64_t>(value));

@@ -112,13 +112,15 @@ Outcome fold_with_peer(Channel& channel, Caller& caller, Exchange& exchange, con
   return swap_chunks(channel, caller, sent.bytes, own.bytes, swap);
 }
 
-// Every rank stages everything, and folds the first `ranks` ranks, which may be none.
-Outcome fold_everything(Channel& channel, Caller& caller, Exchange& exchange, int ranks) {
+// Every rank whose data `is_read` stages it all. Each folds the first `ranks` ranks, which may be
+// none.
+Outcome fold_everything(Channel& channel, Caller& caller, Exchange& exchange, int ranks,
+                        bool is_read) {
   const Piece& src = exchange.sources[0];
   const size_t lane = channel.chunk_bytes();
   for (size_t at = 0; at == 0 || at < src.bytes; at += lane) {
     const Piece own = src.part({at, lane});
-    if (channel.size() > 1) own.read(channel.next().room_for(own.bytes));
+    if (is_read) own.read(channel.next().room_for(own.bytes));
     if (Outcome outcome = advance(channel, caller, exchange, at == 0); outcome != Status::Ok) {
       return outcome;
     }
@@ -179,13 +181,15 @@ Status SharedMemory::allreduce(Exchange& exchange, Caller& caller) {
     if (channel_.is_pair() && src.bytes > kTinyBytes) {
       return fold_with_peer(channel_, caller, exchange, src, src);
     }
-    return fold_everything(channel_, caller, exchange, size);
+    return fold_everything(channel_, caller, exchange, size, size > 1);
   });
 }
 
 Status SharedMemory::scan(Exchange& exchange, Caller& caller) {
   if (exchange.header.bytes > kLongWorkBytes) caller.before_long_work();
-  return *fold_everything(channel_, caller, exchange, channel_.rank() + !exchange.exclusive);
+  const int me = channel_.rank();
+  return *fold_everything(channel_, caller, exchange, me + !exchange.exclusive,
+                          me + 1 < channel_.size());
 }
 
 Status SharedMemory::reduce_scatter(Exchange& exchange, Caller& caller) {
