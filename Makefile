@@ -14,7 +14,8 @@ CXX_FILES := $(shell find distops/csrc tests -name '*.cpp' -o -name '*.h')
 SANITIZED := build/sanitize
 OPENMPI := build/openmpi
 SANITIZE_TESTS ?= kernels $(patsubst %,conformance/test_%.py,arithmetic layouts moves reductions) \
-  $(patsubst %,conformance/test_%.py,empty nested transfers) shm/test_front_end.py
+  $(patsubst %,conformance/test_%.py,empty nested transfers) \
+  $(patsubst %,conformance/test_%.py,futures callbacks wildcards objects strides) shm/test_front_end.py
 SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("platlib"))'
 
 # Python compiles and keeps the few modules that are imported, where pip would compile them all.
