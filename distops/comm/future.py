@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import traceback
 import weakref
 from collections.abc import Callable
 from concurrent import futures
@@ -105,7 +106,11 @@ def start_helper(name: str, run: Callable[[], None]) -> threading.Thread | None:
     thread = threading.Thread(target=run, name=name, daemon=True)
     try:
         thread.start()
-    except RuntimeError:  # Python is exiting, or the system has no more
+    except RuntimeError as error:
+        # From `start` itself, it says that Python is exiting or that the system has no more.
+        *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+        if frame.f_code is not threading.Thread.start.__code__:
+            raise  # a signal handler's
         return None
     return thread
 

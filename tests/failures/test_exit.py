@@ -148,3 +148,32 @@ def test_spawn_waits_for_submitted_calls_and_raises_unread_failures(tmp_path):
     assert len(list(tmp_path.glob("saved?"))) == 2
     with pytest.raises(distops.DistopsError, match=r"(?s)the calls differ.*nobody read"):
         distops.spawn(work, 2, args=(1,), timeout=30)
+
+
+def test_a_handlers_error_while_the_helper_starts_is_raised_and_later_calls_progress(job):
+    source = """
+        import signal, sys, threading
+        from concurrent import futures
+
+        def fail(*_):
+            raise RuntimeError("from the handler")
+
+        def interrupt(frame, event, _):
+            if event == "return" and frame.f_code is threading.Event.wait.__code__:
+                sys.setprofile(None)
+                signal.raise_signal(signal.SIGUSR1)
+
+        comm = distops.init()
+        signal.signal(signal.SIGUSR1, fail)
+        sys.setprofile(interrupt)
+        try:
+            comm.submit(comm.allreduce, 1)
+        except RuntimeError as error:
+            say(str(error))
+        while any(thread.name == "distops collectives" for thread in threading.enumerate()):
+            time.sleep(0.05)
+        later = comm.submit(comm.allreduce, 2)
+        say(futures.wait([later], 10).done == {later})
+    """
+    ended = job(1, source)
+    assert (ended.code, ended.seen) == (0, {0: ["from the handler", True]})

@@ -25,13 +25,22 @@ void Helper::alert(bool is_urgent) {
     if (is_urgent || is_parked_.load(std::memory_order_relaxed)) wake();
     return;
   }
+  // It counts from now. A signal handler may raise in `start` before or after the thread begins.
+  enum class Start { Awaited, GivenUp, Begun };
+  const auto state = std::make_shared<Start>(Start::Awaited);
+  const auto give_up = [this](Start* it) {
+    if (*it == Start::Awaited) *it = Start::GivenUp, --available_;
+  };
   ++available_;
-  std::unique_ptr<int, void (*)(int*)> takes_back(&available_, [](int* count) { --*count; });
-  const nb::object thread =
-      start(name_, nb::cpp_function([self = shared_from_this()] { self->run(); }));
+  std::unique_ptr<Start, decltype(give_up)> gives_up(state.get(), give_up);
+  const nb::object thread = start(name_, nb::cpp_function([self = shared_from_this(), state] {
+                                    self->available_ += *state == Start::GivenUp;
+                                    *state = Start::Begun;
+                                    self->run();
+                                  }));
   // Without one, as while Python exits, the work is done when somebody waits for it.
   if (thread.is_none()) return;
-  static_cast<void>(takes_back.release());
+  static_cast<void>(gives_up.release());
   threads_.insert(threads_.begin(), thread);
   if (threads_.size() > kMostRemembered) threads_.pop_back();
 }
