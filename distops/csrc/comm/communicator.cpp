@@ -7,9 +7,6 @@
 namespace distops::python {
 namespace {
 
-// From here on a submitted call starts at once, so that it overlaps what its caller does next.
-constexpr size_t kUrgentBytes = 256 << 10;
-
 bool is_large(nb::handle x) {
   static Name nbytes("nbytes");
   if (PyArray_CheckExact(x.ptr())) {

@@ -12,6 +12,9 @@
 
 namespace distops::python {
 
+// From here on a submitted call wakes a helper at once, which then adds a tenth to its time.
+constexpr size_t kUrgentBytes = 4 << 20;
+
 // All but `run` are called with the GIL.
 class Helper : public std::enable_shared_from_this<Helper> {
  public:

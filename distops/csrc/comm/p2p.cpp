@@ -9,8 +9,6 @@ namespace distops::python {
 namespace {
 
 constexpr double kLookSeconds = 0.01;  // between looks for lost peers and deadlines
-// From here on a submitted transfer gets the helper at once.
-constexpr size_t kUrgentBytes = 1 << 20;
 
 Imported our_error("distops.errors", "DistopsError");
 Name rendezvous("_rendezvous");
