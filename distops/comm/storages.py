@@ -18,8 +18,8 @@ _BYTE = np.dtype(np.uint8)
 
 def reduce(value: object) -> Any:
     """A pickler's `reducer_override`."""
-    if type(value) is np.ndarray and _is_plain_array(value):
-        return np.ndarray, (value.shape, value.dtype.str, pickle.PickleBuffer(value))
+    if type(value) is np.ndarray:
+        return _reduce_array(value)
     if (module := sys.modules.get("torch.storage")) is None:
         return NotImplemented
     storage: Any = value
@@ -33,9 +33,11 @@ def reduce(value: object) -> Any:
     return NotImplemented
 
 
-def _is_plain_array(array: Any) -> bool:
+def _reduce_array(array: Any) -> Any:
     dtype = array.dtype
-    return bool(dtype.isbuiltin == 1 and dtype.kind in "biufc" and array.flags.c_contiguous)
+    if dtype.isbuiltin == 1 and dtype.kind in "biufc" and array.flags.c_contiguous:
+        return np.ndarray, (array.shape, dtype.str, pickle.PickleBuffer(array))
+    return NotImplemented
 
 
 def _is_plain(storage: Any) -> bool:
