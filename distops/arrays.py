@@ -1,4 +1,4 @@
-"""The one door for arrays: inputs become NumPy or CuPy views, and results go back in kind."""
+"""Converting arrays: inputs become NumPy or CuPy views, and results go back in kind."""
 
 import sys
 from functools import cache
