@@ -31,6 +31,19 @@ class _Waiters(list[Any]):
         self._request._watch(-1)
 
 
+class _Field:
+    """One that is made on first use. A `__getattr__` would slow the call of every method."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, request: "Request | None", owner: type) -> Any:
+        if request is None:
+            return self
+        request._make_fields()
+        return vars(request)[self._name]
+
+
 class Request(_core.Request, futures.Future[Any]):
     """`src` and `tag` are those of a finished receive's message.
 
@@ -38,6 +51,9 @@ class Request(_core.Request, futures.Future[Any]):
     Future's private fields too, so those are made when first asked for. The conformance suite fails
     if a Python uses them otherwise.
     """
+
+    _state: Any = _Field()
+    _waiters: Any = _Field()
 
     def add_done_callback(self, fn: Callable[[Any], object]) -> None:
         self._add_callback(fn)
@@ -49,11 +65,6 @@ class Request(_core.Request, futures.Future[Any]):
         outcome = f"raised {type(self._error).__name__}" if self._error else "finished"
         state = "cancelled" if self.cancelled() else outcome if self._is_done else "running"
         return f"<distops future, {state}>"
-
-    def __getattr__(self, name: str) -> Any:
-        if name in ("_state", "_waiters"):
-            self._make_fields()
-        return object.__getattribute__(self, name)
 
     @property
     def _condition(self) -> threading.Condition:  # type: ignore[override]

@@ -12,7 +12,6 @@ from distops.arguments import as_rank
 from distops.comm import messages, storages
 
 _APART_BYTES = 64 << 10  # from here on a copy costs more than another part
-_SMALL_BYTES = 4096  # after a longer pickle, the memo would be slow to clear
 _ALIGNMENT = 64
 _PADDING = memoryview(bytes(_ALIGNMENT))
 _HAS_PARTS = 0  # begins no pickle
@@ -53,8 +52,8 @@ def dumps(obj: Any) -> bytes | list[Any]:
         try:
             pickler.dump(obj)
             data = b"".join(pickler.chunks)
-            if not parts and len(data) < _SMALL_BYTES:
-                pickler.clear_memo()
+            if not parts:
+                pickler.memo = {}  # clear_memo would keep a table that has grown
                 pickler.chunks.clear()
                 _idle.append(pickler)
                 return data

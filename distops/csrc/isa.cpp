@@ -1,5 +1,9 @@
 #include "isa.h"
 
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
+
 #include <algorithm>
 #include <stdexcept>
 
@@ -20,6 +24,18 @@ std::vector<std::string> instruction_sets() {
 }
 
 int chosen_instruction_set = static_cast<int>(instruction_sets().size()) - 1;
+
+// Measured on AMD's Zen 5. On Zen 4 it lost to vectors.
+const bool has_fast_strings = [] {
+#ifdef __x86_64__
+  constexpr unsigned kZen5 = 0x1a;
+  unsigned version = 0, unused;
+  __get_cpuid(1, &version, &unused, &unused, &unused);
+  return __builtin_cpu_is("amd") && (version >> 8 & 0xf) + (version >> 20 & 0xff) >= kZen5;
+#else
+  return false;
+#endif
+}();
 
 std::string instruction_set() { return instruction_sets()[chosen_instruction_set]; }
 

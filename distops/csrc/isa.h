@@ -51,6 +51,10 @@ extern int chosen_instruction_set;
 
 DISTOPS_DECLARE_LOOPS(Loops, kLoops, loops)
 
+// Whether the processor's string instruction replaces whole lines without fetching them, so that it
+// does not matter which core held them.
+extern const bool has_fast_strings;
+
 // Those that this processor can run, the fastest last.
 std::vector<std::string> instruction_sets();
 std::string instruction_set();

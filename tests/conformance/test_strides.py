@@ -3,6 +3,7 @@
 A chunk then ends in the middle of a row, and of an item.
 """
 
+import itertools
 import random
 
 import numpy as np
@@ -102,3 +103,24 @@ def test_out_may_overlap_a_strided_input_in_any_way(comm):
             out = [x, x.T, x[::-1, ::-1], room[1:, ::2], room[:side, :side]][(turn + rank) % 5]
             call(x, out=out, **options)
             assert_result(out, expected, f"{call.__name__} turn {turn}")
+
+
+@pytest.mark.ranks(2)
+def test_blocks_of_columns_of_one_grid_whether_or_not_they_meet(comm):
+    """Those that do not meet are filled in place. A block may run over the end of a row."""
+    rank, peer, rows, width = comm.rank, 1 - comm.rank, 110_000, 5
+    grids = [values(rows * width + 9, "int32", each) for each in range(2)]
+
+    def columns(grid, first, step):
+        return grid[first : first + rows * width].reshape(rows, width)[:, :3:step]
+
+    for step, first, second in itertools.product((1, 3), (0, 4), range(9)):
+        inputs = [columns(grid, first, step) for grid in grids]
+        for call, options, result in (
+            (comm.sendrecv, {"dst": peer, "src": peer}, inputs[peer]),
+            (comm.allreduce, {}, inputs[0] + inputs[1]),
+        ):
+            grid, expected = grids[rank].copy(), grids[rank].copy()
+            columns(expected, second, step)[...] = result
+            call(columns(grid, first, step), out=columns(grid, second, step), **options)
+            assert_result(grid, expected, f"{call.__name__} {step} {first} {second}")

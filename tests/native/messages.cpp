@@ -120,12 +120,13 @@ class Streams {
   static constexpr int kTags = 2, kMessages = 40;
 
   // Data and descriptions that fit a cell, that take a few, and that are more than the ring holds.
+  // The longest may go by reference.
   Message nth(int src, int dst, int tag, int n) const {
     const uint32_t seed = ((src * size_ + dst) * kTags + tag) * kMessages + n;
     std::mt19937 random(seed);
-    const size_t limits[] = {1, kLine, kLine, 3 * kLine, 20'000, ring_bytes(size_) / 2};
-    const size_t bytes =
-        n % 10 == 7 ? ring_bytes(size_) + 1 + n : random() % limits[random() % std::size(limits)];
+    const size_t limits[] = {1, kLine, kLine, 3 * kLine, 20'000, ring_bytes(size_) / 8};
+    size_t bytes = random() % limits[random() % std::size(limits)];
+    if (n % 20 == 7) bytes = (n == 7 ? ring_bytes(size_) : kSingleCopySendBytes) + 1 + n;
     return {seed, tag, bytes,
             n == 13 ? ring_cells(size_) * kLine : random() % limits[random() % 4]};
   }

@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from support import oracle
-from support.inputs import NUMPY_DTYPES, awkward
+from support.inputs import NUMPY_DTYPES, awkward, every_rank
 from support.oracle import assert_same_bits
 
 from distops import _core
@@ -39,3 +39,16 @@ def test_every_16_bit_float_widens_and_rounds(comm, instruction_set):
         for op in oracle.OPERATIONS:
             result = comm.allreduce(inputs[comm.rank], op)
             assert_same_bits(result, oracle.fold(inputs, op), f"{op} {dtype}", any_nan=True)
+
+
+@pytest.mark.ranks(2, 3)
+def test_copies_between_any_two_places_in_a_page(comm, instruction_set):
+    """The string instruction is avoided at some distances between a source and its target."""
+    length, page = 20_011, 4096
+    inputs = every_rank(comm.size, length, "uint8")
+    room = np.zeros((comm.size + 2) * (length + page), "uint8")
+    room = room[-room.ctypes.data % page :]
+    for start in range(0, page, 40):
+        x, out = room[start:][:length], room[7 * page + start + start % 97 :][: comm.size * length]
+        x[...], out[...] = inputs[comm.rank], 0
+        assert_same_bits(comm.allgather(x, out=out), np.concatenate(inputs), start)

@@ -14,7 +14,7 @@ from support.inputs import column, every_rank
 
 from distops import _core
 
-LENGTH = 3 * 200_003
+LENGTH = 3 * (2**20 + 3)  # a third of it is 4 MiB
 PROCESS_VM_READV = {"x86_64": 310, "aarch64": 270}[platform.machine()]
 
 libc = ctypes.CDLL(None, use_errno=True)
@@ -91,7 +91,7 @@ def test_they_are_staged_once_one_rank_is_refused_in_mid_job(comm, first):
 @pytest.mark.ranks(3)
 def test_a_rank_may_overwrite_its_array_as_soon_as_it_returns(comm):
     ramp, left = np.arange(LENGTH, dtype="int32"), (comm.rank - 1) % 3
-    for turn in range(12):
+    for turn in range(6):
         x, expected = ramp + (3 * turn + comm.rank), ramp + (3 * turn + left)
         if turn % 2:
             theirs = comm.alltoall(x).reshape(3, -1)[left]

@@ -93,7 +93,7 @@ class Alone : public Transport {
     caller.before_long_work();
     if (!ready()) std::this_thread::sleep_for(kTick / 20);
   }
-  bool enter(const CallName&) override { return true; }
+  bool enter(const CallName&, bool) override { return true; }
 
  private:
   static Status copy(Exchange& exchange, Caller& caller) {
@@ -195,7 +195,7 @@ class Adapter final : public Transport {
     }
   }
 
-  bool enter(const CallName& call) override {
+  bool enter(const CallName& call, bool) override {
     call_ = call;
     return true;
   }

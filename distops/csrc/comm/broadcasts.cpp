@@ -68,8 +68,7 @@ class Broadcast {
     read_input(call_, source, x, Buffer::Use::Move);
     if (source.on_gpu()) return describe_and_send(x);
     Result result;
-    result.recognize(source, out_);
-    result.expect(call_, source, out_, Buffer::Use::MoveInto);
+    result.expect_like(call_, source, out_, Buffer::Use::MoveInto);
     const bool is_in_place = result.target.is_same_view(source);
     result.protect(call_, source, [&] { return is_in_place; });
     result.allocate(call_);
@@ -103,7 +102,7 @@ class Broadcast {
     std::string text;
     describe(tree, inputs, text);
     const size_t start = text.size();
-    if (is_enclosed(inputs)) {
+    if (is_enclosed_) {
       Pieces all;
       all.next();
       for (const Run& run : runs_) inputs.add(run, all);
@@ -115,8 +114,7 @@ class Broadcast {
     }
     Pieces own;
     share(own.next().add(text.data(), text.size()),
-          (tree.is_nested() ? kAnything : hash_of(inputs[0].buffer)) |
-              is_enclosed(inputs) * kIsEnclosed);
+          (tree.is_nested() ? kAnything : hash_of(inputs[0].buffer)) | is_enclosed_ * kIsEnclosed);
     return finish(inputs, results, std::string_view(text).substr(start));
   }
 
@@ -157,6 +155,7 @@ class Broadcast {
   }
 
   void prepare(Inputs& inputs, Results& results) {
+    is_enclosed_ = is_enclosed(inputs);
     inputs.find_runs(runs_);
     results.expect_like(inputs);
     results.check_aliases(&inputs, true);
@@ -164,12 +163,11 @@ class Broadcast {
   }
 
   nb::object finish(Inputs& inputs, Results& results, std::string_view enclosed) {
-    const bool has_come = is_enclosed(inputs);
-    if (has_come && !all_fit_) call_.agree(signature_);
+    if (is_enclosed_ && !all_fit_) call_.agree(signature_);
     for (size_t number = 0; number < runs_.size(); ++number) {
       Pieces sources, targets;
       results.add(number, runs_[number], targets.pad(root_).next());
-      if (has_come) {
+      if (is_enclosed_) {
         targets[root_].write(enclosed.data());
         enclosed.remove_prefix(targets[root_].bytes);
         continue;
@@ -191,7 +189,7 @@ class Broadcast {
   Runs runs_;
   Blobs blobs_;
   Pieces targets_;  // for data that comes without a description
-  bool has_data_ = false, is_last_ = false;
+  bool has_data_ = false, is_enclosed_ = false, is_last_ = false;
   bool all_fit_ = true;  // as far as the headers tell
 };
 

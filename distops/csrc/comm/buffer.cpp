@@ -1,5 +1,7 @@
 #include "comm/buffer.h"
 
+#include <numeric>
+
 #include "comm/dlpack.h"
 #include "comm/encoding.h"
 #include "comm/result_memory.h"
@@ -108,6 +110,10 @@ void Buffer::read(nb::handle value, Use use, Label label) {
                                                                : read_number(value)) {
     return;
   }
+  convert(value, use, label);
+}
+
+void Buffer::convert(nb::handle value, Use use, Label label) {
   const bool reduces = use == Use::Reduce || use == Use::ReduceInto;
   const nb::object converted = (reduces ? as_operand : as_array)(value, label());
   adopt(value, converted[0], converted[1], use);
@@ -299,9 +305,8 @@ void Buffer::check_fits(const Layout& result, nb::handle out, Label label) const
   }
 }
 
-Buffer::Span Buffer::span() const {
-  const size_t all = bytes();
-  if (is_contiguous || all == 0) return {data, data + all};
+Buffer::Span Buffer::strided_span() const {
+  if (bytes() == 0) return {data, data};
   Span span{data, data + itemsize};
   for (int dim = 0; dim < ndim(); ++dim) {
     (strides[dim] < 0 ? span.start : span.end) += strides[dim] * (shape[dim] - 1);
@@ -311,7 +316,26 @@ Buffer::Span Buffer::span() const {
 
 bool Buffer::may_overlap(const Buffer& other) const {
   const Span a = span(), b = other.span();
-  return on_gpu() == other.on_gpu() && std::max(a.start, b.start) < std::min(a.end, b.end);
+  return on_gpu() == other.on_gpu() && std::max(a.start, b.start) < std::min(a.end, b.end) &&
+         !interleaves_with(other);
+}
+
+// As two columns of a grid do: all runs of both begin a multiple of one period apart, and theirs
+// take different parts of it.
+bool Buffer::interleaves_with(const Buffer& other) const {
+  npy_intp period = 0;
+  const auto run_of = [&](const Buffer& it) {
+    npy_intp run = it.itemsize;
+    for (int dim = it.ndim(); dim-- > 0;) {
+      if (it.shape[dim] == 1) continue;
+      it.strides[dim] == run ? run *= it.shape[dim] : period = std::gcd(period, it.strides[dim]);
+    }
+    return run;
+  };
+  const npy_intp own = run_of(*this), theirs = run_of(other);
+  if (period == 0) return false;
+  const npy_intp gap = ((other.data - data) % period + period) % period;
+  return own <= gap && gap + theirs <= period;
 }
 
 bool Buffer::is_same_view(const Buffer& other) const {

@@ -13,6 +13,8 @@ using Dims = SmallVector<npy_intp, 4>;
 
 // An argument's name, such as x['w'], which is worked out only for an error.
 using Label = FunctionRef<std::string()>;
+inline constexpr auto name_x = [] { return std::string("x"); };
+inline constexpr auto name_out = [] { return std::string("out"); };
 
 // All that is needed to make a result.
 struct Layout {
@@ -25,8 +27,13 @@ struct Layout {
   PyArray_Descr* descr() const { return reinterpret_cast<PyArray_Descr*>(dtype.ptr()); }
   int ndim() const { return static_cast<int>(shape.size()); }
   bool on_gpu() const { return kind >= Kind::Cupy; }
+  size_t bytes() const {
+    size_t bytes = itemsize;
+    for (npy_intp length : shape) bytes *= length;
+    return bytes;
+  }
   // With the length of `axis` taken as 1, if there is one.
-  size_t bytes(int axis = -1) const {
+  size_t bytes(int axis) const {
     size_t bytes = itemsize;
     for (int dim = 0; dim < ndim(); ++dim) bytes *= dim == axis ? 1 : shape[dim];
     return bytes;
@@ -84,16 +91,19 @@ struct Buffer : Layout {
   struct Span {
     const char *start, *end;
   };
-  Span span() const;
+  Span span() const { return is_contiguous ? Span{data, data + bytes()} : strided_span(); }
   bool may_overlap(const Buffer& other) const;
   bool is_same_view(const Buffer& other) const;
   uint64_t geometry() const;  // a hash of the shape and the strides
 
  private:
+  Span strided_span() const;
+  [[gnu::noinline]] bool interleaves_with(const Buffer& other) const;
+  [[gnu::noinline]] void convert(nb::handle value, Use use, Label label);
   void read_array(nb::handle array);
   void read_gpu_array(nb::handle array);
-  bool read_tensor(nb::handle tensor);
-  bool read_number(nb::handle value);
+  [[gnu::noinline]] bool read_tensor(nb::handle tensor);
+  [[gnu::noinline]] bool read_number(nb::handle value);
   char* box();
   void pack_strides();
   void find_contiguity();

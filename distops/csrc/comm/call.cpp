@@ -25,7 +25,7 @@ Call::Call(Communicator& comm, const Method& method, PyObject* const* arguments,
       is_composite_(is_composite),
       number_(comm.calls++),
       signature_(Signature(method.signature).add(number_)) {
-  if (!link_->transport->enter(method.call_name)) std::shared_ptr(comm.link)->raise_failure();
+  if (!link_->transport->enter(method.call_name, true)) Counted(comm.link)->raise_failure();
   comm.call = this;
 }
 

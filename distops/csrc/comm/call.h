@@ -26,7 +26,7 @@ class Call {
   Communicator& comm;
   const int rank, size;
   PythonCaller caller;
-  std::shared_ptr<Link> closed_link;  // kept for this call, if another thread closes
+  Counted<Link> closed_link;  // kept for this call, if another thread closes
 
   // Begins the signature of an exchange. A composite first states its facts with `set_facts`.
   Signature sign(uint64_t what) const { return Signature(signature_).add(what); }

@@ -10,7 +10,7 @@ constexpr std::string_view kLibraries[] = {"distops", "torch", "contextlib", "ty
 bool is_a_librarys(PyFrameObject* frame) {
   static Name module_name("__name__");
   const nb::object globals = nb::steal(PyFrame_GetGlobals(frame));
-  PyObject* const name = PyDict_GetItem(globals.ptr(), module_name.get().ptr());
+  PyObject* const name = PyDict_GetItemWithError(globals.ptr(), module_name.get().ptr());
   if (!name || !PyUnicode_Check(name) || !PyUnicode_IS_ASCII(name)) return false;
   const std::string_view text = static_cast<const char*>(PyUnicode_DATA(name));
   return std::ranges::count(kLibraries, text.substr(0, text.find('.')));

@@ -58,7 +58,7 @@ void Link::abort() const {
 Communicator::Communicator(nb::handle self, nb::object transport)
     : rank(nb::cast<int>(transport.attr("rank"))),
       size(nb::cast<int>(transport.attr("size"))),
-      link(std::make_shared<Link>(*this, std::move(transport))),
+      link(new Link(*this, std::move(transport))),
       self_(self) {}
 
 nb::object Communicator::run(const Method& method, PyObject* const* arguments, nb::handle first,
@@ -103,7 +103,7 @@ nb::object Communicator::submit(PyObject* const* given, size_t count, PyObject* 
   const bool is_own = method && PyCFunction_GET_SELF(function.ptr()) == self_.ptr();
   // An engine that was built on another communicator takes its turn there too.
   const nb::object other = is_own ? nb::none() : communicator_of(function, self_);
-  const std::shared_ptr<Link> held = open();
+  const Counted<Link> held = open();
   held->check_thread(true);
   if (is_own && method->transfer != Method::Transfer::No) {
     return held->transfers().submit(*method, given, count, keywords);
@@ -226,7 +226,7 @@ void bind_communicator(nb::module_& module) {
              bool had_work = false;
              for (bool again = true; again; had_work |= again) {
                had_work |= comm.queue.finish_all();
-               const std::shared_ptr<Link> link = comm.link;
+               const Counted<Link> link = comm.link;
                again = link && link->has_transfers() && link->transfers().finish_submitted();
              }
              return had_work;
@@ -240,7 +240,7 @@ void bind_communicator(nb::module_& module) {
            [](Communicator& comm, double seconds) {
              comm.queue.finish_all(seconds);
              nb::list threads = comm.queue.retire();
-             const std::shared_ptr<Link> link = std::move(comm.link);
+             const Counted<Link> link = std::move(comm.link);
              if (comm.call && link) comm.call->closed_link = link;
              if (link && link->has_transfers()) threads.extend(link->transfers().close());
              return threads;
@@ -252,12 +252,12 @@ void bind_communicator(nb::module_& module) {
            })
       .def("_send_control",
            [](Communicator& comm, nb::handle x, int dst, int64_t tag) {
-             return std::shared_ptr(comm.open())->transfers().control(true, x, dst, tag);
+             return Counted(comm.open())->transfers().control(true, x, dst, tag);
            })
       .def(
           "_recv_control",
           [](Communicator& comm, nb::handle out, int src, int64_t tag) {
-            return std::shared_ptr(comm.open())->transfers().control(false, out, src, tag);
+            return Counted(comm.open())->transfers().control(false, out, src, tag);
           },
           nb::arg().none(), nb::arg(), nb::arg());
 }

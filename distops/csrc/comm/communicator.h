@@ -1,6 +1,7 @@
 // The core's part of a Communicator, which comm/communicator.py subclasses.
 #pragma once
 
+#include "comm/counted.h"
 #include "comm/method.h"
 #include "comm/queue.h"
 
@@ -9,11 +10,12 @@ namespace distops::python {
 class Transfers;
 
 // An open transport. Calls share it, so that it outlasts a close() from another thread.
-class Link : public std::enable_shared_from_this<Link> {
+class Link {
  public:
   Link(Communicator& comm, nb::object python);
   ~Link();
 
+  int owners = 0;
   const nb::object python;
   const std::unique_ptr<Transport> transport;
 
@@ -47,7 +49,7 @@ class Communicator {
 
   const int rank, size;
   double timeout = 0;
-  std::shared_ptr<Link> link;  // null once it is closed
+  Counted<Link> link;  // null once it is closed
   Queue queue{*this};
   Call* call = nullptr;  // the collective that is under way
   uint64_t calls = 0;    // that have begun
@@ -55,7 +57,7 @@ class Communicator {
   bool is_ending = false;          // the program ends its unfinished calls, so expects their errors
   bool has_given_failure = false;  // the program has been told that it is broken
 
-  const std::shared_ptr<Link>& open() const {
+  const Counted<Link>& open() const {
     if (!link) complain("closed");
     return link;
   }

@@ -44,14 +44,13 @@ void read_parameters(Method& method) {
   if (arity > Method::kMaxParameters) throw std::logic_error("a method has too many parameters");
   const nb::object trailing = function.attr("__defaults__"),
                    named = function.attr("__kwdefaults__");
-  const size_t required = method.positional - (trailing.is_none() ? 0 : nb::len(trailing));
+  method.required = method.positional - (trailing.is_none() ? 0 : nb::len(trailing));
   for (size_t at = 0; at < arity; ++at) {
     const nb::object name = method.parameters.emplace_back(names[at + 1]);
-    nb::object& value = method.defaults.emplace_back();
     if (at >= method.positional) {
-      value = named[name];
-    } else if (at >= required) {
-      value = trailing[at - required];
+      method.defaults[at] = nb::object(named[name]).ptr();
+    } else if (at >= method.required) {
+      method.defaults[at] = nb::object(trailing[at - method.required]).ptr();
     }
   }
 }
@@ -68,7 +67,8 @@ bool Method::arrange(PyObject* const* given, size_t count, PyObject* keywords,
                      PyObject** arguments) const {
   if (count > positional) return false;
   const size_t arity = parameters.size();
-  for (size_t at = 0; at < arity; ++at) arguments[at] = at < count ? given[at] : defaults[at].ptr();
+  for (size_t at = 0; at < kMaxParameters; ++at)
+    arguments[at] = at < count ? given[at] : defaults[at];
   for (Py_ssize_t k = 0; keywords && k < PyTuple_GET_SIZE(keywords); ++k) {
     PyObject* const keyword = PyTuple_GET_ITEM(keywords, k);
     size_t at = count;
@@ -79,7 +79,7 @@ bool Method::arrange(PyObject* const* given, size_t count, PyObject* keywords,
     if (at == arity) return false;
     arguments[at] = given[count + k];
   }
-  return std::find(arguments, arguments + arity, nullptr) == arguments + arity;
+  return count >= required || std::count(arguments, arguments + required, nullptr) == 0;
 }
 
 void Method::reject(nb::handle self, PyObject* const* given, size_t count,

@@ -24,9 +24,10 @@ struct Method {
   nb::object (*collective)(Call&, PyObject* const* arguments) = nullptr;
   Transfer transfer = Transfer::No;
 
-  // These leave out `self`. A default is null where there is none.
-  std::vector<nb::object> parameters, defaults;
-  size_t positional = 0;
+  // These leave out `self`. The declaration keeps the defaults, and the required ones have none.
+  std::vector<nb::object> parameters;
+  PyObject* defaults[kMaxParameters]{};
+  size_t positional = 0, required = 0;
 
   // Puts a vectorcall's arguments in the order of the parameters. False if Python would not.
   bool arrange(PyObject* const* given, size_t count, PyObject* keywords,

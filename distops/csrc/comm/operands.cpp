@@ -86,8 +86,9 @@ void Results::expect_value(size_t at, nb::handle value) {
 
 void Results::expect_like(Inputs& inputs) {
   for (size_t at = 0; at < inputs.size(); ++at) {
-    if (&out_ == &like_ && !inputs[at].value) leaves_[at].recognize(inputs[at].buffer, given(at));
-    inputs[at].value ? expect_value(at, inputs[at].value) : expect(at, inputs[at].buffer);
+    const auto label = [&] { return name(at); };
+    inputs[at].value ? expect_value(at, inputs[at].value)
+                     : leaves_[at].expect_like(call_, inputs[at].buffer, given(at), use_, label);
   }
 }
 

@@ -8,6 +8,7 @@
 namespace distops::python {
 namespace {
 
+constexpr size_t kSparePlaces = 16;
 constexpr double kLookSeconds = 0.01;  // between looks for lost peers and deadlines
 
 Imported our_error("distops.errors", "DistopsError");
@@ -36,7 +37,7 @@ Transfers::Transfers(Communicator& comm, Link& link)
 
 nb::object Transfers::run(Communicator& comm, const Method& method, PyObject* const* given,
                           size_t count, PyObject* keywords) {
-  const std::shared_ptr<Link> link = comm.link;
+  const Counted<Link> link = comm.link;
   nb::object held;
   try {
     comm.open()->check_thread(false);
@@ -84,7 +85,7 @@ nb::object Transfers::submit(const Method& method, PyObject* const* given, size_
 nb::object Transfers::control(bool sends, nb::handle array, int peer, int64_t tag) {
   nb::object future = Request::make(comm_, true);
   Request& request = Request::of(future);
-  request.transfer = std::make_unique<Transfer>(link_.shared_from_this(), nullptr);
+  request.transfer = std::make_unique<Transfer>(&link_, nullptr);
   sends ? request.transfer->prepare_send(comm_, array, peer, tag, {})
         : request.transfer->prepare_receive(peer, tag, array);
   post(request);
@@ -97,7 +98,7 @@ nb::object Transfers::start(const Method& method, PyObject* const* given, size_t
                             PyObject* keywords, bool is_future) {
   nb::object held = Request::make(comm_, is_future);
   Request& request = Request::of(held);
-  auto transfer = std::make_unique<Transfer>(link_.shared_from_this(), &method);
+  auto transfer = std::make_unique<Transfer>(&link_, &method);
   try {
     PyObject* arguments[Method::kMaxParameters];
     if (!method.arrange(given, count, keywords, arguments)) {
@@ -131,10 +132,14 @@ void Transfers::post(Request& request) {
   transfer.all = this;
   transfer.is_sending = transfer.sends, transfer.is_receiving = transfer.receives;
   transfer.unfinished = static_cast<int>(operations.size());
-  transfer.place = pending_.insert(pending_.end(), nb::borrow(request.self()));
+  if (spare_places_.empty()) spare_places_.emplace_back();
+  transfer.place = spare_places_.begin();
+  pending_.splice(pending_.end(), spare_places_, transfer.place);
+  *transfer.place = nb::borrow(request.self());
   request.phase = Request::Phase::Running;
   if (request.is_future && submitted_++ == 0) helper_->set_has_work(true);
-  const bool is_usable = !transfer.method || link_.transport->enter(transfer.method->call_name);
+  const bool is_usable =
+      !transfer.method || link_.transport->enter(transfer.method->call_name, false);
   if (has_stopped_ || !is_usable) return fail_all();
   if (operations.empty()) return ready_.push_back(nb::borrow(request.self()));
   use_matcher(
@@ -266,13 +271,13 @@ void Transfers::complete(Request& request) {
   --in_matcher_;
   if (!outcome) {
     finish(request, result, error);
-    if (in_matcher_ == 0) std::exchange(failed_, {});
+    if (in_matcher_ == 0 && !failed_.empty()) std::exchange(failed_, {});
     if (error && !is_a(error, PyExc_Exception) && request.is_future) raise_again(error);
     return;
   }
   static Name add_done_callback("add_done_callback"), exception("exception"), result_of("result");
   add_done_callback(outcome, nb::cpp_function([held = nb::borrow(request.self()),
-                                               link = link_.shared_from_this()](nb::handle done) {
+                                               link = Counted(&link_)](nb::handle done) {
                       const nb::object raised = exception(done);
                       const bool has_failed = !raised.is_none();
                       link->transfers().finish(Request::of(held),
@@ -284,10 +289,12 @@ void Transfers::complete(Request& request) {
 void Transfers::finish(Request& request, nb::object result, nb::object error) {
   if (request.phase != Request::Phase::Running || request.transfer->is_finishing) return;
   const nb::object held = nb::borrow(request.self()), communicator = request.owner;
-  const std::shared_ptr<Link> link = request.transfer->link;
+  const Counted<Link> link = request.transfer->link;
   Transfer& transfer = *request.transfer;
   transfer.is_finishing = true;
-  pending_.erase(transfer.place);
+  transfer.place->reset();
+  spare_places_.splice(spare_places_.begin(), pending_, transfer.place);
+  if (spare_places_.size() > kSparePlaces) spare_places_.pop_back();
   submitted_ -= request.is_future;
   nb::object raised;
   try {
@@ -487,7 +494,7 @@ nb::list Transfers::close() {
 
 void Transfers::help() {
   const nb::object communicator = nb::borrow(comm_.self());
-  const std::shared_ptr<Link> link = link_.shared_from_this();
+  const Counted<Link> link = &link_;
   try {
     // It stays until a thread of the program comes to wait.
     settle();

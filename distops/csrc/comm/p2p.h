@@ -51,7 +51,8 @@ class Transfers {
   Link& link_;
   Matcher matcher_;
   std::list<nb::object> pending_;  // requests, the oldest first
-  std::deque<nb::object> ready_;   // whose operations have finished
+  std::list<nb::object> spare_places_;
+  std::deque<nb::object> ready_;  // whose operations have finished
   std::deque<nb::object> callbacks_;
   // Transfers that have failed, which another thread may still have among its news.
   std::vector<std::unique_ptr<Transfer>> failed_;

@@ -82,7 +82,7 @@ class Imported {
 
 // Null unless the program has imported it.
 inline nb::handle loaded_module(Name& name) {
-  PyObject* const module = PyDict_GetItem(PyImport_GetModuleDict(), name.get().ptr());
+  PyObject* const module = PyDict_GetItemWithError(PyImport_GetModuleDict(), name.get().ptr());
   return module == Py_None ? nullptr : module;
 }
 

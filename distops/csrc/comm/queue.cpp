@@ -76,7 +76,7 @@ void Queue::wait_for(Request& request) {
   if (owner_ == PyThread_get_thread_ident() && in_call_) complain("interrupted_collective");
   run_until([&] { return request.is_done(); }, nullptr);
   if (request.is_done()) return;
-  if (find(&request) == entries_.end()) std::shared_ptr(comm_.open())->raise_failure();  // forked
+  if (find(&request) == entries_.end()) Counted(comm_.open())->raise_failure();  // forked
   complain("waits_for_itself");
 }
 
@@ -191,8 +191,8 @@ bool Queue::is_running_submitted_call() const {
 
 // The first entry before `stop` that has got no further than `latest`. Finished ones are dropped.
 Request* Queue::first_unfinished(const Request* stop, Phase latest) {
-  for (size_t at = 0; at < entries_.size();) {
-    Request& entry = Request::of(entries_[at]);
+  for (auto at = entries_.begin(); at != entries_.end();) {
+    Request& entry = Request::of(*at);
     if (&entry == stop) break;
     if (entry.phase <= latest) return &entry;
     if (!entry.is_done()) {
@@ -200,10 +200,10 @@ Request* Queue::first_unfinished(const Request* stop, Phase latest) {
       continue;
     }
     {
-      const nb::object finished = std::move(entries_[at]);
-      entries_.erase(entries_.begin() + at);
+      const nb::object finished = std::move(*at);
+      at == entries_.begin() ? entries_.pop_front() : void(entries_.erase(at));
     }
-    at = 0;  // letting go of it may have run any code
+    at = entries_.begin();  // letting go of it may have run any code
   }
   return nullptr;
 }

@@ -50,7 +50,7 @@ Fold fold_for(const Layout& x, ReduceOp op, Label label) {
 
 Fold read_operand(Call& call, Buffer& buffer, nb::handle x, ReduceOp op) {
   read_input(call, buffer, x, Buffer::Use::Reduce);
-  return fold_for(buffer, op, [] { return std::string("x"); });
+  return fold_for(buffer, op, name_x);
 }
 
 void fill_with_empty_value(Buffer& target, ReduceOp op) {
@@ -96,8 +96,7 @@ class Elementwise {
     targets.next();
     const auto prepare = [&] {
       call_.caller.hold_gil();
-      result.recognize(source, out);
-      result.expect(call_, source, out, Buffer::Use::ReduceInto);
+      result.expect_like(call_, source, out, Buffer::Use::ReduceInto);
       result.protect(call_, source, [&] { return result.target.is_same_view(source); });
       result.allocate(call_);
       targets.add(result.target);

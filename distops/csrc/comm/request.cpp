@@ -24,7 +24,7 @@ struct Open {
       : link(request.transfer->link), transfers(link->transfers()) {
     if (request.transfer->all != &transfers) link->raise_failure();  // this is a forked child
   }
-  const std::shared_ptr<Link> link;
+  const Counted<Link> link;
   Transfers& transfers;
 };
 

@@ -12,25 +12,24 @@ struct Result {
   nb::handle out;       // null for a new array
   nb::object indirect;  // the array of `out`, where `target` stands in for it
 
-  void expect(Call& call, const Layout& layout, nb::handle given, Buffer::Use use, Label label) {
+  void expect(Call& call, const Layout& layout, nb::handle given, Buffer::Use use,
+              Label label = name_out) {
     if (given.is_none()) return void(static_cast<Layout&>(target) = layout);
     if (!out) target.read(out = given, use, label);
     target.check_fits(layout, given, label);
     if (target.on_gpu()) call.note_gpu_array(target, label);
   }
-  void expect(Call& call, const Layout& layout, nb::handle given, Buffer::Use use) {
-    expect(call, layout, given, use, [] { return std::string("out"); });
-  }
-
   // Spares reading `out` if it is the input, which for a tensor takes calls into PyTorch.
-  void recognize(const Buffer& input, nb::handle given) {
+  void expect_like(Call& call, const Buffer& input, nb::handle given, Buffer::Use use,
+                   Label label = name_out) {
     if (given.is(input.owner) && input.code) out = given, target = input;
+    expect(call, input, given, use, label);
   }
 
   // Reads `out` before the layout is known. Returns whether it could be filled where it lies.
   bool foresee(nb::handle given) {
     if (given.is_none() || Tree::is_container(given)) return false;
-    target.read(out = given, Buffer::Use::MoveInto, [] { return std::string("out"); });
+    target.read(out = given, Buffer::Use::MoveInto, name_out);
     return !target.is_indirect && !target.on_gpu() && target.unfit(target) == Unfit::No;
   }
 
@@ -64,12 +63,10 @@ struct Result {
   }
 };
 
-inline void read_input(Call& call, Buffer& buffer, nb::handle x, Buffer::Use use, Label label) {
+inline void read_input(Call& call, Buffer& buffer, nb::handle x, Buffer::Use use,
+                       Label label = name_x) {
   buffer.read(x, use, label);
   if (buffer.on_gpu()) call.note_gpu_array(buffer, label);
-}
-inline void read_input(Call& call, Buffer& buffer, nb::handle x, Buffer::Use use) {
-  read_input(call, buffer, x, use, [] { return std::string("x"); });
 }
 
 }  // namespace distops::python

@@ -41,8 +41,6 @@ void decode(const Envelope& envelope, Layout& layout) {
   layout.decode(text);
 }
 
-std::string label_out() { return "out"; }
-
 void* spare[16];  // the GIL guards these
 size_t spares = 0;
 
@@ -92,7 +90,7 @@ void Transfer::prepare_send(const Communicator& comm, nb::handle given, int dst,
     envelope.content = Content::Object;
     kept = add_parts(outgoing, dumps(given));
   } else {
-    source.read(given, Buffer::Use::Move, [] { return std::string("x"); });
+    source.read(given, Buffer::Use::Move, name_x);
     source.encode(envelope.description);
     if (source.on_gpu()) {
       envelope.content = Content::Request;
@@ -122,7 +120,7 @@ void Transfer::prepare_receive(int src, int64_t tag, nb::handle given) {
   // What is wrong with `out` is said once the message has come, so that the sender goes on.
   receive.expected.assign(1, '\xff');  // begins no form
   try {
-    target.read(given, Buffer::Use::MoveInto, [] { return label_out(); });
+    target.read(given, Buffer::Use::MoveInto, name_out);
   } catch (nb::python_error& error) {
     if (!error.matches(PyExc_Exception)) throw;
     return;
@@ -201,9 +199,8 @@ void Transfer::refuse_message() {
     Layout layout;
     decode(receive.envelope, layout);
     Buffer view;
-    const auto label = [] { return label_out(); };
-    view.read(out, Buffer::Use::MoveInto, label);
-    view.check_fits(layout, out, label);
+    view.read(out, Buffer::Use::MoveInto, name_out);
+    view.check_fits(layout, out, name_out);
   } catch (nb::python_error& error) {
     if (!error.matches(PyExc_Exception)) throw;
     complain("message_is_kept", error.value());

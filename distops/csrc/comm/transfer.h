@@ -11,8 +11,7 @@ namespace distops::python {
 
 struct Transfer {
   // A null `method` is for a control message.
-  Transfer(std::shared_ptr<Link> link, const Method* method)
-      : link(std::move(link)), method(method) {}
+  Transfer(Counted<Link> link, const Method* method) : link(std::move(link)), method(method) {}
 
   // The last few are kept, since malloc is slow at this size.
   static void* operator new(size_t bytes);
@@ -31,7 +30,7 @@ struct Transfer {
   // The deadline runs while a message is leaving, or somebody waits.
   void watch(int change);
 
-  const std::shared_ptr<Link> link;
+  const Counted<Link> link;
   const Method* const method;
   const Transfers* all = nullptr;  // that it was posted to
   bool sends = false, receives = false, waits = true;

@@ -39,7 +39,7 @@ void set_item(nb::handle container, nb::handle key, nb::handle value) {
 
 }  // namespace
 
-void Tree::flatten(nb::object object, nb::object key, int parent, int position, uint64_t step,
+void Tree::flatten(nb::object&& object, nb::object&& key, int parent, int position, uint64_t step,
                    int depth) {
   const int node = static_cast<int>(nodes_.size());
   PyObject* const raw = object.ptr();
@@ -52,16 +52,22 @@ void Tree::flatten(nb::object object, nb::object key, int parent, int position, 
                                                      : Type::Tuple;
   nodes_.push_back({std::move(object), std::move(key), type, parent, position, 0, node + 1,
                     leaves_.size(), step});
-  structure_.add(step).add(static_cast<int>(std::min(type, Type::Dict)) | depth << 8);
   paths_.add(step).add((type == Type::Leaf) | depth << 8);
   if (type == Type::Leaf) return leaves_.push_back(node);
+  flatten_container(node, depth);
+}
+
+void Tree::flatten_container(int node, int depth) {
+  PyObject* const raw = nodes_[node].object.ptr();
+  const Type type = nodes_[node].type;
+  containers_.add(static_cast<int>(std::min(type, Type::Dict)));
   if (depth == kMaxDepth) refuse_depth(node);
   if (type >= Type::Dict) {
     flatten_dict(node, depth);
   } else {
     if (type == Type::NamedTuple) {
       const uint64_t names = hash_key(fields.of(raw), true);
-      structure_.add(names);
+      containers_.add(names);
       fields_ = Signature().add(fields_).add(names).value();
     }
     int children = 0;

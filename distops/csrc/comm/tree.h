@@ -32,7 +32,7 @@ class Tree {
   }
 
   // A hash of the containers and their keys.
-  uint64_t structure() const { return structure_.value(); }
+  uint64_t structure() const { return Signature(paths_).add(containers_.value()).value(); }
   // Raises unless `out` has leaves at the same paths. A list may stand for a tuple.
   void check_mirrored_by(const Tree& out) const;
 
@@ -60,8 +60,9 @@ class Tree {
     uint64_t step;  // a hash of its key, or its position
   };
 
-  void flatten(nb::object object, nb::object key, int parent, int position, uint64_t step,
+  void flatten(nb::object&& object, nb::object&& key, int parent, int position, uint64_t step,
                int depth);
+  [[gnu::noinline]] void flatten_container(int node, int depth);
   void flatten_dict(int node, int depth);
   [[noreturn]] void refuse_depth(int node) const;
   std::string path(int node) const;
@@ -74,7 +75,7 @@ class Tree {
   const char* const argument_;
   std::vector<Node> nodes_;  // each before its children
   std::vector<int> leaves_;
-  Signature structure_, paths_;
+  Signature paths_, containers_;
   uint64_t fields_ = 0;
 };
 

@@ -82,6 +82,10 @@ template <class Op>
 void fold(const char* const* sources, int count, char* dst, char* copy, size_t bytes) {
   // GCC unrolls loops of up to 16 turns before it vectorises, and then does so badly.
   constexpr int kBlock = sizeof(typename Op::Element) == 1 || kWidensBFloat16<Op> ? 64 : 32;
+  using T = typename Op::Element;
+  if (count == 1 && !copy && std::is_same_v<T, typename Op::Accumulator> && sizeof(T) > 1) {
+    return dst == sources[0] ? void() : DISTOPS_ISA::copy(dst, sources[0], bytes);
+  }
   size_t at = 0;
   // Without a loop over the sources, the totals stay in registers.
   if constexpr (std::is_same_v<typename Op::Accumulator, float>) {

@@ -5,6 +5,7 @@
 
 #include "loops/loops.h"
 #include "loops/stream_line.h"
+#include "loops/strings.h"
 
 namespace distops::DISTOPS_ISA {
 namespace {
@@ -14,6 +15,7 @@ namespace {
 inline void take_over(char* line) { *line = 0; }
 
 void take_over_all(char* staged, size_t bytes) {
+  if (uses_strings()) return;
   for (size_t at = 0; at + kLine <= bytes; at += kLine) take_over(staged + at);
 }
 
@@ -65,8 +67,14 @@ void stream_blocks(const Swap& swap, Prepare prepare) {
 }
 
 void move(const Swap& swap) {
+  if (swap.streams && swap.outgoing == 0) {
+    stream(swap.dst, swap.staged, swap.incoming);
+    return take_over_all(swap.staged, swap.incoming);
+  }
   if (swap.streams) return stream_blocks(swap, [](size_t, size_t) {});
-  move_from(swap, swap.incoming >= 4 * kLine ? align(swap) : 0);
+  if (!uses_strings()) return move_from(swap, swap.incoming >= 4 * kLine ? align(swap) : 0);
+  copy(swap.dst, swap.staged, swap.incoming);
+  refill_from(swap, 0);
 }
 
 void fold(const Swap& swap, Fold fold, const char* first, const char* second) {

@@ -142,7 +142,8 @@ void Channel::post(bool offers) {
 }
 
 Status Channel::await(Caller& caller) {
-  if (!spin(oversubscribed, caller, [this] { return all_arrived(); })) {
+  const auto yields_after = step_ > first_step_ + 1 ? kYieldInMidCallAfter : kYieldAfter;
+  if (!spin(oversubscribed, caller, [this] { return all_arrived(); }, yields_after)) {
     if (Status status = sleep(caller); status != Status::Ok) return status;
   }
   // Nobody can go on before all have arrived, so only then is there anybody to wake.

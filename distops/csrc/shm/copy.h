@@ -26,7 +26,7 @@ inline void swap_staged(char* staged, const Piece& target, const Piece& refill, 
   if (target.bytes > refill.bytes) {
     swap_loops().take_over(staged + refill.bytes, target.bytes - refill.bytes);
   }
-  refill.read(staged);
+  refill.stage(staged);
 }
 
 // One of `operands` may be scratch().

@@ -10,7 +10,7 @@ namespace distops::shm {
 namespace {
 
 // A long message is published in parts, so that both ranks copy at once.
-constexpr size_t kFirstPartBytes = 8 << 10, kParts = 8;
+constexpr size_t kFirstPartBytes = 32 << 10, kParts = 8;
 // After this much a call returns, to give other messages and signal handlers their turn.
 constexpr size_t kTurnBytes = 2 << 20;
 
@@ -91,7 +91,7 @@ Progress Mailbox::try_send(int peer, const Envelope& envelope, const Piece& data
       in_data = std::min<size_t>(in_data, capacity_ - (writer.data - writer.data_read));
       if (in_data == 0 && here == 0) return partly(moved);
       if (writer.data_sent >= kLongWorkBytes) caller.before_long_work();
-      data.part({writer.data_sent, in_data}).read(data_of(ring, writer.data));
+      data.part({writer.data_sent, in_data}).stage(data_of(ring, writer.data));
       writer.data += round_up(in_data, kLine);
     }
     // Put together here, so that the line that the reader polls changes hands once.
@@ -133,6 +133,10 @@ Progress Mailbox::probe(int peer, Envelope& envelope) {
   Reader& reader = readers_[peer];
   bool moved = false;
   while (const Cell* const next = next_cell(ring, reader)) {
+    for (size_t at = 0; at < std::min<size_t>(next->in_data, kPage); at += kLine) {
+      __builtin_prefetch(data_of(ring, reader.data) +
+                         at);  // it comes while the envelope is matched
+    }
     Head head;
     std::memcpy(&head, reader.head.empty() ? next->bytes : reader.head.data(), sizeof(head));
     reader.used = std::min<size_t>(next->here, head.length() - reader.head.size());

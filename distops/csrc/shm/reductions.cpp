@@ -89,7 +89,8 @@ Outcome allreduce_by_shares(Channel& channel, Caller& caller, Exchange& exchange
 // For two ranks: each sends a piece, and folds what it gets with its `own`.
 Outcome fold_with_peer(Channel& channel, Caller& caller, Exchange& exchange, const Piece& own,
                        const Piece& sent) {
-  load_pair_buffer(channel, sent, sent.bytes);
+  const bool is_one_way = own.bytes == 0 || sent.bytes == 0;
+  load_pair_buffer(channel, sent, sent.bytes, is_one_way);
   if (Outcome outcome = advance(channel, caller, exchange, true); outcome != Status::Ok) {
     return outcome;
   }
@@ -106,10 +107,10 @@ Outcome fold_with_peer(Channel& channel, Caller& caller, Exchange& exchange, con
                         exchange.fold, operands[0], operands[1]);
     } else {
       fold_into(target, exchange.fold, operands, 2);
-      refill.read(staged);
+      refill.stage(staged);
     }
   };
-  return swap_chunks(channel, caller, sent.bytes, own.bytes, swap);
+  return swap_chunks(channel, caller, sent.bytes, own.bytes, is_one_way, swap);
 }
 
 // Every rank whose data `is_read` stages it all. Each folds the first `ranks` ranks, which may be
@@ -117,16 +118,16 @@ Outcome fold_with_peer(Channel& channel, Caller& caller, Exchange& exchange, con
 Outcome fold_everything(Channel& channel, Caller& caller, Exchange& exchange, int ranks,
                         bool is_read) {
   const Piece& src = exchange.sources[0];
-  const size_t lane = channel.chunk_bytes();
-  for (size_t at = 0; at == 0 || at < src.bytes; at += lane) {
-    const Piece own = src.part({at, lane});
-    if (is_read) own.read(channel.next().room_for(own.bytes));
-    if (Outcome outcome = advance(channel, caller, exchange, at == 0); outcome != Status::Ok) {
+  const Chunks chunks = Chunks::of(channel.chunk_bytes(), src.bytes, true);  // long only in a scan
+  for (Range now = chunks.first(); now.at == 0 || now.at < src.bytes; now = chunks.after(now)) {
+    const Piece own = src.part(now);
+    if (is_read) own.stage(channel.next().room_for(own.bytes));
+    if (Outcome outcome = advance(channel, caller, exchange, now.at == 0); outcome != Status::Ok) {
       return outcome;
     }
     if (ranks > 0) {
       const Operands operands(channel, ranks, own.bytes, 0, own);
-      fold_into(exchange.targets[0].part({at, lane}), exchange.fold, operands.of, ranks);
+      fold_into(exchange.targets[0].part(now), exchange.fold, operands.of, ranks);
     }
   }
   return Status::Ok;
@@ -148,7 +149,7 @@ Outcome fold_own_piece(Channel& channel, Caller& caller, Exchange& exchange) {
       if (rank == me) {
         my_offset = offset;
       } else {
-        pieces[rank].part({at, lane}).read(channel.next().room_for(staged_bytes) + offset);
+        pieces[rank].part({at, lane}).stage(channel.next().room_for(staged_bytes) + offset);
       }
       offset += lane;
     }

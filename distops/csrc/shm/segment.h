@@ -93,9 +93,11 @@ struct alignas(kLinePair) Ring {
 
 // Rings shrink as ranks multiply, so that the data of those into one rank never passes 4 MiB.
 constexpr size_t ring_bytes(int size) {
-  return std::min(size_t{256} << 10, std::bit_floor((size_t{4} << 20) / size));
+  return std::min(size_t{1} << 20, std::bit_floor((size_t{4} << 20) / size));
 }
-constexpr size_t ring_cells(int size) { return ring_bytes(size) / 4 / sizeof(Cell); }
+constexpr size_t ring_cells(int size) {
+  return std::min(ring_bytes(size) / 4, size_t{64} << 10) / sizeof(Cell);
+}
 
 // Where the parts of a mapped segment lie.
 class Segment {
@@ -125,8 +127,9 @@ class Segment {
   }
 
  private:
+  // Off the start of a page, which is where large arrays begin: see copy_string in loops/copy.cpp.
   static constexpr size_t slots_offset(int size) {
-    return staging_offset(size) + 2 * kPairBufferBytes;
+    return staging_offset(size) + kPage / 2 + 2 * kPairBufferBytes;
   }
   static constexpr size_t rings_offset(int size) {
     return slots_offset(size) + 2 * kSlotBytes * size;

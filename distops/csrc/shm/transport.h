@@ -3,6 +3,7 @@
 
 #include "shm/channel.h"
 #include "shm/mailbox.h"
+#include "shm/spin.h"
 
 namespace distops::shm {
 
@@ -32,7 +33,8 @@ class SharedMemory final : public Transport {
   }
   void notify() override { mailbox_.notify(channel_.rank()); }
 
-  bool enter(const CallName& call) override {
+  bool enter(const CallName& call, bool is_collective) override {
+    if (is_collective) claim(&channel_.next().post);  // it comes while the arguments are read
     channel_.enter(call);
     return channel_.usable();
   }

@@ -34,18 +34,27 @@ inline size_t stream_bytes() {
   return std::clamp<size_t>(caches().last_level / 4, 1 << 20, 32 << 20);
 }
 
-// A pair's first chunk is short, and a piece has several more, so that where data goes only one way
-// the receiver copies while the sender does.
-constexpr size_t kFirstPairBytes = 32 << 10;
-inline size_t pair_chunk_bytes(size_t chunk, size_t longest) {
-  const size_t most = std::clamp(chunk, kFirstPairBytes, kPairBufferBytes);
-  return std::clamp(std::bit_floor(longest / 8), kFirstPairBytes, most);
-}
+// How a piece is cut for staging.
+struct Chunks {
+  size_t first_bytes, later_bytes;
+
+  // Where data goes one way, the first chunk is short and several more follow, so that receivers
+  // copy while the sender does. The first does not depend on `longest`.
+  static Chunks of(size_t most, size_t longest, bool is_one_way) {
+    if (!is_one_way) return {most, most};
+    const size_t first = std::min(kFirstChunkBytes, most);
+    return {first, std::clamp(std::bit_floor(longest / 8), first, most)};
+  }
+  Range first() const { return {0, first_bytes}; }
+  Range after(Range now) const { return {now.at + now.bytes, later_bytes}; }
+
+  static constexpr size_t kFirstChunkBytes = 32 << 10;
+};
 
 // A peer may read a piece in its owner's private memory, where the system allows it. That saves a
-// copy but pins each page, and is slower than two ranks that both copy. So it serves only the
-// pieces that staging would cut into narrow lanes, and sends whose owner has better things to do.
-constexpr size_t kSingleCopyBytes = 256 << 10, kSingleCopySendBytes = 2 << 20;
+// copy but pins each page, and until pages are huge it is slower than two ranks that both copy. So
+// it serves only large pieces of an alltoall, and sends whose owner has better things to do.
+constexpr size_t kSingleCopyBytes = 4 << 20, kSingleCopySendBytes = 2 << 20;
 
 // Whether two ranks take the algorithms of pair.h. Benchmarks turn them off, to time the others.
 inline bool uses_pair_algorithms = true;
@@ -54,9 +63,8 @@ inline bool streams_result(size_t bytes) { return bytes >= stream_bytes(); }
 
 inline std::vector<size_t> thresholds(int size) {
   const size_t chunk = best_chunk_bytes(), lane = lane_bytes(chunk, size);
-  std::vector<size_t> all{kTinyBytes,  kLongWorkBytes,  fold_everything_limit(size), chunk, lane,
-                          lane * size, kSingleCopyBytes};
-  if (size == 2) all.push_back(kFirstPairBytes);
+  std::vector<size_t> all{kTinyBytes, kLongWorkBytes, fold_everything_limit(size), chunk,
+                          lane,       lane * size,    Chunks::kFirstChunkBytes};
   std::sort(all.begin(), all.end());
   all.erase(std::unique(all.begin(), all.end()), all.end());
   return all;

@@ -139,7 +139,10 @@ void Matcher::start_send(Operation& send, Caller& caller) {
 void Matcher::start_receive(Operation& receive, Caller& caller) {
   const auto message = first_unexpected(receive.peer, receive.envelope.tag);
   if (message == unexpected_.end()) {
-    posted_.emplace(Key{receive.peer, receive.envelope.tag, receive.order_}, &receive);
+    const Key key{receive.peer, receive.envelope.tag, receive.order_};
+    if (spare_node_) spare_node_.key() = key, spare_node_.mapped() = &receive;
+    receive.place_ = spare_node_ ? posted_.insert(std::move(spare_node_)).position
+                                 : posted_.emplace(key, &receive).first;
     wildcards_ += receive.peer == kAnySource || receive.envelope.tag == kAnyTag;
     if (receive.peer != kAnySource) {
       ++peers_[receive.peer].wanted;
@@ -325,7 +328,7 @@ void Matcher::release_unfit(Peer& peer) {
 }
 
 void Matcher::withdraw(Operation& receive) {
-  posted_.erase({receive.peer, receive.envelope.tag, receive.order_});
+  spare_node_ = posted_.extract(receive.place_);
   wildcards_ -= receive.peer == kAnySource || receive.envelope.tag == kAnyTag;
   --(receive.peer == kAnySource ? wanted_from_any_ : peers_[receive.peer].wanted);
 }

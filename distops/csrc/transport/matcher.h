@@ -22,6 +22,8 @@ constexpr int kAnySource = -1;
 constexpr int64_t kAnyTag = INT64_MIN;  // matches no negative tag, so those are the library's own
 
 struct Operation {
+  using Key = std::tuple<int, int64_t, uint64_t>;  // peer, tag and order
+  using Posted = std::map<Key, Operation*>;
   enum class Kind { Send, Receive, Probe };
   enum class Outcome { Pending, Done, Unfit, NoMemory };
 
@@ -46,6 +48,7 @@ struct Operation {
   friend class Matcher;
   uint64_t order_ = 0;
   Operation* next_ = nullptr;  // send to the same peer
+  Posted::iterator place_;
 };
 
 class Matcher {
@@ -88,7 +91,7 @@ class Matcher {
   void stop(News& news, Caller& caller);
 
  private:
-  using Key = std::tuple<int, int64_t, uint64_t>;  // peer, tag and order
+  using Key = Operation::Key;
   struct Message {
     int peer;
     Envelope envelope;
@@ -144,7 +147,8 @@ class Matcher {
   int wanted_from_any_ = 0, wildcards_ = 0;
   size_t rotation_ = 0;
   uint64_t order_ = 0;
-  std::map<Key, Operation*> posted_;
+  Operation::Posted posted_;
+  Operation::Posted::node_type spare_node_;  // spares most receives an allocation
   Messages unexpected_;
   std::map<Key, Messages::iterator> unexpected_by_key_;
   News news_;

@@ -5,13 +5,23 @@
 namespace distops {
 namespace {
 
+constexpr size_t kLongRunBytes = 1 << 10;
+constexpr size_t kBlockBytes = 16 << 10;  // stays in the first cache
+
 template <bool kReads>
 void copy_run(char* packed, char* place, size_t bytes) {
-  kReads ? std::memcpy(packed, place, bytes) : std::memcpy(place, packed, bytes);
+  char *const to = kReads ? packed : place, *const from = kReads ? place : packed;
+  bytes < kLongRunBytes ? void(std::memcpy(to, from, bytes)) : loops().copy(to, from, bytes);
 }
 
 template <bool kReads, size_t kRun>
 void copy_fixed_runs(char* packed, char* place, intptr_t stride, size_t count) {
+  // Every other element, as in the real parts of complex numbers, is read with vectors.
+  if (kReads && kRun <= 8 && stride == 2 * kRun) {
+    const char* __restrict const from = place;
+    for (size_t i = 0; i < count; ++i) std::memcpy(packed + i * kRun, from + 2 * i * kRun, kRun);
+    return;
+  }
 #pragma GCC unroll 4
   for (size_t i = 0; i < count; ++i) {
     copy_run<kReads>(packed + i * kRun, place + static_cast<intptr_t>(i) * stride, kRun);
@@ -64,9 +74,22 @@ void Scattered::add(char* data, size_t itemsize, std::span<const intptr_t> shape
       ++part.ndim;
     }
   }
+  runs_ += bytes / part.run - 1;
 }
 
 void Scattered::read(Range range, char* to) const { copy<true>(range, to); }
+
+// Each short store would wait for its line, so short runs are put together at home first.
+void Scattered::stage(Range range, char* to) const {
+  if (range.bytes < kLongRunBytes || bytes_ >= runs_ * kLongRunBytes) return read(range, to);
+  alignas(64) char block[kBlockBytes];
+  for (size_t at = 0; at < range.bytes; at += kBlockBytes) {
+    const size_t bytes = std::min(kBlockBytes, range.bytes - at);
+    read({range.at + at, bytes}, block);
+    loops().copy(to + at, block, bytes);
+  }
+}
+
 void Scattered::write(Range range, const char* from) const {
   copy<false>(range, const_cast<char*>(from));
 }
@@ -129,9 +152,8 @@ void Piece::fill_from(const Piece& source) const {
   } else if (is_contiguous()) {
     source.part({0, bytes}).read(data);
   } else {
-    constexpr size_t kBlock = 16 << 10;  // stays in the first cache
-    for (size_t at = 0; at < bytes; at += kBlock) {
-      const Piece block = part({at, kBlock});
+    for (size_t at = 0; at < bytes; at += kBlockBytes) {
+      const Piece block = part({at, kBlockBytes});
       block.write(source.part({at, block.bytes}).view());
     }
   }

@@ -30,11 +30,13 @@ class Scattered {
   void add(char* data, size_t itemsize, std::span<const intptr_t> shape,
            std::span<const intptr_t> strides);
   void add(char* data, size_t bytes) {
-    if (bytes)
-      parts_.emplace_back(data, std::exchange(bytes_, bytes_ + bytes), bytes, bytes, 0u, 0u);
+    if (bytes == 0) return;
+    parts_.emplace_back(data, std::exchange(bytes_, bytes_ + bytes), bytes, bytes, 0u, 0u);
+    ++runs_;
   }
   size_t bytes() const { return bytes_; }
   void read(Range range, char* to) const;
+  void stage(Range range, char* to) const;
   void write(Range range, const char* from) const;
 
  private:
@@ -55,7 +57,7 @@ class Scattered {
 
   SmallVector<Part, 16> parts_;
   SmallVector<Dim, 4> dims_;  // of each part's runs, the innermost first
-  size_t bytes_ = 0;
+  size_t bytes_ = 0, runs_ = 0;
 };
 
 // Contiguous and aligned at `data`, or else a range of `scattered`.
@@ -76,6 +78,8 @@ struct Piece {
   }
 
   void read(char* to) const { scattered ? scattered->read({offset, bytes}, to) : copy(to, data); }
+  // Reads into memory that another core may hold.
+  void stage(char* to) const { scattered ? scattered->stage({offset, bytes}, to) : copy(to, data); }
   void write(const char* from) const {
     scattered ? scattered->write({offset, bytes}, from) : copy(data, from);
   }

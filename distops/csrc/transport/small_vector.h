@@ -16,8 +16,8 @@ class SmallVector {
     reserve(count);
     while (size_ < count) push_back(value);
   }
-  SmallVector(std::span<const T> items) { append(items); }
-  SmallVector(const SmallVector& other) { append(other); }
+  SmallVector(std::span<const T> items) { fill(items); }
+  SmallVector(const SmallVector& other) { fill(other); }
   SmallVector& operator=(const SmallVector& other) {
     if (this != &other) assign(other);
     return *this;
@@ -47,7 +47,8 @@ class SmallVector {
   // The arguments must not lie in this vector.
   template <class... Arguments>
   T& emplace_back(Arguments&&... arguments) {
-    if (size_ == capacity_) reserve(2 * capacity_);
+    if (size_ == capacity_) [[unlikely]]
+      grow(2 * capacity_);
     if constexpr (sizeof...(Arguments) == 0) {
       new (end()) T;  // T() would first fill it with zeros
     } else {
@@ -59,7 +60,7 @@ class SmallVector {
 
   void assign(std::span<const T> items) {
     clear();
-    append(items);
+    fill(items);
   }
 
   void clear() {
@@ -68,16 +69,23 @@ class SmallVector {
   }
 
   void reserve(size_t capacity) {
-    if (capacity > capacity_) grow(capacity);
+    if (capacity > capacity_) [[unlikely]]
+      grow(capacity);
   }
 
  private:
-  void append(std::span<const T> items) {
+  // Of an empty one.
+  void fill(std::span<const T> items) {
     reserve(items.size());
-    for (const T& item : items) emplace_back(item);
+    // One by one, since a call of memcpy costs more than the usual element or two.
+    for (T* to = items_; const T& item : items) {
+      new (to++) T(item);
+      asm("");
+    }
+    size_ = items.size();
   }
 
-  [[gnu::noinline]] void grow(size_t capacity) {
+  [[gnu::noinline, gnu::cold]] void grow(size_t capacity) {
     T* const items = std::allocator<T>().allocate(capacity);
     std::uninitialized_move(begin(), end(), items);
     std::destroy(begin(), end());
@@ -87,7 +95,8 @@ class SmallVector {
   }
 
   void release() {
-    if (items_ != first_) std::allocator<T>().deallocate(items_, capacity_);
+    if (items_ != first_) [[unlikely]]
+      std::allocator<T>().deallocate(items_, capacity_);
   }
 
   T* items_ = first_;

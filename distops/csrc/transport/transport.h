@@ -160,7 +160,7 @@ class Transport {
   virtual void notify() {}
 
   // Records that a call begins, for the report of a timeout. False if the transport is broken.
-  virtual bool enter(const CallName&) = 0;
+  virtual bool enter(const CallName&, bool is_collective) = 0;
   // Likewise the ranks that transfers wait for, which is said again at every tick.
   virtual void show_awaited(std::span<const int>) {}
 };
