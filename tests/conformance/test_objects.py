@@ -167,3 +167,16 @@ def test_bad_lists_and_different_roots(comm):
     with pytest.raises(MismatchError):
         comm.gather_object(1) if comm.rank else comm.allgather_object(1)
     assert_usable(comm)
+
+
+@pytest.mark.ranks(2)
+def test_arrays_of_any_shape_inside_objects_keep_it(comm):
+    def arrays(rank):
+        frozen = np.arange(5.0) + rank
+        frozen.flags.writeable = False
+        return [np.array(rank + 0.5), np.zeros((0, 3), "int8"), frozen, np.eye(2, 3).T * rank]
+
+    for rank, received in enumerate(comm.allgather_object(arrays(comm.rank))):
+        for got, expected in zip(received, arrays(rank), strict=True):
+            np.testing.assert_array_equal(got, expected, strict=True)
+            assert got.flags.writeable == expected.flags.writeable

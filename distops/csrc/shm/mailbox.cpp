@@ -14,6 +14,9 @@ constexpr size_t kFirstPartBytes = 32 << 10, kParts = 8;
 // After this much a call returns, to give other messages and signal handlers their turn.
 constexpr size_t kTurnBytes = 2 << 20;
 
+// Past here a message begins at the start of an empty ring, whose pages and lines are the warmest.
+constexpr size_t kRewindBytes = 192 << 10;
+
 // An envelope in the ring. Its description follows, and then the data or its address.
 struct [[gnu::packed]] Head {
   int64_t tag;
@@ -42,6 +45,20 @@ Cell& Mailbox::cell(Ring& ring, uint32_t count) const {
 
 char* Mailbox::data_of(Ring& ring, uint32_t count) const {
   return reinterpret_cast<char*>(&cell(ring, 0) + cells_) + (count & (capacity_ - 1));
+}
+
+void Mailbox::look_at_reader(Ring& ring, Writer& writer) const {
+  const uint32_t read = ring.data_read.load(std::memory_order_acquire);
+  // The reader may not have heard of a rewind yet.
+  if (static_cast<int32_t>(read - writer.data_read) > 0) writer.data_read = read;
+}
+
+bool Mailbox::try_rewind(Ring& ring, Writer& writer) const {
+  if ((writer.data & (capacity_ - 1)) < kRewindBytes) return false;
+  look_at_reader(ring, writer);
+  if (writer.data_read != writer.data) return false;
+  writer.data_read = writer.data = round_up(writer.data, capacity_);
+  return true;
 }
 
 Progress Mailbox::try_send(int peer, const Envelope& envelope, const Piece& data, bool is_busy,
@@ -81,12 +98,14 @@ Progress Mailbox::try_send(int peer, const Envelope& envelope, const Piece& data
     const bool ends_head = here && writer.head_sent + here == head.length();
     const bool has_data = here == 0 || (ends_head && !writer.by_reference);
     size_t rest = has_data ? data.bytes - writer.data_sent : 0, in_data = 0;
+    bool rewinds = false;
     if (here + rest > sizeof(Cell::bytes)) {
+      rewinds = here && try_rewind(ring, writer);
       const size_t part = std::max(kFirstPartBytes, writer.data_sent / 2) / kLine * kLine;
       const size_t before_wrap = capacity_ - (writer.data & (capacity_ - 1));
       in_data = std::min({std::exchange(rest, 0), part, capacity_ / kParts, before_wrap});
       if (round_up(in_data, kLine) > capacity_ - (writer.data - writer.data_read)) {
-        writer.data_read = ring.data_read.load(std::memory_order_acquire);
+        look_at_reader(ring, writer);
       }
       in_data = std::min<size_t>(in_data, capacity_ - (writer.data - writer.data_read));
       if (in_data == 0 && here == 0) return partly(moved);
@@ -103,7 +122,7 @@ Progress Mailbox::try_send(int peer, const Envelope& envelope, const Piece& data
     }
     data.part({writer.data_sent, rest}).read(bytes + here);
     Cell& next = cell(ring, writer.cells);
-    next.here = here + rest, next.in_data = in_data;
+    next.here = here + rest, next.rewinds = rewinds, next.in_data = in_data;
     std::memcpy(next.bytes, bytes, sizeof(bytes));
     next.number.store(++writer.cells, std::memory_order_release);
     notify(peer);
@@ -115,10 +134,12 @@ Progress Mailbox::try_send(int peer, const Envelope& envelope, const Piece& data
   return Progress::Done;
 }
 
-Cell* Mailbox::next_cell(Ring& ring, const Reader& reader) const {
+Cell* Mailbox::next_cell(Ring& ring, Reader& reader) const {
   Cell& next = cell(ring, reader.cells);
   // Acquire pairs with the writer's release: whoever sees the number sees the cell and its data.
-  return next.number.load(std::memory_order_acquire) == reader.cells + 1 ? &next : nullptr;
+  if (next.number.load(std::memory_order_acquire) != reader.cells + 1) return nullptr;
+  if (next.rewinds) reader.data = round_up(reader.data, capacity_);
+  return &next;
 }
 
 void Mailbox::finish_cell(int peer, Ring& ring, Reader& reader) {

@@ -45,7 +45,9 @@ class Mailbox {
 
   Cell& cell(Ring& ring, uint32_t count) const;
   char* data_of(Ring& ring, uint32_t count) const;
-  Cell* next_cell(Ring& ring, const Reader& reader) const;
+  void look_at_reader(Ring& ring, Writer& writer) const;
+  bool try_rewind(Ring& ring, Writer& writer) const;
+  Cell* next_cell(Ring& ring, Reader& reader) const;
   void finish_cell(int peer, Ring& ring, Reader& reader);
   Progress read_reference(int peer, const Piece& data, Caller& caller);
 

@@ -78,8 +78,8 @@ struct alignas(kLinePair) Control {
 // The next stretch of the bytes that go from one rank to another: some here, then some in the
 // ring's data. A short message is one cell, so the reader polls the very line that it needs.
 struct alignas(kLine) Cell {
-  std::atomic<uint32_t> number;  // counted from 1
-  uint32_t here : 8, in_data : 24;
+  std::atomic<uint32_t> number;                  // counted from 1
+  uint32_t here : 7, rewinds : 1, in_data : 24;  // `rewinds` puts that data at the ring's start
   char bytes[kLine - 8];
 };
 

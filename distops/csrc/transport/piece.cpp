@@ -79,9 +79,9 @@ void Scattered::add(char* data, size_t itemsize, std::span<const intptr_t> shape
 
 void Scattered::read(Range range, char* to) const { copy<true>(range, to); }
 
-// Each short store would wait for its line, so short runs are put together at home first.
+// Each run would wait for its own lines, so short ones are put together at home first.
 void Scattered::stage(Range range, char* to) const {
-  if (range.bytes < kLongRunBytes || bytes_ >= runs_ * kLongRunBytes) return read(range, to);
+  if (range.bytes < kLongRunBytes || bytes_ >= runs_ * (kBlockBytes / 2)) return read(range, to);
   alignas(64) char block[kBlockBytes];
   for (size_t at = 0; at < range.bytes; at += kBlockBytes) {
     const size_t bytes = std::min(kBlockBytes, range.bytes - at);
