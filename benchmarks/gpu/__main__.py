@@ -6,11 +6,11 @@ from argparse import ArgumentParser
 import distops
 from benchmarks.gpu import allreduce, kernels
 from benchmarks.harness.contestant import BenchmarkError
+from benchmarks.harness.table import add_sizes
 from benchmarks.kernels.cases import CASES, DTYPES
 from distops import cuda
 from distops.bench.devices import Gpu
 from distops.bench.options import at_least
-from distops.bench.sizes import parse_size
 
 PARTS = ("kernels", "allreduce")
 SIZES = ("8", "1K", "64K", "1M", "16M")
@@ -30,14 +30,7 @@ def _parser() -> ArgumentParser:
         help="in a kernel's operand, which should far exceed the GPU's cache (%(default)s)",
     )
     add("--ranks", type=at_least(2), metavar="N", help="of allreduce (one for each GPU, or 2)")
-    add(
-        "--sizes",
-        nargs="+",
-        type=parse_size,
-        default=list(map(parse_size, SIZES)),
-        metavar="SIZE",
-        help=f"of allreduce, in bytes ({' '.join(SIZES)})",
-    )
+    add_sizes(parser, SIZES, "of allreduce; ")
     add("--calls", type=at_least(1), default=20, metavar="N", help="in a batch of allreduce (20)")
     return parser
 

@@ -11,12 +11,12 @@ def print_row(*cells: str) -> None:
     print("".join(cell.rjust(12) for cell in cells), flush=True)
 
 
-def add_sizes(parser: ArgumentParser, default: tuple[str, ...]) -> None:
+def add_sizes(parser: ArgumentParser, default: tuple[str, ...], of: str = "") -> None:
     parser.add_argument(
         "--sizes",
         nargs="+",
         type=parse_size,
         default=list(map(parse_size, default)),
         metavar="SIZE",
-        help=f"default: {' '.join(default)}",
+        help=f"{of}default: {' '.join(default)}",
     )
