@@ -180,7 +180,8 @@ def _convert(value: Any, argument: str) -> tuple[Array, Kind]:
         return np.asarray(value), "number"
     if isinstance(value, np.ndarray):
         if hasattr(type(value), "mask"):
-            raise TypeError(f"{argument} is a masked array. Pass {argument}.filled(...) instead.")
+            plain = "data" if argument.startswith("out") else "filled(...)"
+            raise TypeError(f"{argument} is a masked array. Pass {argument}.{plain} instead.")
         return np.asarray(value), "numpy"
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(value, torch.Tensor):

@@ -70,10 +70,17 @@ def raise_unread(comm: _core.Communicator | None) -> None:
         raise errors[0]
 
 
+class _AfterAllHandlers:
+    """Exit handlers may submit too. `atexit` lets go of their arguments once all have run."""
+
+    def __del__(self) -> None:
+        _finish_or_fail()
+
+
 @cache
 def finish_at_exit() -> None:
     exit_status.watch()
-    atexit.register(_finish_or_fail)
+    atexit.register(lambda _: _finish_or_fail(), _AfterAllHandlers())
 
 
 def _finish_or_fail() -> None:

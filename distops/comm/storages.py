@@ -37,6 +37,10 @@ def _reduce_array(array: Any) -> Any:
     dtype = array.dtype
     if dtype.isbuiltin == 1 and dtype.kind in "biufc" and array.flags.c_contiguous:
         return np.ndarray, (array.shape, dtype.str, pickle.PickleBuffer(array))
+    # NumPy would copy those that no buffer format describes, such as bfloat16 and dates.
+    if dtype.kind in "VmM" and not dtype.hasobject and array.flags.forc and array.nbytes:
+        memory = pickle.PickleBuffer(array.ravel("A").view(_BYTE))
+        return np.ndarray, (array.shape, dtype, memory, 0, array.strides)
     return NotImplemented
 
 

@@ -4,6 +4,7 @@ import copy
 import marshal
 from collections import namedtuple
 from functools import lru_cache
+from types import MemberDescriptorType
 from typing import Any
 
 import numpy as np
@@ -66,6 +67,9 @@ def replace_item(mapping: dict[Any, Any], key: Any, value: Any) -> None:
     attributes = getattr(mapping, "__dict__", {})
     if key in attributes and attributes[key] is mapping[key]:
         attributes[key] = value
+    slot = getattr(type(mapping), key, None) if isinstance(key, str) else None
+    if isinstance(slot, MemberDescriptorType) and getattr(mapping, key, slot) is mapping[key]:
+        slot.__set__(mapping, value)
     mapping[key] = value
 
 

@@ -13,11 +13,22 @@ from distops.arrays import as_operand
 from distops.comm import trees
 
 Function = Callable[[Any, Any], Any]
+_DIGITS = "distops.digits"
 
 
 def allreduce(call: InnerCalls, x: Any, function: Function, out: Any) -> Any:
-    totals = call.broadcast(_fold(call, x, function, 0))
-    return _deliver(call, x, totals, out)
+    totals = _fold(call, x, function, 0)
+    sent = call.broadcast(totals and list(map(_spell_long_int, totals)))
+    return _deliver(call, x, list(map(_read_long_int, sent)), out)
+
+
+def _spell_long_int(total: Any) -> Any:
+    """`broadcast` holds ints as int64, but takes text."""
+    return {_DIGITS: hex(total)} if type(total) is int and total.bit_length() > 63 else total
+
+
+def _read_long_int(sent: Any) -> Any:
+    return int(sent[_DIGITS], 16) if type(sent) is dict and _DIGITS in sent else sent
 
 
 def reduce(call: InnerCalls, x: Any, function: Function, root: int, out: Any) -> Any:
@@ -72,7 +83,7 @@ def _fold(
 def _deliver(call: InnerCalls, x: Any, totals: list[Any] | None, out: Any) -> Any:
     """Put this rank's result in `out`, once all ranks are known to have theirs."""
     total = None if totals is None else trees.rebuild(x, totals)
-    write = None if out is None else call.prepare_copy(total, out)
+    write = None if out is None else call.prepare_copy(x, total, out)
     call.agree()
     call.finish()
     return write() if write else total

@@ -184,8 +184,10 @@ def test_close_raises_the_first_failure_that_nobody_read(comm):
     x = np.zeros(comm.rank + 1)
     with pytest.raises(MismatchError, match="scan") as raised, comm.group([0, 1]) as group:
         group.submit(group.allreduce, x).exception()
-        group.submit(group.scan, x)
+        scan = group.submit(group.scan, x)
         group.barrier()
+        wait([scan], return_when="FIRST_EXCEPTION")  # which looks at the error, and is no reading
+        del scan
         wait([group.submit(group.send, x, 2)])
         gc.collect()
     assert "1 more failed unread" in "".join(raised.value.__notes__)

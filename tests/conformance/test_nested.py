@@ -280,6 +280,15 @@ class MirroringDict(dict):
         vars(self).update(items)
 
 
+class SlottedDict(dict):
+    __slots__ = ("inner", "loss", "w")
+
+    def __init__(self, **items):
+        super().__init__(**items)
+        for name, value in items.items():
+            setattr(self, name, value)
+
+
 class ForwardingDict(dict):
     def __getattr__(self, name):
         try:
@@ -289,7 +298,7 @@ class ForwardingDict(dict):
 
 
 @pytest.mark.only_on("shm")
-@pytest.mark.parametrize("kind", [SameDict, MirroringDict, ForwardingDict])
+@pytest.mark.parametrize("kind", [SameDict, MirroringDict, SlottedDict, ForwardingDict])
 def test_attributes_that_mirror_keys_hold_the_results(comm, kind):
     def metrics(value):
         return kind(loss=value, inner=kind(w=np.array([value])))
@@ -380,11 +389,23 @@ def test_leaves_of_out_may_be_interleaved_or_tied_as_the_inputs_are(comm):
     for call, expected in (
         (comm.broadcast, inputs[0]),
         (comm.scan, oracle.scan(inputs, comm.rank)),
+        (lambda x, out: comm.allreduce(x, np.subtract, out=out), inputs[0] - inputs[1]),
     ):
         tied = inputs[comm.rank].copy()
         model = {"embedding": tied, "head": tied[:]}
         call(model, out=model)
         assert_result(tied, expected)
+
+
+@pytest.mark.only_on("shm")
+def test_one_container_may_stand_twice_in_out_only_for_the_same_inputs(comm):
+    subtract = partial(comm.allreduce, op=np.subtract)
+    for call, total in ((comm.allreduce, 2001), (comm.broadcast, 1000), (subtract, -1)):
+        out = [{"n": None}] * 2 if comm.rank else None
+        with pytest.raises(ValueError if comm.rank else MismatchError, match="share memory"):
+            call([{"n": 1}, {"n": 2}], out=out)
+        tied = [{"n": 1000 + comm.rank}] * 2
+        assert call(tied, out=tied) == [{"n": total}] * 2
 
 
 @pytest.mark.only_on("shm")

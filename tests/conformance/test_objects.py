@@ -2,12 +2,14 @@ import pickle
 import threading
 from dataclasses import dataclass
 
+import ml_dtypes
 import numpy as np
 import pytest
 from support.collectives import assert_usable
 from support.inputs import values
 
 from distops import MismatchError
+from distops.comm.objects import dumps
 
 pytestmark = [pytest.mark.any_order, pytest.mark.host_only("pickles are never on a GPU")]
 
@@ -180,3 +182,15 @@ def test_arrays_of_any_shape_inside_objects_keep_it(comm):
         for got, expected in zip(received, arrays(rank), strict=True):
             np.testing.assert_array_equal(got, expected, strict=True)
             assert got.flags.writeable == expected.flags.writeable
+
+
+@pytest.mark.only_on("shm")
+def test_large_arrays_of_any_dtype_stay_out_of_the_pickle(comm):
+    numbers = np.arange(200 * 301).reshape(200, 301)
+    for dtype in (ml_dtypes.bfloat16, "M8[s]", ">m8[ns]", "i2,f4"):
+        for x in (numbers.astype(dtype), numbers.astype(dtype).T):
+            assert any(np.shares_memory(np.asarray(part), x) for part in dumps(x))
+            got = comm.allgather_object([x, x[:1, :2].copy(), x[::2]])[comm.rank - 1]
+            for array, expected in zip(got, (x, x[:1, :2], x[::2]), strict=True):
+                assert np.array_equal(array, expected) and array.flags.writeable
+            assert (got[0].dtype, got[0].strides) == (x.dtype, x.strides)

@@ -185,3 +185,10 @@ def test_a_function_that_returns_nothing_is_an_error_on_every_rank(comm, name):
     with pytest.raises((TypeError, MismatchError), match="None"):
         getattr(comm, name)(np.arange(4), forgetful)
     assert_usable(comm)
+
+
+@host_only
+@pytest.mark.ranks(2)
+def test_a_function_may_return_ints_of_any_length(comm):
+    x = {"long": -(2**62) - comm.rank, "short": 3 + comm.rank}
+    assert comm.allreduce(x, operator.mul) == {"long": 2**62 * (2**62 + 1), "short": 12}

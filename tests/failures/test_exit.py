@@ -33,6 +33,29 @@ def test_a_normal_end_waits_for_calls_their_callbacks_and_what_those_submit(job,
     assert (ended.code, ended.seen) == (0, {0: [3, 30], 1: [[3, True, 30]]})
 
 
+@pytest.mark.parametrize("has_submitted", [False, True])
+def test_a_normal_end_waits_for_what_exit_handlers_submit(job, has_submitted):
+    source = f"""
+        import atexit
+
+        def send():
+            comm.submit(comm.send, np.arange(2**20), 1)
+            mark("ending")
+
+        if RANK == 0:
+            atexit.register(send)
+        comm = distops.init()
+        if {has_submitted}:
+            comm.submit(comm.barrier).result()
+        if RANK == 1:
+            wait_for("ending", [0])
+            time.sleep(0.3)
+            say(np.array_equal(comm.recv(0), np.arange(2**20)))
+    """
+    ended = job(2, source)
+    assert (ended.code, ended.seen[1]) == (0, [True])
+
+
 @LAUNCHERS
 def test_a_failure_that_nobody_read_fails_the_job(job, flags):
     source = """

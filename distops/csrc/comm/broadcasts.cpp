@@ -41,7 +41,7 @@ void read_leaves(const Tree& tree, Inputs& inputs, std::string_view& from) {
       leaf.buffer.decode(from);
     }
     if (tree.is_nested()) {
-      from.remove_prefix(from.copy(reinterpret_cast<char*>(&leaf.remote), sizeof(leaf.remote)));
+      from.remove_prefix(from.copy(reinterpret_cast<char*>(&leaf.known), sizeof(leaf.known)));
     }
   }
 }

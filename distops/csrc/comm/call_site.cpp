@@ -8,15 +8,20 @@ constexpr std::string_view kLibraries[] = {"distops", "torch", "contextlib", "ty
                                            "warnings"};
 
 bool is_a_librarys(PyFrameObject* frame) {
-  static Name module_name("__name__");
-  const nb::object globals = nb::steal(PyFrame_GetGlobals(frame));
-  PyObject* const name = PyDict_GetItemWithError(globals.ptr(), module_name.get().ptr());
-  if (!name || !PyUnicode_Check(name) || !PyUnicode_IS_ASCII(name)) return false;
-  const std::string_view text = static_cast<const char*>(PyUnicode_DATA(name));
-  return std::ranges::count(kLibraries, text.substr(0, text.find('.')));
+  const std::string_view name = module_of(frame);
+  return std::ranges::count(kLibraries, name.substr(0, name.find('.')));
 }
 
 }  // namespace
+
+std::string_view module_of(PyFrameObject* frame) {
+  static Name module_name("__name__");
+  if (!frame) return {};
+  const nb::object globals = nb::steal(PyFrame_GetGlobals(frame));
+  PyObject* const name = PyDict_GetItemWithError(globals.ptr(), module_name.get().ptr());
+  if (!name || !PyUnicode_Check(name) || !PyUnicode_IS_ASCII(name)) return {};
+  return static_cast<const char*>(PyUnicode_DATA(name));
+}
 
 thread_local const CallSite* CallSite::submitted = nullptr;
 

@@ -16,4 +16,7 @@ struct CallSite {
   static thread_local const CallSite* submitted;
 };
 
+// Empty if it has no plain name.
+std::string_view module_of(PyFrameObject* frame);
+
 }  // namespace distops::python

@@ -49,8 +49,8 @@ struct InnerCalls {
     return listed(blobs);
   }
 
-  // Checks `out` for a result that this rank has made itself. Returns the function that fills it.
-  nb::object prepare_copy(nb::object result, nb::object out) const {
+  // Checks `out` for a result that this rank has made of `x`. Returns the function that fills it.
+  nb::object prepare_copy(nb::handle x, nb::object result, nb::object out) const {
     struct Copy {
       Copy(Call& call, nb::object result, nb::object out)
           : held{result, out},
@@ -64,7 +64,9 @@ struct InnerCalls {
     for (size_t leaf = 0; leaf < copy->tree.size(); ++leaf) {
       copy->results.expect_value(leaf, copy->tree.leaf(leaf));
     }
-    copy->results.check_aliases(nullptr, false);
+    const Tree given(x, "x");
+    Inputs inputs(call(), given, {.use = Buffer::Use::Reduce});
+    copy->results.check_aliases(given.size() == copy->tree.size() ? &inputs : nullptr, false);
     return nb::cpp_function([copy] { return copy->results.deliver(); });
   }
 

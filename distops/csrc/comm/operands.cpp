@@ -21,6 +21,7 @@ Inputs::Inputs(Call& call, const Tree& tree, Rules rules) {
     Leaf& leaf = leaves_.emplace_back();
     const nb::handle given = tree.leaf(at);
     const auto label = [&] { return tree.name(at); };
+    leaf.known = {reinterpret_cast<uint64_t>(given.ptr())};
     if (tree.is_nested() &&
         (given.is_none() || (rules.takes_text && PyUnicode_CheckExact(given.ptr())))) {
       leaf.value = nb::borrow(given);
@@ -33,7 +34,7 @@ Inputs::Inputs(Call& call, const Tree& tree, Rules rules) {
 }
 
 Inputs::Origin Inputs::Leaf::origin() const {
-  if (!buffer.owner) return remote;
+  if (!buffer.owner || buffer.kind == Kind::Scalar || buffer.kind == Kind::Number) return known;
   return {reinterpret_cast<uint64_t>(buffer.data), buffer.geometry()};
 }
 
@@ -109,6 +110,7 @@ void Results::find_extents() {
 
 void Results::check_aliases(Inputs* inputs, bool are_elementwise) {
   if (!out_.is_nested()) return;
+  check_replaced(inputs);
   const auto get_equal_results = [&](size_t i, size_t j) {
     const Buffer &a = leaves_[i].target, &b = leaves_[j].target;
     const Inputs::Origin from_a = (*inputs)[i].origin(), from_b = (*inputs)[j].origin();
@@ -132,6 +134,22 @@ void Results::check_aliases(Inputs* inputs, bool are_elementwise) {
   }
 }
 
+// A container that stands twice in `out` has one place for two results.
+void Results::check_replaced(Inputs* inputs) const {
+  std::vector<std::pair<Tree::Place, size_t>> places;
+  for (size_t at = 0; !out_.is_flat() && at < leaves_.size(); ++at) {
+    if (!leaves_[at].out) places.emplace_back(out_.place(at), at);
+  }
+  std::ranges::sort(places);
+  for (size_t at = 1; at < places.size(); ++at) {
+    if (places[at].first != places[at - 1].first) continue;
+    const size_t i = places[at - 1].second, j = places[at].second;
+    if (!inputs || (*inputs)[i].origin() != (*inputs)[j].origin()) {
+      complain("aliased_outs", name(i), name(j));
+    }
+  }
+}
+
 void Results::protect(Inputs& inputs, FunctionRef<bool(size_t)> is_in_place) {
   if (!has_out()) return;
   if (!out_.is_nested()) {
@@ -147,7 +165,8 @@ void Results::protect(Inputs& inputs, FunctionRef<bool(size_t)> is_in_place) {
     if (start == end || end <= extents_.front().start || start >= extents_.back().reach) continue;
     auto extent = std::ranges::lower_bound(extents_, end, {}, &Extent::start);
     while (extent != extents_.begin() && (--extent)->reach > start) {
-      if (extent->end > start && !(extent->leaf == leaf && is_in_place(leaf))) {
+      if (extent->end > start && !(extent->leaf == leaf && is_in_place(leaf)) &&
+          leaves_[extent->leaf].target.may_overlap(source)) {
         Result::detach(call_, source);
         break;
       }

@@ -17,12 +17,13 @@ class Inputs {
   // Where a leaf lies on the rank that has it. Leaves of `out` may share memory if theirs do.
   struct Origin {
     uint64_t address = 0, geometry = 0;
+    bool operator==(const Origin&) const = default;
   };
   struct Leaf {
     Buffer buffer;
     // Its result, if that needs no run: None, a string, or what the ranks' numbers came to.
     nb::object value;
-    Origin remote;
+    Origin known;  // of one that has no array here: another rank's, or the Python object itself
 
     Origin origin() const;
   };
@@ -92,6 +93,7 @@ class Results {
   nb::handle given(size_t leaf) const;
   std::string name(size_t leaf) const;
   void find_extents();
+  void check_replaced(Inputs* inputs) const;
 
   Call& call_;
   const Tree& like_;

@@ -56,7 +56,10 @@ void await_outcome(Request& request, PyObject* const* given, Py_ssize_t count, P
     PyErr_SetNone(cancelled.get().ptr());
     throw nb::python_error();
   }
-  if (request.error) request.hand_over_error();
+  // concurrent.futures.wait looks at errors too, and tells nobody.
+  if (request.error && module_of(PyEval_GetFrame()) != "concurrent.futures._base") {
+    request.hand_over_error();
+  }
 }
 
 PyObject* result(PyObject* self, PyObject* const* given, Py_ssize_t count, PyObject* keywords) {

@@ -24,6 +24,7 @@ class Tree {
   }
 
   bool is_nested() const { return !nodes_.empty(); }
+  bool is_flat() const { return nodes_.size() <= leaves_.size() + 1; }
   size_t size() const { return is_nested() ? leaves_.size() : 1; }
   nb::handle root() const { return root_; }
   nb::handle leaf(size_t at) const { return is_nested() ? nodes_[leaves_[at]].object : root_; }
@@ -38,6 +39,11 @@ class Tree {
 
   // New containers like these, around what `value` gives for each leaf.
   nb::object rebuild(FunctionRef<nb::object(size_t)> value) const;
+  using Place = std::pair<PyObject*, int>;  // a container, and a position in it
+  Place place(size_t leaf) const {
+    const Node& own = nodes_[leaves_[leaf]];
+    return {nodes_[own.parent].object.ptr(), own.position};
+  }
   bool can_replace(size_t leaf) const;
   void replace(size_t leaf, nb::handle value) const;
 
