@@ -173,6 +173,34 @@ def test_spawn_waits_for_submitted_calls_and_raises_unread_failures(tmp_path):
         distops.spawn(work, 2, args=(1,), timeout=30)
 
 
+@pytest.mark.parametrize("handler", ["lambda *_: 1 / 0", "lambda number, frame: 1 / 0"])
+def test_a_handlers_error_while_arguments_are_read_goes_to_the_waiting_thread(job, handler):
+    source = f"""
+        import os, signal, threading
+
+        class Interrupted:
+            __dlpack__ = np.ones(3).__dlpack__
+
+            def __dlpack_device__(self):
+                signal.raise_signal(signal.SIGUSR1)
+                return 1, 0
+
+        comm = distops.init()
+        signal.signal(signal.SIGUSR1, {handler})
+        threading.Thread.start = lambda _: None  # no helper takes the call first
+        try:
+            if RANK == 0:
+                comm.submit(comm.allreduce, Interrupted())
+            else:
+                comm.allreduce(np.ones(3))
+            comm.barrier()
+        except Exception as error:
+            say(type(error).__name__)
+        os._exit(0)
+    """
+    assert job(2, source).seen == {0: ["ZeroDivisionError"], 1: ["PeerLostError"]}
+
+
 def test_a_handlers_error_while_the_helper_starts_is_raised_and_later_calls_progress(job):
     source = """
         import signal, sys, threading

@@ -3,6 +3,7 @@
 #include "comm/adapter.h"
 #include "comm/blobs.h"
 #include "comm/encoding.h"
+#include "comm/interruption.h"
 
 namespace distops::python {
 namespace {
@@ -39,7 +40,7 @@ nb::object Call::run(FunctionRef<nb::object()> body) {
     caller.hold_gil();
     error = caught();
   }
-  if (peers_wait_) is_a(error, PyExc_Exception) ? refuse(error) : abort();
+  if (peers_wait_) is_interruption(error) ? abort() : refuse(error);
   leave_gpu(false);
   raise_again(error);
 }

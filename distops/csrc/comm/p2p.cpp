@@ -3,6 +3,7 @@
 #include <set>
 
 #include "comm/blobs.h"
+#include "comm/interruption.h"
 #include "transport/futex.h"
 
 namespace distops::python {
@@ -110,7 +111,7 @@ nb::object Transfers::start(const Method& method, PyObject* const* given, size_t
   } catch (...) {
     const nb::object error = caught();
     if (transfer->end) invoke(transfer->end, error);
-    if (!is_a(error, PyExc_Exception)) raise_again(error);
+    if (is_interruption(error)) raise_again(error);
     comm_.attribute(error, method.name);
     request.finish({}, error);
     return held;
@@ -272,7 +273,7 @@ void Transfers::complete(Request& request) {
   if (!outcome) {
     finish(request, result, error);
     if (in_matcher_ == 0 && !failed_.empty()) std::exchange(failed_, {});
-    if (error && !is_a(error, PyExc_Exception) && request.is_future) raise_again(error);
+    if (error && is_interruption(error) && request.is_future) raise_again(error);
     return;
   }
   static Name add_done_callback("add_done_callback"), exception("exception"), result_of("result");

@@ -1,6 +1,7 @@
 #include "comm/queue.h"
 
 #include "comm/communicator.h"
+#include "comm/interruption.h"
 #include "transport/futex.h"
 
 namespace distops::python {
@@ -132,7 +133,7 @@ void Queue::run(Request& request) {
   CallSite::submitted = outer_site;
   // Ctrl-C is meant for the thread that ran the call, and not only for whoever reads the result.
   const bool is_for_this_thread =
-      error && !Helper::is_any_this_thread() && (was_interrupted_ || !is_a(error, PyExc_Exception));
+      error && !Helper::is_any_this_thread() && (was_interrupted_ || is_interruption(error));
   const std::vector<nb::object> callbacks = request.finish(std::move(result), error);
   if (is_for_this_thread) {
     request.hand_over_error();

@@ -3,6 +3,7 @@
 #include "comm/arguments.h"
 #include "comm/blobs.h"
 #include "comm/encoding.h"
+#include "comm/interruption.h"
 #include "transport/futex.h"
 #include "transport/memory.h"
 
@@ -122,7 +123,7 @@ void Transfer::prepare_receive(int src, int64_t tag, nb::handle given) {
   try {
     target.read(given, Buffer::Use::MoveInto, name_out);
   } catch (nb::python_error& error) {
-    if (!error.matches(PyExc_Exception)) throw;
+    if (is_interruption(error.value())) throw;
     return;
   }
   if (target.unfit(target) != Unfit::No) return;
@@ -202,7 +203,7 @@ void Transfer::refuse_message() {
     view.read(out, Buffer::Use::MoveInto, name_out);
     view.check_fits(layout, out, name_out);
   } catch (nb::python_error& error) {
-    if (!error.matches(PyExc_Exception)) throw;
+    if (is_interruption(error.value())) throw;
     complain("message_is_kept", error.value());
   }
   complain("out_has_changed");
