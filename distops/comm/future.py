@@ -52,6 +52,7 @@ class Request(_core.Request, futures.Future[Any]):
     if a Python uses them otherwise.
     """
 
+    _lock: threading.Condition
     _state: Any = _Field()
     _waiters: Any = _Field()
 

@@ -14,7 +14,7 @@ def test_a_rank_killed_in_mid_transfer_is_named(job, call):
             die()
 
         comm = distops.init()
-        x = values(RANK)
+        x = values(RANK, 1 << 20)  # so long that its second half cannot wait in the ring
         if RANK == 0:
             with telling():
                 eval(CALL)
