@@ -126,7 +126,7 @@ class Streams {
     std::mt19937 random(seed);
     const size_t limits[] = {1, kLine, kLine, 3 * kLine, 20'000, ring_bytes(size_) / 8};
     size_t bytes = random() % limits[random() % std::size(limits)];
-    if (n % 20 == 7) bytes = (n == 7 ? ring_bytes(size_) : kSingleCopySendBytes) + 1 + n;
+    if (n % 10 == 7) bytes = (n == 27 ? kSingleCopySendBytes : ring_bytes(size_)) + 1 + n;
     return {seed, tag, bytes,
             n == 13 ? ring_cells(size_) * kLine : random() % limits[random() % 4]};
   }

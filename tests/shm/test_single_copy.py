@@ -91,7 +91,7 @@ def test_they_are_staged_once_one_rank_is_refused_in_mid_job(comm, first):
 @pytest.mark.ranks(3)
 def test_a_rank_may_overwrite_its_array_as_soon_as_it_returns(comm):
     ramp, left = np.arange(LENGTH, dtype="int32"), (comm.rank - 1) % 3
-    for turn in range(6):
+    for turn in range(12):
         x, expected = ramp + (3 * turn + comm.rank), ramp + (3 * turn + left)
         if turn % 2:
             theirs = comm.alltoall(x).reshape(3, -1)[left]
