@@ -2,7 +2,6 @@
 
 import logging
 import threading
-import traceback
 import weakref
 from collections.abc import Callable
 from concurrent import futures
@@ -114,16 +113,9 @@ def call_back(function: Callable[[Any], object], request: Request) -> None:
         logging.getLogger("concurrent.futures").exception("a callback of %r raised", request)
 
 
-def start_helper(name: str, run: Callable[[], None]) -> threading.Thread | None:
+def start_helper(name: str, run: Callable[[], None]) -> threading.Thread:
     thread = threading.Thread(target=run, name=name, daemon=True)
-    try:
-        thread.start()
-    except RuntimeError as error:
-        # From `start` itself, it says that Python is exiting or that the system has no more.
-        *_, (frame, _) = traceback.walk_tb(error.__traceback__)
-        if frame.f_code is not threading.Thread.start.__code__:
-            raise  # a signal handler's
-        return None
+    thread.start()
     return thread
 
 

@@ -1,5 +1,6 @@
 #include "comm/helper.h"
 
+#include "comm/interruption.h"
 #include "transport/futex.h"
 
 namespace distops::python {
@@ -33,13 +34,18 @@ void Helper::alert(bool is_urgent) {
   };
   ++available_;
   std::unique_ptr<Start, decltype(give_up)> gives_up(state.get(), give_up);
-  const nb::object thread = start(name_, nb::cpp_function([self = shared_from_this(), state] {
-                                    self->available_ += *state == Start::GivenUp;
-                                    *state = Start::Begun;
-                                    self->run();
-                                  }));
-  // Without one, as while Python exits, the work is done when somebody waits for it.
-  if (thread.is_none()) return;
+  const nb::object body = nb::cpp_function([self = shared_from_this(), state] {
+    self->available_ += *state == Start::GivenUp;
+    *state = Start::Begun;
+    self->run();
+  });
+  nb::object thread;
+  try {
+    thread = start(name_, body);
+  } catch (nb::python_error& error) {
+    if (!error.matches(PyExc_RuntimeError) || is_interruption(error.value())) throw;
+    return;  // Python is exiting, or the system has no more threads: whoever waits does the work
+  }
   static_cast<void>(gives_up.release());
   threads_.insert(threads_.begin(), thread);
   if (threads_.size() > kMostRemembered) threads_.pop_back();
