@@ -27,13 +27,8 @@ struct Layout {
   PyArray_Descr* descr() const { return reinterpret_cast<PyArray_Descr*>(dtype.ptr()); }
   int ndim() const { return static_cast<int>(shape.size()); }
   bool on_gpu() const { return kind >= Kind::Cupy; }
-  size_t bytes() const {
-    size_t bytes = itemsize;
-    for (npy_intp length : shape) bytes *= length;
-    return bytes;
-  }
   // With the length of `axis` taken as 1, if there is one.
-  size_t bytes(int axis) const {
+  size_t bytes(int axis = -1) const {
     size_t bytes = itemsize;
     for (int dim = 0; dim < ndim(); ++dim) bytes *= dim == axis ? 1 : shape[dim];
     return bytes;

@@ -154,9 +154,9 @@ Progress Mailbox::probe(int peer, Envelope& envelope) {
   Reader& reader = readers_[peer];
   bool moved = false;
   while (const Cell* const next = next_cell(ring, reader)) {
+    // The first data comes while the envelope is matched.
     for (size_t at = 0; at < std::min<size_t>(next->in_data, kPage); at += kLine) {
-      __builtin_prefetch(data_of(ring, reader.data) +
-                         at);  // it comes while the envelope is matched
+      __builtin_prefetch(data_of(ring, reader.data) + at);
     }
     Head head;
     std::memcpy(&head, reader.head.empty() ? next->bytes : reader.head.data(), sizeof(head));
