@@ -21,6 +21,7 @@ from distops.enums import (
 from distops.errors import (
     BackendUnavailable,
     CollectiveTimeout,
+    DeadlockError,
     DistopsError,
     MismatchError,
     PeerLostError,
@@ -41,6 +42,7 @@ __all__ = [
     "CollectiveTimeout",
     "Communicator",
     "DataType",
+    "DeadlockError",
     "DistopsError",
     "ElementWiseOperation",
     "GatherMode",

@@ -2,6 +2,7 @@ import enum
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from types import FrameType
 from typing import Any, TypeVar
 
 from distops.arrays import Array
@@ -46,6 +47,7 @@ class Fault(enum.Enum):
     TIMEOUT = 2
     ABANDONED = 3
     ABORTED = 4
+    DEADLOCK = 5
 
 class Presence(enum.Enum):
     EXPECTED = 0
@@ -59,6 +61,7 @@ class Failure:
     witness: int
     waited: float
     culprits: list[int]
+    report: bytes
 
 class Activity:
     call: str
@@ -74,7 +77,7 @@ class Channel:
     def group(self, members: Sequence[int], key: int, /) -> Channel | None: ...
     def absent(self) -> list[int]: ...
     def usable(self) -> bool: ...
-    def fail(self, fault: Fault, culprits: Sequence[int], /) -> None: ...
+    def fail(self, fault: Fault, culprits: Sequence[int], report: bytes = b"", /) -> None: ...
     def failure(self) -> Failure | None: ...
     def presence(self, rank: int, /) -> Presence: ...
     def inherited_by_fork(self) -> bool: ...
@@ -117,6 +120,7 @@ class Request:
     def _add_callback(self, function: Callable[[Any], object], /) -> None: ...
     def _share(self) -> None: ...
     def _watch(self, change: int, /) -> None: ...
+    def _show_waiter(self, number: int, /) -> None: ...
 
 class Communicator:
     _timeout: float
@@ -146,6 +150,40 @@ class Communicator:
 
 unread_failures: dict[Request, Communicator]
 
+_Message = tuple[int, int, int, str]  # a peer, its number among that pair's, its tag and its line
+
+class QueueFacts:
+    runner: int  # the thread that has the turn, or 0
+    has_queued: bool
+    runs_users_code: bool  # some entry is a callback, or a method that is not a collective
+    followers: list[int]  # the threads that wait for the runner
+
+class TransferFacts:
+    changes: int
+    looks: int
+    has_work: bool  # a result or a callback is due
+    calling_back: list[int]
+    followers: list[int]  # the threads that wait for those
+    # The call, whether it sends, its peer and tag, the line of its submit, the thread that waits
+    # and the number of that wait, whether it has a callback, and the seconds of its deadline that
+    # have run, or -1.
+    pending: list[tuple[str, bool, int, int, str, int, int, bool, float]]
+    gone: list[int]
+    sent: list[tuple[int, int]]  # counts, by peer
+    arrived: list[tuple[int, int]]
+    latest_sent: list[_Message]
+    unexpected: list[_Message]
+
+class CommunicatorFacts:
+    transport: Any
+    call: str | None  # the collective that is under way
+    calls: int
+    queue: QueueFacts
+    transfers: TransferFacts | None
+
+def current_frames() -> dict[int, FrameType]: ...
+def facts_of(comm: Communicator, in_detail: bool, /) -> CommunicatorFacts | None: ...
+def unreceived(comm: Communicator, /) -> tuple[list[_Message], list[_Message]] | None: ...
 def declare_method(declaration: Callable[..., Any], doc: str, /) -> Any: ...
 
 # Each kernel's entries are bound in csrc/python, and called only by its module in kernels/.

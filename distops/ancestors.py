@@ -18,9 +18,9 @@ class Process(NamedTuple):
     is_interactive_shell: bool
 
 
-def lineage() -> list[Process]:
-    """Return this process, its parent and so on, as far as they can be seen."""
-    processes, entry = [], "self"
+def lineage(pid: int | None = None) -> list[Process]:
+    """Return this process or `pid`, its parent and so on, as far as they can be seen."""
+    processes, entry = [], "self" if pid is None else str(pid)
     with suppress(OSError):  # one has ended, or is hidden from this user
         while entry != "0":
             number, _, rest = _read(entry, "stat").partition(" (")

@@ -22,8 +22,15 @@ def _doctor(argv: list[str]) -> int:
     return main(argv)
 
 
+def _status(argv: list[str]) -> int:
+    from distops.launcher.status import main
+
+    return main(argv)
+
+
 _COMMANDS = {
     "run": (_run, "run a Python program on several ranks"),
+    "status": (_status, "show where each rank of a running job is"),
     "bench": (_bench, "measure a collective"),
     "doctor": (_doctor, "show what is installed, and try a job of two ranks"),
 }

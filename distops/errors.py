@@ -24,6 +24,13 @@ class PeerLostError(_AbsentRanksError):
 class CollectiveTimeout(_AbsentRanksError, TimeoutError):
     """`ranks` did not arrive within the timeout. The communicator is broken."""
 
+    # The ranks of the whole job that were not waiting themselves. None if the ranks were not asked.
+    held_up_by: list[int] | None = None
+
+
+class DeadlockError(CollectiveTimeout):
+    """The call waits for `ranks`, which can never make their part. The communicator is broken."""
+
 
 BROKEN = (PeerLostError, CollectiveTimeout)
 

@@ -14,6 +14,7 @@ from distops.origin import Origin
 MAX_RANKS = 1024  # on one host; csrc/shm/segment.h sizes its tables by this
 ENDING = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM)  # the signals that ask a job to end
 GRACE_SECONDS = 30.0  # from one of them until its ranks are killed
+UNNAMED = "mpi"  # the nonce of a job whose launcher gives it none
 
 _REPORT_SECONDS = 1.0  # how long a report waits for room in the launcher's queue
 
@@ -166,7 +167,7 @@ def _job_of(launcher: origin.Launcher | None) -> Job | None:
         return Job(env[launcher.sign], rank, size, under_mpi=env.get("DISTOPS_UNDER_MPI") == "1")
     if launcher is origin.TORCHRUN:
         return Job(torchrun.nonce(env), rank, size, has_liveness_sockets=False)
-    return Job("mpi", rank, size, has_liveness_sockets=False, under_mpi=True)
+    return Job(UNNAMED, rank, size, has_liveness_sockets=False, under_mpi=True)
 
 
 def _number(name: str, least: int) -> int:

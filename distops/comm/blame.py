@@ -21,7 +21,15 @@ def attribute(
         respawn.watch(error)
     elif isinstance(error, PeerLostError | CollectiveTimeout):
         culprits = [world_ranks[peer] for peer in error.ranks]
-        if culprits != error.ranks:
+        holding_up = error.held_up_by if isinstance(error, CollectiveTimeout) else None
+        if holding_up is None and culprits != error.ranks:
             error.add_note(f"In the whole job, that is {name_ranks(culprits)}.")
-        if place := job.launched():
-            (place.report_lost if isinstance(error, PeerLostError) else place.report_late)(culprits)
+        elif holding_up is not None and (culprits != error.ranks or world_ranks[rank] != rank):
+            own = world_ranks[rank]
+            error.add_note(
+                f"The report numbers ranks as the whole job does. There this is rank {own}."
+            )
+        if (place := job.launched()) and isinstance(error, PeerLostError):
+            place.report_lost(culprits)
+        elif place:
+            place.report_late(culprits if holding_up is None else holding_up)

@@ -95,7 +95,7 @@ class _NoTransport:
             "the script again, so put calls there under `if __name__ == '__main__':`."
         )
 
-    def fail(self, fault: object, ranks: object) -> None:
+    def fail(self, fault: object, ranks: object, error: object = None) -> None:
         """There is nothing to break."""
 
     def close(self) -> None:

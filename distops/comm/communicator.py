@@ -9,7 +9,7 @@ from weakref import WeakSet, proxy
 from distops import _core, cuda, job
 from distops.arguments import as_int, as_rank
 from distops.arrays import Kind
-from distops.comm import empty, groups, messages, objects, shutdown, user_ops
+from distops.comm import empty, groups, messages, objects, shutdown, unreceived, user_ops
 from distops.comm.blame import attribute
 from distops.comm.gpus import Gpus
 from distops.comm.native import native
@@ -267,7 +267,8 @@ class Communicator(_core.Communicator):
     def close(self) -> None:
         """Wait for submitted calls and enqueued GPU work, and leave. Closing twice does nothing.
 
-        Raise the error of a submitted call whose future nobody has read.
+        Raise the error of a submitted call whose future nobody has read, and warn of messages that
+        were never received.
         """
         if self._transport is None:
             return
@@ -275,6 +276,7 @@ class Communicator(_core.Communicator):
             self._finish_submitted()
             for comm in self._with_inner_groups():
                 comm._gpus.finish()
+            left_over = unreceived.find(self)
         except Exception as error:
             self._attribute(error, "close")
             self._note_given(error)
@@ -282,6 +284,8 @@ class Communicator(_core.Communicator):
         finally:
             self._drop()
         shutdown.raise_unread(self)
+        if left_over:
+            unreceived.warn(self.rank, left_over)
 
     def __enter__(self) -> Self:
         return self

@@ -1,7 +1,9 @@
 """The Future of a submitted call. The first `submit` imports this, and with it `logging`."""
 
 import logging
+import math
 import threading
+import time
 import weakref
 from collections.abc import Callable
 from concurrent import futures
@@ -11,8 +13,43 @@ from typing import Any
 
 from distops import _core
 from distops.comm import messages, shutdown
+from distops.waits import own, watch
 
 shutdown.finish_at_exit()
+
+_TICK_SECONDS = 0.02
+
+
+class _WatchedEvent:
+    """Stands in for the event that `wait` or `as_completed` blocks on, to show its futures."""
+
+    def __init__(self, waiter: Any) -> None:
+        self._event: threading.Event = waiter.event
+        self.set, self.clear = self._event.set, self._event.clear
+        self._needs_all = not getattr(waiter, "stop_on_exception", True)
+        self.requests: list[weakref.ref[Request]] = []
+
+    def wait(self, timeout: float | None = None) -> bool:
+        start, thread = time.monotonic(), threading.get_ident()
+        end = math.inf if timeout is None else start + timeout
+        if self._event.wait(min(_TICK_SECONDS, end - start)):
+            return True
+        requests = [request for each in self.requests if (request := each())]
+        numbers = [id(self if self._needs_all else request) for request in requests]
+        is_bounded = timeout is not None and thread not in own.bounded
+        try:
+            own.bounded.update([thread] * is_bounded)
+            for request, number in zip(requests, numbers, strict=True):
+                request._show_waiter(number)
+            while (now := time.monotonic()) < end:
+                watch.tick(now - start)
+                if self._event.wait(min(_TICK_SECONDS, end - now)):
+                    return True
+            return False
+        finally:
+            for request, number in zip(requests, numbers, strict=True):
+                request._show_waiter(-number)
+            own.bounded.difference_update([thread] * is_bounded)
 
 
 class _Waiters(list[Any]):
@@ -20,10 +57,14 @@ class _Waiters(list[Any]):
 
     def __init__(self, request: "Request") -> None:
         self._request = weakref.proxy(request)
+        self._reference = weakref.ref(request)
 
     def append(self, waiter: Any) -> None:
         super().append(waiter)
         self._request._watch(1)
+        if not isinstance(waiter.event, _WatchedEvent):
+            waiter.event = _WatchedEvent(waiter)
+        waiter.event.requests.append(self._reference)
 
     def remove(self, waiter: Any) -> None:
         super().remove(waiter)
@@ -114,7 +155,7 @@ def call_back(function: Callable[[Any], object], request: Request) -> None:
 
 
 def start_helper(name: str, run: Callable[[], None]) -> threading.Thread:
-    thread = threading.Thread(target=run, name=name, daemon=True)
+    thread = own.LibraryThread(target=run, name=name, daemon=True)
     thread.start()
     return thread
 

@@ -4,7 +4,7 @@ import os
 import sys
 import threading
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,12 +14,13 @@ from distops.comm import children, shutdown
 from distops.comm.blame import attribute
 from distops.comm.communicator import Communicator
 from distops.comm.timeouts import DEFAULT_TIMEOUT, as_timeout, default_timeout
-from distops.errors import BackendUnavailable, in_call
+from distops.errors import BackendUnavailable, CollectiveTimeout, in_call
 from distops.origin import SLURM, Origin
 from distops.transport.alone import Alone
 from distops.transport.contract import share
 from distops.transport.shm.bootstrap import Bootstrap, agree_on_settings
 from distops.transport.shm.transport import SharedMemory
+from distops.waits import watch
 
 _TRANSPORTS = ("auto", "shm", "mpi")
 _VARIABLE = "DISTOPS_TRANSPORT"
@@ -90,8 +91,13 @@ def from_mpi(
         world_ranks = groups[0].Translate_ranks(None, groups[1])
         for group in groups:
             group.Free()
-        return _over_mpi(comm, settings, world_ranks)
+        place = job.current()._replace(rank=world.rank, size=world.size)
+        answer_for(place)
+        with _joining_over_mpi("from_mpi", place, world_ranks, settings):
+            return _over_mpi(comm, settings, world_ranks)
     except Exception as error:
+        if isinstance(error, CollectiveTimeout) and error.held_up_by is not None:
+            error.ranks = [world_ranks.index(each) for each in error.ranks]
         in_call(error, "from_mpi", rank)
         raise
 
@@ -100,6 +106,13 @@ def join_apart(timeout: float) -> Communicator:
     """Return a new communicator of the job, which has nothing to do with the one of `init()`."""
     with _lock:
         return _join(job.joinable(), _settings("auto", timeout, exact_order=False))
+
+
+def answer_for(place: job.Job) -> None:
+    """Let the job's ranks, and `distops status`, ask this process what it waits for."""
+    # A bare mpiexec gives no name, but its ranks on a host are mostly children of one process.
+    name = f"{place.nonce} {os.getppid()}" if place.nonce == job.UNNAMED else place.nonce
+    watch.start(name, place.rank, place.size, shutdown.enrolled)
 
 
 def leave() -> None:
@@ -127,12 +140,21 @@ def _over_mpi(comm: Any, settings: _Settings, world_ranks: Iterable[int]) -> Com
     return Communicator(select.join(comm, *settings), world_ranks, settings.exact_order)
 
 
+def _joining_over_mpi(
+    call: str, place: job.Job, members: Sequence[int], settings: _Settings
+) -> watch.Joining:
+    members = [rank for rank in members if 0 <= rank < place.size]  # not those that MPI spawned
+    key = f"mpi {members}"
+    return watch.joining_job(call, key, "mpi", place.rank, place.size, members, settings.timeout)
+
+
 def _join(place: job.Job, settings: _Settings) -> Communicator:
     wants_mpi = settings.transport == "mpi"
     if (place.size > 1 or wants_mpi) and (
         stand_in := children.stand_in(place, _parents, settings.timeout)
     ):
         return stand_in
+    answer_for(place)
     if place.under_mpi and place.size > 1:
         return _over_world(place, settings)
     if wants_mpi and place.size == 1:
@@ -142,11 +164,12 @@ def _join(place: job.Job, settings: _Settings) -> Communicator:
     children.occupy(place)
     _joins[place.nonce] += 1
     key = f"{place.nonce}#{_joins[place.nonce]}"
-    shared = SharedMemory.join(
-        Bootstrap(key, place.rank, place.size, settings.timeout, place.is_lost)
-    )
+    bootstrap = Bootstrap(key, place.rank, place.size, settings.timeout, place.is_lost)
+    members, name = range(place.size), place.nonce if place.size > 1 else "alone"
+    with watch.joining_job("init", key, name, place.rank, place.size, members, settings.timeout):
+        shared = SharedMemory.join(bootstrap)
     try:
-        agree_on_settings(partial(share, shared, "init"), settings.transport, settings.exact_order)
+        agree_on_settings(partial(share, shared), settings.transport, settings.exact_order)
         if wants_mpi:
             raise _no_mpiexec()
     except BaseException:
@@ -158,7 +181,8 @@ def _join(place: job.Job, settings: _Settings) -> Communicator:
 def _over_world(place: job.Job, settings: _Settings) -> Communicator:
     from distops.transport.mpi import library
 
-    return _over_mpi(library.world(place.size, settings.timeout), settings, range(place.size))
+    with _joining_over_mpi("init", place, range(place.size), settings):
+        return _over_mpi(library.world(place.size, settings.timeout), settings, range(place.size))
 
 
 def _no_mpiexec() -> BackendUnavailable:

@@ -35,6 +35,7 @@ class Supervisor:
 
     def __init__(self, ranks: Ranks, timeout: float = math.inf, keep_going: bool = False) -> None:
         self.overdue: list[int] = []  # the ranks that were running at the time limit
+        self.table = ""  # of where they were then
         self.stranded: list[int] = []  # late ranks that were stopped for outlasting all others
         self.abort: Aborted | None = None
         self.deserter: Deserted | None = None
@@ -194,7 +195,9 @@ class Supervisor:
         elif all(self._is_given_up(rank, now) for rank in running):
             self.stop()
         elif now >= deadline:
-            self.overdue = running
+            from distops.launcher import survey  # other jobs do without
+
+            self.overdue, self.table = running, survey.table_of_job(self._ranks.nonce)
             self._stop_with_stacks(running)
         elif not all(self._is_left_behind(r) or self._is_given_up(r, now) for r in running):
             self._late_exit_by = math.inf

@@ -14,6 +14,7 @@ from distops.launcher.events import Event, Exited, Message, Stopped, from_report
 from distops.launcher.output import STDERR, STDOUT, Pipe, Sink
 from distops.launcher.ranks import Ranks, allow_descriptors
 from distops.launcher.resources import Place
+from distops.origin import DISTOPS
 
 _SUBREAPER = os.path.join(os.path.dirname(__file__), "subreaper.py")
 _PACKET_BYTES = 1 << 16
@@ -45,7 +46,7 @@ class LocalRanks(Ranks):
         blocked: Iterable[int] = (),
     ) -> None:
         allow_descriptors(len(places) * _DESCRIPTORS_PER_RANK)
-        super().__init__(len(places))
+        super().__init__(len(places), places[0].variables.get(DISTOPS.sign, ""))
         self._is_paused = False
         self._pipes: list[list[Pipe]] = []
         self._diagnostics: list[diagnostics.DiagnosticsPipe] = []

@@ -47,7 +47,7 @@ class MpiRanks(Ranks):
     ) -> None:
         self._mpiexec = found = mpiexec.find()
         allow_descriptors(2 * size)
-        super().__init__(size)
+        super().__init__(size, job.new_nonce())
         self._sink, self._say = sink, say
         self._links: dict[int, channel.LauncherEnd] = {}
         self._awaited = set(range(size + stdin))  # one more connection carries rank 0's input
@@ -60,7 +60,7 @@ class MpiRanks(Ranks):
         self._absent: list[int] = []  # exited without having started MPI
         self._is_incomplete = False  # MPI_Finalize may wait for ever
         self._is_given_up = False
-        task = mpi_wrapper.Task(list(command), job.new_nonce(), channels, stdin, with_diagnostics)
+        task = mpi_wrapper.Task(list(command), self.nonce, channels, stdin, with_diagnostics)
         words, variables = found.command(size, hosts)
         with self._resources as resources:
             self._listener, self._contact = mpi_link.listen()

@@ -42,8 +42,8 @@ def allow_descriptors(count: int) -> None:
 class Ranks(ABC):
     """Nothing here waits for a rank but `poll` and `close`, which kills what is left of them."""
 
-    def __init__(self, size: int) -> None:
-        self.size = size
+    def __init__(self, size: int, nonce: str) -> None:
+        self.size, self.nonce = size, nonce
         self.running = set(range(size))
         self.stopped: set[int] = set()  # by a signal such as SIGSTOP
         self.is_stopping = False

@@ -1,7 +1,6 @@
 """The words for how a job ended. The cause comes last, where the eye lands."""
 
 import re
-import traceback
 from collections import defaultdict
 from collections.abc import Iterable
 
@@ -9,9 +8,7 @@ from distops.errors import name_ranks
 from distops.launcher.events import exit_code
 from distops.launcher.failures import Supervisor
 from distops.launcher.ranks import Ranks
-
-_FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
-_THREAD = re.compile(r"^(?:Current thread|Thread) 0x.*\n", re.MULTILINE)
+from distops.launcher.stacks import parse, with_source
 
 
 def fate(job: Supervisor, ranks: Ranks, rank: int) -> str:
@@ -26,7 +23,7 @@ def fate(job: Supervisor, ranks: Ranks, rank: int) -> str:
 def crash(ranks: Ranks, rank: int) -> str:
     """Return where a signal such as SIGSEGV struck `rank`, to follow the signal's name."""
     _, crashed, dump = ranks.dump(rank).rpartition("Fatal Python error")
-    return f", here:\n{stack}" if crashed and (stack := _format(dump)) else ""
+    return f", here:\n{stack}" if crashed and (stack := with_source(parse(dump))) else ""
 
 
 def other_exceptions(job: Supervisor, cause: int | None, told: Iterable[int]) -> list[str]:
@@ -36,6 +33,8 @@ def other_exceptions(job: Supervisor, cause: int | None, told: Iterable[int]) ->
         raised = job.raised[rank]
         if cause in job.raised and _gist(raised.traceback) == _gist(job.raised[cause].traceback):
             groups[f"raised the same exception as rank {cause}"].append(rank)
+        elif raised.kind == "DeadlockError" and _has_the_report_of(job, cause, raised.traceback):
+            groups["raised the same DeadlockError"].append(rank)
         elif raised.is_secondary and (cause is not None or job.is_stopping):
             groups[f"raised {raised.kind} as a result"].append(rank)
         else:
@@ -54,6 +53,11 @@ def other_exits(job: Supervisor, ranks: Ranks, signals: Iterable[int]) -> list[s
     ]
 
 
+def _has_the_report_of(job: Supervisor, cause: int | None, text: str) -> bool:
+    rows = re.findall(r"^  ranks? \d.*", text, re.MULTILINE)
+    return cause in job.raised and all(row in job.raised[cause].traceback for row in rows)
+
+
 def _gist(text: str) -> str:
     return re.sub(r" on rank \d+", "", text)
 
@@ -63,7 +67,7 @@ def stacks(job: Supervisor, ranks: Ranks) -> list[str]:
     late = [rank for rank in sorted(job.late) if job.abort or job.made_others_fail(rank)]
     groups = defaultdict(list)
     for rank in job.overdue or job.stranded or late:
-        groups[rank in job.was_stopped, _format(ranks.dump(rank))].append(rank)
+        groups[rank in job.was_stopped, with_source(parse(ranks.dump(rank)))].append(rank)
     paragraphs = []
     for (was_stopped, stack), group in groups.items():
         were = "was" if len(group) == 1 else "were"
@@ -75,29 +79,4 @@ def stacks(job: Supervisor, ranks: Ranks) -> list[str]:
         else:
             text += f"{' but' if was_stopped else ''} gave no Python stack"
         paragraphs.append(text)
-    return paragraphs
-
-
-def _format(dump: str) -> str:
-    """Rewrite faulthandler's stacks as tracebacks read: with source, the innermost call last."""
-    threads = []
-    for thread in _THREAD.split(dump)[1:]:
-        frames = [
-            traceback.FrameSummary(_unescape(file), int(line), _unescape(function))
-            for file, line, function in reversed(_FRAME.findall(thread))
-        ]
-        if frames:
-            threads.append("".join(traceback.format_list(frames)))
-    if len(threads) > 1:  # faulthandler lists the main thread last
-        *others, main = threads
-        threads = [
-            *(f" In a thread:\n{other}" for other in others),
-            f" In the main thread:\n{main}",
-        ]
-    return "".join(threads).rstrip()
-
-
-def _unescape(name: str) -> str:
-    """faulthandler writes ASCII alone."""
-    escape = r"\\(?:x([0-9a-f]{2})|u([0-9a-f]{4})|U(00[01][0-9a-f]{5}))"
-    return re.sub(escape, lambda match: chr(int("".join(match.groups("")), 16)), name)
+    return paragraphs + [f"at the time limit:\n{job.table}"] * bool(job.table)

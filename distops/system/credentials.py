@@ -7,6 +7,12 @@ import struct
 
 def is_same_user(connection: socket.socket) -> bool:
     """Abstract sockets have no permissions, so anybody on the host can bind or reach one."""
-    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-    _, user, _ = struct.unpack("iII", credentials)
-    return bool(user == os.geteuid())
+    return _credentials(connection)[1] == os.geteuid()
+
+
+def process_of(connection: socket.socket) -> int:
+    return _credentials(connection)[0]
+
+
+def _credentials(connection: socket.socket) -> tuple[int, ...]:
+    return struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))

@@ -17,6 +17,10 @@ class CollectiveTimeout(errors.CollectiveTimeout, DistBackendError):  # type: ig
     pass
 
 
+class DeadlockError(errors.DeadlockError, CollectiveTimeout):
+    pass
+
+
 class ArgumentError(Exception):
     """Carries a bad argument that the communicator has not seen, so the peers do not know of it."""
 
@@ -29,6 +33,7 @@ _TWINS: dict[type, type[Exception]] = {
     errors.MismatchError: MismatchError,
     errors.PeerLostError: PeerLostError,
     errors.CollectiveTimeout: CollectiveTimeout,
+    errors.DeadlockError: DeadlockError,
 }
 
 

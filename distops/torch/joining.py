@@ -33,7 +33,9 @@ def join(store: Any, rank: int, world_ranks: Sequence[int], timeout: float) -> C
 
 
 def _from_store(store: Any, rank: int, world_ranks: Sequence[int], timeout: float) -> Communicator:
-    size = len(world_ranks)
+    size, place = len(world_ranks), job.current()
+    nonce = place.nonce if place.size > 1 else job.UNNAMED
+    world.answer_for(job.Job(nonce, world_ranks[rank], max(world_ranks) + 1))
     membership = _Membership(store, rank, size, timeout)
     key, elsewhere = membership.lead() if rank == 0 else membership.answer()
     if not elsewhere:
@@ -42,8 +44,7 @@ def _from_store(store: Any, rank: int, world_ranks: Sequence[int], timeout: floa
         job.check_ranks_on_host(size)
         bootstrap = Bootstrap(key, rank, size, timeout, has_left=lambda rank: False)
         return Communicator(SharedMemory.join(bootstrap), world_ranks)
-    place = job.launched()
-    if place and place.under_mpi and place.size == size:
+    if place.under_mpi and place.size == size:
         return _from_launcher(rank, timeout)
     membership.dismiss(key)
     raise BackendUnavailable(

@@ -7,6 +7,7 @@ Python is a `Carrier`, which the core reaches through csrc/comm/adapter.cpp.
 
 import struct
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Protocol
 
 import numpy as np
@@ -14,7 +15,10 @@ import numpy as np
 from distops._core import Channel, Fault, Presence
 from distops.arrays import Array
 from distops.enums import Reduction
+from distops.errors import CollectiveTimeout
+from distops.transport import failures
 from distops.transport.pieces import cut
+from distops.waits import watch
 
 Counts = Sequence[int]
 
@@ -54,8 +58,10 @@ class Transport(Protocol):
         from this transport in which one of them waits for it.
         """
 
-    def fail(self, fault: Fault, ranks: Sequence[int]) -> None:
-        """Break it for all, unless it is broken already."""
+    def fail(
+        self, fault: Fault, ranks: Sequence[int], error: CollectiveTimeout | None = None
+    ) -> None:
+        """Break it for all, unless it is broken already. `error` is what they then raise."""
 
     def close(self) -> None:
         """Leave without waiting for any peer."""
@@ -89,7 +95,7 @@ class Agreeing(Engine, Protocol):
     size: int
     short_bytes: int  # of data that may follow the header in a record
 
-    def exchange(self, call: str, record: bytes) -> bytes:
+    def exchange(self, record: bytes) -> bytes:
         """Return every rank's record. Each collective begins here, whichever a rank is in."""
 
 
@@ -114,17 +120,17 @@ class _Sharing(Protocol):
     size: int
     short_bytes: int
 
-    def exchange(self, call: str, record: bytes) -> bytes: ...
+    def exchange(self, record: bytes) -> bytes: ...
 
     def allgather(
         self, src: Array, dst: Array, counts: Counts, sender: int | None, receiver: int | None
     ) -> None: ...
 
 
-def share(among: _Sharing, call: str, data: bytes) -> list[bytes]:
+def share(among: _Sharing, data: bytes) -> list[bytes]:
     """Return every rank's `data`, while they join or start something together."""
     stride = HEADER.size + among.short_bytes
-    records = among.exchange(call, HEADER.pack(0, len(data), 0).ljust(stride, b"\0"))
+    records = among.exchange(HEADER.pack(0, len(data), 0).ljust(stride, b"\0"))
     counts = [HEADER.unpack_from(records, at)[1] for at in range(0, len(records), stride)]
     joined = np.empty(sum(counts), np.uint8)
     among.allgather(np.frombuffer(data, np.uint8), joined, counts, None, None)
@@ -150,6 +156,15 @@ def blame(transport: Transport, gone: Mapping[int, Presence], needed: Iterable[i
         transport.poll(())
 
 
-def time_out(transport: Transport, late: Sequence[int]) -> None:
-    transport.fail(Fault.TIMEOUT, late)
+def time_out_call(transport: Transport, late: Sequence[int]) -> None:
+    """Break it, since the `late` ranks have not come to this thread's collective."""
+    error = watch.time_out(transport.timeout, late, partial(failures.last_call, transport.channel))
+    transport.fail(Fault.TIMEOUT, error.ranks if error else late, error)
+
+
+def time_out_transfer(transport: Transport) -> None:
+    """Break it and raise, unless the overdue transfers finish while the ranks are asked."""
+    last_call = partial(failures.last_call, transport.channel)
+    if error := watch.time_out(transport.timeout, None, last_call, transfers_of=transport):
+        transport.fail(Fault.TIMEOUT, error.ranks, error)
     transport.poll(())

@@ -1,12 +1,14 @@
 """The words for a broken transport."""
 
+import marshal
 from collections.abc import Mapping, Sequence
 
-from distops._core import Activity, Fault, Presence
-from distops.errors import CollectiveTimeout, DistopsError, PeerLostError, name_ranks
+from distops._core import Channel, Fault, Presence
+from distops.errors import CollectiveTimeout, DeadlockError, DistopsError, PeerLostError, name_ranks
 from distops.transport.mpi import library
 
 _BROKEN = "The communicator is broken"
+_LONGEST_REPORT = 24_000  # characters, which fit kReportBytes in csrc/shm/segment.h
 
 _FATES = {
     Presence.EXPECTED: "left before joining",
@@ -49,32 +51,41 @@ def aborted(ranks: Sequence[int]) -> PeerLostError:
     return PeerLostError(f"{name_ranks(ranks)} aborted the job.", ranks)
 
 
-def timed_out(
-    ranks: Sequence[int], seconds: float, doings: Sequence[str] = ()
-) -> CollectiveTimeout:
-    """`doings` says what each rank last did, where that is known."""
+def timed_out(ranks: Sequence[int], seconds: float) -> CollectiveTimeout:
+    """For a wait that the ranks cannot be asked about. A join then words it again."""
     library.note_failure()  # on any transport: a frozen rank would never reach MPI_Finalize
-    ranks_by_doing: dict[str, list[int]] = {}
-    for rank, doing in enumerate(doings):
-        ranks_by_doing.setdefault(doing, []).append(rank)
-    lines = "".join(f"\n  {name_ranks(each)}: {doing}" for doing, each in ranks_by_doing.items())
     return CollectiveTimeout(
-        f"{_somebody(ranks)} did not arrive within {seconds:g} s.{lines}\n"
+        f"{_somebody(ranks)} did not arrive within {seconds:g} s. "
         f"{_BROKEN}. Check that every rank makes the call, or raise the timeout.",
         ranks,
     )
 
 
-def describe_doing(presence: Presence, activity: Activity, *, late: bool) -> str:
-    if presence is Presence.EXPECTED:
-        return "has not joined"
-    return describe_call(activity.call, activity.seconds_ago, late=late)
+def encode(error: PeerLostError | CollectiveTimeout) -> bytes:
+    """Return it for the other members, within the room that shared memory has."""
+    facts = type(error).__name__, str(error)[:_LONGEST_REPORT], error.ranks
+    return marshal.dumps((*facts, getattr(error, "held_up_by", None)), 2)
 
 
-def describe_call(call: str, seconds_ago: float, *, late: bool) -> str:
-    if not call:
+def decode(report: bytes) -> PeerLostError | CollectiveTimeout:
+    name, message, ranks, held_up_by = marshal.loads(report)
+    if name == PeerLostError.__name__:
+        return PeerLostError(message, ranks)
+    error = (DeadlockError if name == DeadlockError.__name__ else CollectiveTimeout)(message, ranks)
+    error.held_up_by = held_up_by
+    if not isinstance(error, DeadlockError):
+        library.note_failure()
+    return error
+
+
+def last_call(channel: Channel | None, rank: int) -> str:
+    """Say what a member last did. Shared memory tells even of one that is frozen."""
+    if channel is None:
+        return ""
+    activity = channel.activity(rank)
+    if not activity.call:
         return "joined, and has made no call"
-    return f"last entered {call}, {seconds_ago:.1f} s ago" if late else f"waiting in {call}"
+    return f"last entered {activity.call}, {activity.seconds_ago:.1f} s ago"
 
 
 def _somebody(ranks: Sequence[int]) -> str:
@@ -86,6 +97,8 @@ def no_group(
     error: PeerLostError | CollectiveTimeout, members: Sequence[int], seconds: float
 ) -> PeerLostError | CollectiveTimeout:
     """Restate a failure to form a group in its parent's ranks."""
+    if isinstance(error, CollectiveTimeout) and error.held_up_by is not None:
+        return error  # the join has worded it
     ranks = [members[rank] for rank in error.ranks]
     if isinstance(error, PeerLostError):
         return PeerLostError(f"{name_ranks(ranks)} left before joining {list(members)}.", ranks)

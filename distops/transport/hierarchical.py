@@ -94,8 +94,10 @@ class Hierarchical:
     def shrink(self, is_busy: Callable[[], bool]) -> tuple[Transport, list[int]]:
         return self._between.shrink(is_busy)
 
-    def fail(self, fault: Fault, ranks: Sequence[int]) -> None:
-        self._between.fail(fault, ranks)
+    def fail(
+        self, fault: Fault, ranks: Sequence[int], error: CollectiveTimeout | None = None
+    ) -> None:
+        self._between.fail(fault, ranks, error)
         abort(self._local)
 
     def close(self) -> None:
@@ -136,15 +138,12 @@ class Hierarchical:
     @contextmanager
     def _one_failure(self) -> Iterator[None]:
         """Make a failure inside the host or between hosts break both, with one error for all."""
-        self._monitor.answerable = self._first_ranks  # the others wait in shared memory
         try:
             yield
-            self._monitor.answerable = range(self.size)
         except (PeerLostError, CollectiveTimeout) as error:
             abort(self._local)
-            if (
-                self._monitor.failure is None
-            ):  # seen in shared memory, perhaps as a result of the leader's
+            # If it was seen in shared memory, it may be a result of the leader's.
+            if self._monitor.failure is None:
                 time.sleep(0.1)
                 self._monitor.control.collect()
                 ranks = [self.local_peers[rank] for rank in error.ranks]

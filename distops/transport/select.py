@@ -21,6 +21,7 @@ from distops.transport.mpi.monitor import Monitor
 from distops.transport.mpi.transport import Hosts, Mpi, Setting
 from distops.transport.shm.bootstrap import Bootstrap, agree_on_settings
 from distops.transport.shm.transport import SharedMemory
+from distops.waits import watch
 
 
 def join(comm: Any, transport: str, timeout: float, exact_order: bool) -> Transport:
@@ -29,12 +30,13 @@ def join(comm: Any, transport: str, timeout: float, exact_order: bool) -> Transp
     control = ControlChannel.of(comm, timeout)
     control.joins += 1
     monitor = Monitor(control, f"#{control.joins}", range(comm.size), timeout)
-    monitor.enter("init")
+    monitor.enter()
     monitor.exchanges += 1
     # Not of the control's: a rank that never comes may have begun to give that back.
     private, request = comm.Idup()
     with _joining(Channel(private, monitor)) as channel:
         channel.finish(request)
+        watch.note_all_have_come()
         return _choose(channel, transport, exact_order)
 
 
@@ -58,10 +60,11 @@ def _release(channel: Channel) -> None:
 
 def _choose(channel: Channel, transport: str, exact_order: bool) -> Transport:
     machine, place = (f"{digest(name.encode()):x}" for name in (host.boot_id(), host.identity()))
-    own = marshal.dumps((job.new_nonce(), machine, place), 2)
+    own = marshal.dumps((job.new_nonce(), machine, place, watch.address()), 2)
     try:
-        notes = agree_on_settings(partial(share, channel, "init"), transport, exact_order, own)
-        nonces, machines, places = zip(*map(marshal.loads, notes), strict=True)
+        notes = agree_on_settings(partial(share, channel), transport, exact_order, own)
+        nonces, machines, places, addresses = zip(*map(marshal.loads, notes), strict=True)
+        channel.monitor.control.meet(addresses, [each != place for each in places])
         ranks_by_host = Counter(places)
         job.check_ranks_on_host(max(ranks_by_host.values()))
         if (count := len(ranks_by_host)) > 1 and transport == "shm":
@@ -107,9 +110,15 @@ class _Choice(NamedTuple):
     def form_group(
         self, parent: Monitor, members: Sequence[int], key: str, places: Hosts
     ) -> Transport:
+        with watch.joining_group(key, parent.owner, members, parent.timeout):
+            return self._form_group(parent, members, key, places)
+
+    def _form_group(
+        self, parent: Monitor, members: Sequence[int], key: str, places: Hosts
+    ) -> Transport:
         control = parent.control
         monitor = Monitor(control, key, [parent.members[rank] for rank in members], parent.timeout)
-        monitor.enter("group")
+        monitor.enter()
         try:
             _wait_for_members(monitor, parent, members)
         except BaseException as error:
@@ -118,6 +127,7 @@ class _Choice(NamedTuple):
                 raise
             parent.check()
             raise failures.no_group(error, members, monitor.timeout) from None
+        watch.note_all_have_come()
         contexts.advance()
         # This call blocks, which is safe now that all are known to be making it.
         whole = control.comm.Get_group()

@@ -94,6 +94,7 @@ class Alone : public Transport {
     if (!ready()) std::this_thread::sleep_for(kTick / 20);
   }
   bool enter(const CallName&, bool) override { return true; }
+  bool may_have_messages() override { return false; }
 
  private:
   static Status copy(Exchange& exchange, Caller& caller) {
@@ -195,10 +196,7 @@ class Adapter final : public Transport {
     }
   }
 
-  bool enter(const CallName& call, bool) override {
-    call_ = call;
-    return true;
-  }
+  bool enter(const CallName&, bool) override { return true; }
 
  private:
   struct Head {
@@ -226,7 +224,7 @@ class Adapter final : public Transport {
     for (size_t lane = 0; is_short(exchange.header) && lane < lanes; ++lane) {
       exchange.sources[lane].read(own + sizeof(Header) + lane * exchange.header.bytes);
     }
-    const nb::object records = share_records(transport_, call_.data(), record);
+    const nb::object records = share_records(transport_, record);
     const Headers headers{text_of(records).data(), stride, rank_, exchange.header};
     if (Status status = exchange.verdict(headers, size_); status != Status::Ok) return status;
 
@@ -288,7 +286,6 @@ class Adapter final : public Transport {
   const int rank_, size_;
   const size_t short_bytes_;
   std::vector<Peer> peers_;
-  CallName call_{};
   std::atomic<Clock::time_point> quiet_since_;
 };
 

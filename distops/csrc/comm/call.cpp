@@ -28,6 +28,7 @@ Call::Call(Communicator& comm, const Method& method, PyObject* const* arguments,
       signature_(Signature(method.signature).add(number_)) {
   if (!link_->transport->enter(method.call_name, true)) Counted(comm.link)->raise_failure();
   comm.call = this;
+  caller.transport = link_->python;
 }
 
 nb::object Call::run(FunctionRef<nb::object()> body) {

@@ -23,6 +23,8 @@ class Call {
 
   nb::object run(FunctionRef<nb::object()> body);
 
+  nb::object name() const { return method_.name; }
+
   Communicator& comm;
   const int rank, size;
   PythonCaller caller;

@@ -4,8 +4,8 @@ namespace distops::python {
 namespace {
 
 // PyTorch stands between its users and the backend, with the decorators that it wraps calls in.
-constexpr std::string_view kLibraries[] = {"distops", "torch", "contextlib", "typing_extensions",
-                                           "warnings"};
+constexpr std::string_view kLibraries[] = {"distops",           "torch",    "contextlib",
+                                           "typing_extensions", "warnings", "concurrent"};
 
 bool is_a_librarys(PyFrameObject* frame) {
   const std::string_view name = module_of(frame);
@@ -30,12 +30,17 @@ CallSite CallSite::here() {
   nb::object frame = nb::borrow(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
   if (!frame) return {};
   const auto raw = [&] { return reinterpret_cast<PyFrameObject*>(frame.ptr()); };
+  const auto code = [&] { return nb::steal(reinterpret_cast<PyObject*>(PyFrame_GetCode(raw()))); };
+  static PyObject* users_code = nullptr;  // the latest, so that a loop's calls skip the search
+  if (nb::object own = code(); own.ptr() == users_code)
+    return {std::move(own), PyFrame_GetLasti(raw())};
   while (is_a_librarys(raw())) {
     PyFrameObject* const back = PyFrame_GetBack(raw());
-    if (!back) break;
+    if (!back) return {code(), PyFrame_GetLasti(raw())};
     frame = nb::steal(reinterpret_cast<PyObject*>(back));
   }
-  return {nb::steal(reinterpret_cast<PyObject*>(PyFrame_GetCode(raw()))), PyFrame_GetLasti(raw())};
+  Py_XSETREF(users_code, code().release().ptr());
+  return {code(), PyFrame_GetLasti(raw())};
 }
 
 std::string CallSite::text() const {

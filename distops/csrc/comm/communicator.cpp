@@ -175,6 +175,7 @@ void bind_communicator(nb::module_& module) {
   bind_tree(module);
   bind_request(module);
   bind_inner_calls(module);
+  bind_waits(module);
 
   nb::class_<Communicator> type(module, "Communicator");
   module.def("declare_method", [type](nb::object declaration, const std::string& doc) {

@@ -34,6 +34,7 @@ Transfers::Transfers(Communicator& comm, Link& link)
     : comm_(comm),
       link_(link),
       matcher_(*link.transport, comm.rank, comm.size),
+      sent_(comm.size),
       helper_(std::make_shared<Helper>("distops transfers", [this] { help(); })) {}
 
 nb::object Transfers::run(Communicator& comm, const Method& method, PyObject* const* given,
@@ -72,6 +73,7 @@ nb::object Transfers::submit(const Method& method, PyObject* const* given, size_
   nb::object future = start(method, given, count, keywords, true);
   settle();
   Request& request = Request::of(future);
+  if (!request.is_done()) request.site = CallSite::here();
   if (request.is_done()) return future;
   const Transfer& transfer = *request.transfer;
   if (!transfer.waits) {
@@ -143,8 +145,15 @@ void Transfers::post(Request& request) {
       !transfer.method || link_.transport->enter(transfer.method->call_name, false);
   if (has_stopped_ || !is_usable) return fail_all();
   if (operations.empty()) return ready_.push_back(nb::borrow(request.self()));
+  ++posted_;
+  Sent* const sent = transfer.sends ? &latest_sent_[sends_++ % latest_sent_.size()] : nullptr;
+  if (sent) {
+    sent->peer = transfer.send.peer, sent->tag = transfer.send.envelope.tag;
+    sent->number = ++sent_[sent->peer];
+  }
   use_matcher(
       [&](Matcher::News& news, Caller& caller) { matcher_.post(operations, news, caller); });
+  if (sent) sent->site = CallSite::here();  // only now, while the message is on its way
 }
 
 // Whatever goes wrong in there leaves messages half-way, so it ends all transfers.
@@ -234,6 +243,7 @@ void Transfers::call_back(Request& callback) {
     helper_->set_attended(!waiters_.empty());
   };
   calling_back_.push_back(me);
+  called_back_at_ = coarse_seconds();
   const std::unique_ptr<Transfers, decltype(come_back)> comes_back(this, come_back);
   helper_->set_attended(!waiters_.empty());
   helper_->set_has_work(submitted_);
@@ -316,14 +326,16 @@ void Transfers::finish(Request& request, nb::object result, nb::object error) {
   if (raised) raise_again(raised);
 }
 
-void Transfers::wait(Request& request) {
+void Transfers::wait(Request& request, Waiter waiter) {
   const nb::object communicator = request.owner;
   request.transfer->watch(1);
-  const unsigned long me = PyThread_get_thread_ident();
+  request.waiter = waiter;
+  const unsigned long me = waiter.thread;
   waiters_.push_back(me);
   helper_->set_attended(true);
   const auto leave = [&](Request* it) {
     if (it->transfer) it->transfer->watch(-1);
+    it->stop_waiting(waiter);
     waiters_.erase(std::ranges::find(waiters_, me));
     helper_->set_attended(!waiters_.empty());
   };
@@ -332,12 +344,12 @@ void Transfers::wait(Request& request) {
     const uint32_t seen = matcher_.changes();
     settle();
     if (request.is_done()) return;
-    turn(seen, spins);
+    turn(seen, spins, &request);
   }
 }
 
 // Moves messages until something happens, or for about a tick.
-void Transfers::turn(uint32_t seen, bool& spins) {
+void Transfers::turn(uint32_t seen, bool& spins, const Request* awaited) {
   if (has_stopped_) return pause_briefly();  // another thread is failing them
   use_matcher(
       [&](Matcher::News& news, Caller& caller) { matcher_.wait(seen, spins, news, caller); });
@@ -347,6 +359,12 @@ void Transfers::turn(uint32_t seen, bool& spins) {
   looked_at_ = now;
   settle();
   check_signals();
+  ++looks_;
+  if (!awaited) {
+    tick(0);
+  } else if (awaited->transfer) {
+    tick(now - awaited->transfer->since, comm_.timeout);
+  }
   if (!pending_.empty()) use_matcher([&](Matcher::News&, Caller&) { look(); });
 }
 
@@ -354,32 +372,22 @@ void Transfers::turn(uint32_t seen, bool& spins) {
 void Transfers::look() {
   static Name poll("poll");
   static Imported blame("distops.transport.contract", "blame");
-  static Imported time_out("distops.transport.contract", "time_out");
+  static Imported time_out("distops.transport.contract", "time_out_transfer");
   struct Awaited {
-    std::set<int> needed, watched, late;
-    bool needs_any = false;
+    std::set<int> needed;
+    bool needs_any = false, is_late = false;
   };
   const auto find_awaited = [&] {
     Awaited awaited;
     const double now = coarse_seconds();
-    for (const nb::object& held : std::vector(pending_.begin(), pending_.end())) {
-      for (const bool sends : {true, false}) {
-        const Transfer* const transfer = Request::of(held).transfer.get();
-        if (!transfer || !(sends ? transfer->sends : transfer->receives)) continue;
-        // NCCL's part waits for control messages, which are pending too.
-        const Operation& operation = sends ? transfer->send : transfer->receive;
-        const bool is_on_gpu = transfer->unfinished == 0;
-        if (!(sends ? transfer->is_sending : transfer->is_receiving) && !is_on_gpu) continue;
+    for (const nb::object& held : pending_) {
+      const Transfer& transfer = *Request::of(held).transfer;
+      transfer.for_each_awaited([&](const Operation& operation, bool is_on_gpu) {
         const int peer = operation.awaited;
-        const bool is_late = transfer->watchers && now >= transfer->since + comm_.timeout;
         if (peer != kAnySource && !is_on_gpu) awaited.needed.insert(peer);
-        if (peer != kAnySource && transfer->watchers) awaited.watched.insert(peer);
-        awaited.needs_any |= peer == kAnySource && transfer->watchers;
-        for (int rank = 0; is_late && rank < comm_.size; ++rank) {
-          const bool is_candidate = peer == kAnySource && (rank != comm_.rank || comm_.size == 1);
-          if (rank == peer || is_candidate) awaited.late.insert(rank);
-        }
-      }
+        awaited.needs_any |= peer == kAnySource && transfer.watchers;
+        awaited.is_late |= transfer.watchers && now >= transfer.since + comm_.timeout;
+      });
     }
     return awaited;
   };
@@ -388,7 +396,6 @@ void Transfers::look() {
   };
 
   Awaited awaited = find_awaited();
-  link_.transport->show_awaited(listed(awaited.watched));
   std::set<int> asked = awaited.needed;
   for (int rank = 0; awaited.needs_any && rank < comm_.size; ++rank) asked.insert(rank);
   asked.erase(comm_.rank);
@@ -399,6 +406,7 @@ void Transfers::look() {
     use_matcher([&](Matcher::News& news, Caller& caller) { matcher_.poll(news, caller); });
     if (matcher_.changes() != seen) return;
     awaited = find_awaited();
+    gone_ = nb::cast<std::vector<int>>(nb::list(gone));
     // A receive from any source passes over ranks that have closed, as long as one is left.
     static Imported presence("distops._core", "Presence");
     const bool all_are_gone = nb::len(gone) == size_t(comm_.size - 1);
@@ -409,7 +417,7 @@ void Transfers::look() {
     }
     blame(link_.python, gone, listed(awaited.needed));
   }
-  if (!awaited.late.empty()) time_out(link_.python, listed(awaited.late));
+  if (awaited.is_late) time_out(link_.python);
 }
 
 void Transfers::test() {
@@ -466,18 +474,26 @@ bool Transfers::finish_submitted() {
   for (const nb::object& held : pending_) {
     if (Request::of(held).is_future) submitted.push_back(held);
   }
+  const Waiter waiter = Waiter::of_this_thread(&submitted);
+  const auto leave = [&](std::vector<nb::object>* all) {
+    for (const nb::object& held : *all) Request::of(held).stop_waiting(waiter);
+  };
+  const std::unique_ptr<std::vector<nb::object>, decltype(leave)> leaves(&submitted, leave);
   for (const nb::object& held : submitted) {
-    if (Request::of(held).transfer) Request::of(held).transfer->watch(1);
+    Request::of(held).transfer->watch(1);
+    Request::of(held).waiter = waiter;
   }
   for (const nb::object& held : submitted) {
-    if (!Request::of(held).is_done()) wait(Request::of(held));
+    if (!Request::of(held).is_done()) wait(Request::of(held), waiter);
   }
   // Another thread's callback is part of the work, unless this is one itself.
   if (std::ranges::count(calling_back_, PyThread_get_thread_ident())) return !submitted.empty();
   const bool had_callbacks = !callbacks_.empty();
   settle();
   if (calling_back_.empty()) return !submitted.empty() || had_callbacks;
+  const Follower follower(followers_);
   pause_briefly();
+  tick(coarse_seconds() - called_back_at_);
   return true;
 }
 
@@ -503,7 +519,7 @@ void Transfers::help() {
       const uint32_t seen = matcher_.changes();
       settle();
       if (!submitted_ || !waiters_.empty()) break;
-      turn(seen, spins);
+      turn(seen, spins, nullptr);
     }
   } catch (nb::python_error& error) {
     error.discard_as_unraisable("distops' helper thread");  // the transfers have their own errors

@@ -19,7 +19,10 @@ class Transfers {
   // Submits one of the messages that arrange a GPU's transfer. `array` is its `x` or its `out`.
   nb::object control(bool sends, nb::handle array, int peer, int64_t tag);
 
-  void wait(Request& request);
+  void wait(Request& request) {
+    const char own = 0;
+    wait(request, Waiter::of_this_thread(&own));
+  }
   void test();
   void cancel(Request& request);
   void alert(bool is_urgent) { helper_->alert(is_urgent); }
@@ -31,7 +34,20 @@ class Transfers {
   // Fails what is unfinished, and returns the helper's threads.
   nb::list close();
 
+  // In transfer_facts.cpp.
+  TransferFacts facts(bool in_detail);
+  std::vector<TransferFacts::Message> unexpected(bool peeks);
+  std::vector<TransferFacts::Message> left_unread() const;
+
  private:
+  struct Sent {
+    int peer;
+    uint64_t number;  // among those to that peer, from 1
+    int64_t tag;
+    CallSite site;
+  };
+
+  void wait(Request& request, Waiter waiter);
   nb::object start(const Method& method, PyObject* const* given, size_t count, PyObject* keywords,
                    bool is_future);
   void post(Request& request);
@@ -42,7 +58,7 @@ class Transfers {
   void call_back(Request& callback);
   void complete(Request& request);
   void finish(Request& request, nb::object result, nb::object error);
-  void turn(uint32_t seen, bool& spins);
+  void turn(uint32_t seen, bool& spins, const Request* awaited);
   void look();
   void fail_all(nb::handle cause = {});
   void help();
@@ -57,9 +73,13 @@ class Transfers {
   // Transfers that have failed, which another thread may still have among its news.
   std::vector<std::unique_ptr<Transfer>> failed_;
   int in_matcher_ = 0, submitted_ = 0;
-  std::vector<unsigned long> waiters_, calling_back_;  // threads
+  std::vector<unsigned long> waiters_, calling_back_, followers_;  // threads
   bool has_stopped_ = false;
-  double looked_at_ = 0;
+  double looked_at_ = 0, called_back_at_ = 0;
+  uint64_t posted_ = 0, looks_ = 0, sends_ = 0;
+  std::vector<uint64_t> sent_;  // by peer
+  std::array<Sent, 64> latest_sent_{};
+  std::vector<int> gone_;  // at the last look, of the ranks that a transfer could wait for
   const std::shared_ptr<Helper> helper_;
 };
 

@@ -97,11 +97,11 @@ bool Queue::finish_all(double seconds) {
 // Also returns once this thread could have the turn and nothing is queued before `stop`.
 void Queue::run_until(FunctionRef<bool()> is_done, const Request* stop, double seconds) {
   const unsigned long me = PyThread_get_thread_ident();
-  const double deadline = std::isinf(seconds) ? seconds : coarse_seconds() + seconds;
-  while (!is_done()) {
+  for (double since = 0; !is_done();) {
     if (owner_ && owner_ != me) {
-      if (coarse_seconds() > deadline) return;
-      await_change();
+      if (!since) since = coarse_seconds();
+      if (coarse_seconds() > since + seconds) return;
+      await_change(since);
       continue;
     }
     Request* const next = first_queued(stop);
@@ -139,7 +139,7 @@ void Queue::run(Request& request) {
     request.hand_over_error();
     raise_again(error);
   }
-  if (sleepers_) note_change();
+  if (!sleepers_.empty()) note_change();
   for (const nb::object& each : callbacks) {
     Request& callback = Request::of(each);
     // One whose place is behind that of the callback that is waiting runs when the queue gets
@@ -190,6 +190,20 @@ bool Queue::is_running_submitted_call() const {
   return owner_ == PyThread_get_thread_ident() && place_ && place_->role != Role::Callback;
 }
 
+QueueFacts Queue::facts() const {
+  QueueFacts facts{owner_, false, false, sleepers_};
+  for (const nb::object& held : entries_) {
+    const Request& entry = Request::of(held);
+    if (entry.is_done()) continue;
+    facts.has_queued |= entry.phase == Phase::Queued;
+    facts.runs_users_code |= entry.role != Role::Call || !Method::behind(entry.function);
+    if (entry.waiter.thread && !std::ranges::count(facts.followers, entry.waiter.thread)) {
+      facts.followers.push_back(entry.waiter.thread);
+    }
+  }
+  return facts;
+}
+
 // The first entry before `stop` that has got no further than `latest`. Finished ones are dropped.
 Request* Queue::first_unfinished(const Request* stop, Phase latest) {
   for (auto at = entries_.begin(); at != entries_.end();) {
@@ -213,20 +227,21 @@ std::deque<nb::object>::iterator Queue::find(const Request* request) {
   return std::ranges::find(entries_, request->self().ptr(), &nb::object::ptr);
 }
 
-void Queue::await_change() {
+void Queue::await_change(double since) {
+  const Follower follower(sleepers_);
   {
     const uint32_t seen = changes_;
-    ++sleepers_;
     PythonCaller caller;
     caller.before_long_work();
     sleep_on(changes_, seen);
   }
-  --sleepers_;
   check_signals();
+  const std::chrono::duration<double> waited(coarse_seconds() - since);
+  if (waited > kTick / 2) tick(waited.count());
 }
 
 void Queue::note_change() {
-  if (sleepers_) ++changes_, wake_all(changes_);
+  if (!sleepers_.empty()) ++changes_, wake_all(changes_);
   if (!helper_) return;
   helper_->set_has_work(has_queued());
   show_attendance();
@@ -246,7 +261,8 @@ void Queue::forget() {
   for (nb::object& entry : entries_) entry.release();
   entries_.clear();
   if (helper_) new std::shared_ptr(std::move(helper_));
-  owner_ = blocked_ = sleepers_ = 0;
+  owner_ = blocked_ = 0;
+  sleepers_.clear();
   place_ = nullptr;
   in_call_ = is_held_ = false;
 }

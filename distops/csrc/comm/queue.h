@@ -60,6 +60,7 @@ class Queue {
   bool has_queued() { return first_queued(nullptr); }
   bool has_turn() const { return owner_ == PyThread_get_thread_ident() && !in_call_; }
   bool is_running_submitted_call() const;
+  QueueFacts facts() const;
   // A signal handler has raised inside the current collective.
   void note_interruption() { was_interrupted_ = true; }
 
@@ -79,7 +80,7 @@ class Queue {
     return first_unfinished(stop, Request::Phase::Queued);
   }
   std::deque<nb::object>::iterator find(const Request* request);
-  void await_change();
+  void await_change(double since);
   void note_change();
   void show_attendance();
   void help();
@@ -92,7 +93,7 @@ class Queue {
   Request* place_ = nullptr;          // of the entry that the owner is running
   bool in_call_ = false, is_held_ = false, was_interrupted_ = false;
   std::atomic<uint32_t> changes_ = 0;
-  int sleepers_ = 0;
+  std::vector<unsigned long> sleepers_;
   std::shared_ptr<Helper> helper_;
 };
 

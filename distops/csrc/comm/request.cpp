@@ -144,6 +144,14 @@ PyObject* watch(PyObject* self, PyObject* change) {
   Py_RETURN_NONE;
 }
 
+// Takes the number of this thread's wait, or minus that number once it has ended.
+PyObject* show_waiter(PyObject* self, PyObject* given) {
+  const long long number = PyLong_AsLongLong(given);
+  const Waiter waiter{PyThread_get_thread_ident(), static_cast<uintptr_t>(std::abs(number))};
+  number > 0 ? void(Request::of(self).waiter = waiter) : Request::of(self).stop_waiting(waiter);
+  Py_RETURN_NONE;
+}
+
 template <nb::object Request::* kMember>
 PyObject* get_object(PyObject* self, void*) {
   const nb::object& value = Request::of(self).*kMember;
@@ -194,6 +202,7 @@ PyMethodDef methods[] = {{"result", c_function(result), kAnyArguments, nullptr},
                          {"_add_callback", add_done_callback, METH_O, nullptr},
                          {"_share", share, METH_NOARGS, nullptr},
                          {"_watch", watch, METH_O, nullptr},
+                         {"_show_waiter", show_waiter, METH_O, nullptr},
                          {}};
 PyGetSetDef properties[] = {{"src", get_object<&Request::source>, nullptr, nullptr, nullptr},
                             {"tag", get_object<&Request::tag>, nullptr, nullptr, nullptr},

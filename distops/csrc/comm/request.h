@@ -2,6 +2,7 @@
 #pragma once
 
 #include "comm/call_site.h"
+#include "comm/waits.h"
 #include "transport/small_vector.h"
 
 namespace distops::python {
@@ -23,6 +24,9 @@ struct Request {
   bool is_done() const { return phase == Phase::Done; }
   // Returns its callbacks, for the caller to run. One of the two may be null.
   std::vector<nb::object> finish(nb::object result, nb::object error);
+  void stop_waiting(const Waiter& it) {
+    if (waiter.number == it.number) waiter = {};
+  }
   // Gives the program the error, which then no longer counts as unread.
   void hand_over_error();
   // Of a callback's request. What it raises goes to the caller, or in a helper is left unread.
@@ -37,13 +41,15 @@ struct Request {
   // These last until it is done.
   nb::object owner;  // the communicator
   std::vector<nb::object> callbacks;
+  CallSite site;  // of the submit
+  Waiter
+      waiter;  // the latest to come, of those that leave the work to others or wait for a transfer
 
   // Of one in a Queue.
   enum class Role { Call, Callback, Placeholder } role = Role::Call;
   nb::object function, keywords;
   SmallVector<nb::object, 3> arguments;  // the last are named by `keywords`
-  CallSite site;
-  nb::object selection;  // of the GPUs and streams of the thread that made it
+  nb::object selection;                  // of the GPUs and streams of the thread that made it
   nb::object partner;    // a call that has a place in two queues, and its placeholder in the second
   bool is_lent = false;  // a placeholder that the holder of its queue's turn waits for
 

@@ -17,9 +17,6 @@ using enum Method::Transfer;
 Imported any_source("distops.enums", "ANY_SOURCE"), any_tag("distops.enums", "ANY_TAG");
 Imported dumps("distops.comm.objects", "dumps"), loads("distops.comm.objects", "loads");
 
-// A tag from here on is matched by its hash, and travels at the end of the description.
-constexpr int64_t kBigTag = int64_t{1} << 62;
-
 int64_t as_tag(nb::handle value, bool may_be_any, nb::object& big_tag) {
   static Imported convert("distops.arguments", "as_tag");
   if (const std::optional<int> tag = int_below(value, INT_MAX)) return *tag;
@@ -105,7 +102,7 @@ void Transfer::prepare_send(const Communicator& comm, nb::handle given, int dst,
     }
   }
   if (big_tag) put_data(envelope.description, big_tag);
-  envelope.tag = tag, envelope.bytes = outgoing[0].bytes;
+  this->tag = envelope.tag = tag, envelope.bytes = outgoing[0].bytes;
   send.peer = dst, send.data = outgoing[0];
   sends = true;
 }
@@ -113,7 +110,7 @@ void Transfer::prepare_send(const Communicator& comm, nb::handle given, int dst,
 void Transfer::prepare_receive(int src, int64_t tag, nb::handle given) {
   const Method::Transfer kind = method ? method->transfer : Recv;
   receive.kind = kind == Probe ? Operation::Kind::Probe : Operation::Kind::Receive;
-  receive.peer = src, receive.envelope.tag = tag;
+  receive.peer = src, this->tag = receive.envelope.tag = tag;
   receive.takes_objects = kind == RecvObject;
   receives = true;
   out = nb::borrow(given);

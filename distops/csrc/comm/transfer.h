@@ -9,6 +9,9 @@
 
 namespace distops::python {
 
+// A tag from here on is matched by its hash, and travels at the end of the description.
+constexpr int64_t kBigTag = int64_t{1} << 62;
+
 struct Transfer {
   // A null `method` is for a control message.
   Transfer(Counted<Link> link, const Method* method) : link(std::move(link)), method(method) {}
@@ -27,6 +30,14 @@ struct Transfer {
   bool needs_gpu() const;
   nb::object result(Request& request);
 
+  // Calls `visit` with each operation that waits for a peer, and whether only NCCL's part is left.
+  // That waits for control messages, which are pending too.
+  template <class Visit>
+  void for_each_awaited(Visit visit) const {
+    if (sends && (is_sending || !unfinished)) visit(send, !unfinished);
+    if (receives && (is_receiving || !unfinished)) visit(receive, !unfinished);
+  }
+
   // The deadline runs while a message is leaving, or somebody waits.
   void watch(int change);
 
@@ -34,6 +45,7 @@ struct Transfer {
   const Method* const method;
   const Transfers* all = nullptr;  // that it was posted to
   bool sends = false, receives = false, waits = true;
+  int64_t tag = 0;  // the operations' own are the matcher's to change
   Operation send, receive;
   int unfinished = 0;  // of those two
   bool is_sending = false, is_receiving = false, is_finishing = false, is_being_cancelled = false;

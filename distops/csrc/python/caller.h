@@ -42,9 +42,13 @@ class PythonCaller final : public Caller {
     return raised;
   }
 
+  bool keeps_waiting(double waited, double timeout, std::span<const int> late) override;
+
   void hold_gil() {
     if (released_) take_gil();
   }
+
+  nb::handle transport;  // of a communicator's call, whose timeout Python words
 
  private:
   void take_gil() {

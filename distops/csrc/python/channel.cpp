@@ -115,7 +115,8 @@ void bind_channel(nb::module_& module) {
       .value("LOST", Fault::Lost)
       .value("TIMEOUT", Fault::Timeout)
       .value("ABANDONED", Fault::Abandoned)
-      .value("ABORTED", Fault::Aborted);
+      .value("ABORTED", Fault::Aborted)
+      .value("DEADLOCK", Fault::Deadlock);
   nb::enum_<Presence>(module, "Presence")
       .value("EXPECTED", Presence::Expected)
       .value("ATTACHED", Presence::Attached)
@@ -126,7 +127,9 @@ void bind_channel(nb::module_& module) {
       .def_ro("fault", &Failure::fault)
       .def_ro("witness", &Failure::witness)
       .def_ro("waited", &Failure::waited)
-      .def_ro("culprits", &Failure::culprits);
+      .def_ro("culprits", &Failure::culprits)
+      .def_prop_ro("report",
+                   [](const Failure& it) { return nb::bytes(it.report.data(), it.report.size()); });
 
   nb::class_<Activity>(module, "Activity")
       .def_ro("call", &Activity::call)
@@ -154,7 +157,12 @@ void bind_channel(nb::module_& module) {
       .def_rw("timeout", &Channel::timeout)
       .def_rw("oversubscribed", &Channel::oversubscribed)
       .def("usable", &Channel::usable)
-      .def("fail", &Channel::fail)
+      .def(
+          "fail",
+          [](Channel& channel, Fault fault, const std::vector<int>& culprits, nb::bytes report) {
+            channel.fail(fault, culprits, {report.c_str(), report.size()});
+          },
+          nb::arg(), nb::arg(), nb::arg() = nb::bytes(""))
       .def("failure", &Channel::failure)
       .def("presence", &Channel::presence)
       .def("inherited_by_fork", &Channel::inherited_by_fork)

@@ -107,15 +107,6 @@ Activity Channel::activity(int rank) const {
   return {{call.data(), strnlen(call.data(), call.size())}, coarse_seconds() - control.called_at};
 }
 
-void Channel::show_awaited(std::span<const int> ranks) {
-  if (!usable()) return;
-  Control& control = segment_.control(rank_);
-  uint64_t words[kMaxRanks / 64]{};
-  for (int rank : ranks) words[rank / 64] |= uint64_t{1} << rank % 64;
-  std::ranges::copy(words, control.awaited);
-  control.in_transfer_at = coarse_seconds();
-}
-
 Status Channel::agree(Exchange& exchange, Caller& caller, bool offers) {
   if (broken()) return Status::Broken;
   first_step_ = step_;
@@ -130,7 +121,7 @@ Status Channel::agree(Exchange& exchange, Caller& caller, bool offers) {
 
 Status Channel::step(Caller& caller) {
   if (broken()) return Status::Broken;
-  if (time_to_ask() && stops(caller)) return Status::Interrupted;
+  if (time_to_ask() && caller.wants_to_stop()) return abandon();
   post(false);
   return await(caller);
 }
@@ -161,10 +152,9 @@ bool Channel::time_to_ask() {
   return true;
 }
 
-bool Channel::stops(Caller& caller) {
-  if (!caller.wants_to_stop()) return false;
+Status Channel::abandon() {
   fail(Fault::Abandoned, {rank_});
-  return true;
+  return Status::Interrupted;
 }
 
 // A rank does not look at its own post: a peer's read may have taken that line from its cache.
@@ -184,18 +174,22 @@ Status Channel::sleep(Caller& caller) {
     if (!broken()) sleep_on(sleeping, 1);
     if (all_arrived()) return Status::Ok;
 
-    segment_.control(rank_).in_step_at = coarse_seconds();
-    if (stops(caller)) return Status::Interrupted;
     const std::vector<int> gone =
         ranks_where([this](int rank) { return presence(rank) >= Presence::Closed; });
     // Looked at after the deaths: a rank may have finished this step and then left.
     const std::vector<int> late = ranks_where([this](int rank) { return !arrived(rank); });
     if (late.empty()) return Status::Ok;
-    if (!gone.empty()) fail(Fault::Lost, gone);
-    if (std::chrono::duration<double>(Clock::now() - start).count() >= timeout) {
-      fail(Fault::Timeout, to_blame(late));
+    if (!gone.empty() || broken()) {
+      if (caller.wants_to_stop()) return abandon();
+      fail(Fault::Lost, gone);
+      return Status::Broken;
     }
-    if (broken()) return Status::Broken;
+    const double waited = std::chrono::duration<double>(Clock::now() - start).count();
+    if (!caller.keeps_waiting(waited, timeout, late)) return abandon();
+    if (waited >= timeout) {
+      fail(Fault::Timeout, to_blame(late));
+      return Status::Broken;
+    }
   }
 }
 
@@ -206,28 +200,6 @@ std::vector<int> Channel::to_blame(const std::vector<int>& late) const {
       ranks_where([this](int rank) { return presence(rank) == Presence::Expected; });
   if (absent.empty()) return late;
   return activity(0).seconds_ago < timeout / 2 ? absent : std::vector{0};
-}
-
-// A rank that is late because it waits for another is not to blame, unless they all wait.
-std::vector<int> Channel::first_causes(const std::vector<int>& late) const {
-  // A waiting rank shows that it waits at every tick, and a frozen one does not.
-  const double lately = coarse_seconds() - std::min(timeout / 2, 0.5);
-  std::vector<int> reached = late, causes;
-  std::vector<bool> is_reached(size_);
-  for (int rank : late) is_reached[rank] = true;
-  for (size_t at = 0; at < reached.size(); ++at) {
-    const int rank = reached[at];
-    const Control& control = segment_.control(rank);
-    const std::vector<int> awaited = ranks_where([&](int other) {
-      return (control.in_step_at > lately && steps(other) < steps(rank)) ||
-             (control.in_transfer_at > lately && control.awaited[other / 64] >> other % 64 & 1);
-    });
-    if (awaited.empty() && rank != rank_) causes.push_back(rank);
-    for (int other : awaited) {
-      if (!is_reached[other]) is_reached[other] = true, reached.push_back(other);
-    }
-  }
-  return causes.empty() ? late : causes;
 }
 
 void Channel::wake(uint64_t step) {
@@ -245,7 +217,7 @@ std::vector<int> Channel::ranks_where(Test test) const {
   return ranks;
 }
 
-void Channel::fail(Fault fault, const std::vector<int>& culprits) {
+void Channel::fail(Fault fault, const std::vector<int>& culprits, std::string_view report) {
   if (inherited_by_fork()) return;
   const std::lock_guard lock(failing_);
   if (broken()) return;
@@ -253,8 +225,8 @@ void Channel::fail(Fault fault, const std::vector<int>& culprits) {
   Control& control = segment_.control(rank_);
   control.fault = fault;
   control.waited = timeout;
-  for (int rank : fault == Fault::Timeout ? first_causes(culprits) : culprits)
-    control.culprits.set(rank);
+  control.report_bytes = report.copy(segment_.report(rank_), kReportBytes);
+  for (int rank : culprits) control.culprits.set(rank);
   uint32_t nobody = 0;
   segment_.header().witness.compare_exchange_strong(nobody, rank_ + 1);
   wake(0);
@@ -265,8 +237,11 @@ std::optional<Failure> Channel::failure() const {
   const int witness = static_cast<int>(segment_.header().witness) - 1;
   if (witness < 0) return std::nullopt;
   const Control& control = segment_.control(witness);
-  return Failure{control.fault, witness, control.waited,
-                 ranks_where([&](int rank) { return control.culprits[rank]; })};
+  return Failure{control.fault,
+                 witness,
+                 control.waited,
+                 ranks_where([&](int rank) { return control.culprits[rank]; }),
+                 {segment_.report(witness), control.report_bytes}};
 }
 
 void Channel::close() {

@@ -17,6 +17,7 @@ struct Failure {
   int witness;
   double waited;
   std::vector<int> culprits;
+  std::string report;
 };
 
 struct Activity {
@@ -61,7 +62,6 @@ class Channel {
   // What each rank last did, for the report of a timeout.
   void enter(const CallName& call);
   Activity activity(int rank) const;
-  void show_awaited(std::span<const int> ranks);
 
   // The first step of a collective, which exchanges headers, and the later ones. A rank that
   // `offers` has staged no data, but says where its peers can read it: see direct.h.
@@ -78,7 +78,7 @@ class Channel {
   uint64_t steps(int rank) const;
 
   // Breaks the channel for all members. The first failure is the one that they all see.
-  void fail(Fault fault, const std::vector<int>& culprits);
+  void fail(Fault fault, const std::vector<int>& culprits, std::string_view report = {});
   std::optional<Failure> failure() const;
   Presence presence(int rank) const;
   void close();
@@ -103,10 +103,9 @@ class Channel {
   void withdraw_offer();
   bool all_arrived();
   bool time_to_ask();
-  bool stops(Caller& caller);
+  Status abandon();
   Status sleep(Caller& caller);
   std::vector<int> to_blame(const std::vector<int>& late) const;
-  std::vector<int> first_causes(const std::vector<int>& late) const;
   void wake(uint64_t step);
   template <class Test>
   std::vector<int> ranks_where(Test test) const;

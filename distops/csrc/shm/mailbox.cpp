@@ -126,6 +126,8 @@ Progress Mailbox::try_send(int peer, const Envelope& envelope, const Piece& data
     std::memcpy(next.bytes, bytes, sizeof(bytes));
     next.number.store(++writer.cells, std::memory_order_release);
     notify(peer);
+    std::atomic<bool>& has_mail = segment_.control(peer).doorbell.has_mail;
+    if (!has_mail.load(std::memory_order_relaxed)) has_mail = true;
     writer.head_sent += here, writer.data_sent += rest + in_data;
     if (ends_head && writer.by_reference) writer.awaits_answer = true, ++writer.references;
     moved = true;
@@ -230,6 +232,15 @@ void Mailbox::notify(int rank) {
     ++doorbell.rings;
     wake_all(doorbell.rings);
   }
+}
+
+bool Mailbox::may_have_messages() {
+  return channel_.usable() && segment_.control(rank_).doorbell.has_mail.exchange(false);
+}
+
+bool Mailbox::has_left_unread(int peer) const {
+  return channel_.presence(peer) >= Presence::Closed && segment_.control(peer).doorbell.has_mail &&
+         segment_.ring(rank_, peer).cells_read != writers_[peer].cells;
 }
 
 void Mailbox::wait(FunctionRef<bool()> ready, bool spins, Caller& caller) {

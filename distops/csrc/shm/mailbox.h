@@ -23,6 +23,9 @@ class Mailbox {
   void wait(FunctionRef<bool()> ready, bool spins, Caller& caller);
   void notify(int rank);
 
+  bool may_have_messages();
+  bool has_left_unread(int peer) const;
+
  private:
   // The counts of cells and bytes wrap.
   struct Writer {

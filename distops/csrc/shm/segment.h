@@ -1,6 +1,7 @@
 // The memory that the members of a communicator share. A little of it says who has done what: a
-// SegmentHeader, and a Control for each rank. The rest is staging: two slots for each rank, and a
-// Ring for each ordered pair. It starts as zeros, and only the pages in use are ever allocated.
+// SegmentHeader, and a Control for each rank. The rest is staging: two slots for each rank, a Ring
+// for each ordered pair, and room for each rank's report of a failure. It starts as zeros, and only
+// the pages in use are ever allocated.
 #pragma once
 
 #include <atomic>
@@ -18,10 +19,11 @@ constexpr size_t kPage = 4096;
 constexpr size_t kLargestPage = 64 << 10;  // that a processor may map files by
 constexpr size_t kSlotBytes = size_t{1} << 20;
 constexpr size_t kTinyBytes = 32;
+constexpr size_t kReportBytes = 128 << 10;
 constexpr size_t kPairBufferBytes = 256 << 10;
 static_assert(kSlotBytes <= kScratchBytes);
 
-enum class Fault : uint32_t { None, Lost, Timeout, Abandoned, Aborted };
+enum class Fault : uint32_t { None, Lost, Timeout, Abandoned, Aborted, Deadlock };
 // Only Python ever says Shrinking: see transport/shm/survivors.py.
 enum class Presence : uint32_t { Expected, Attached, Closed, Dead, Shrinking };
 
@@ -39,6 +41,7 @@ struct SegmentHeader {
 struct alignas(kLinePair) Doorbell {
   std::atomic<uint32_t> rings;     // a futex
   std::atomic<uint32_t> sleepers;  // 1 while one of its threads may be asleep
+  std::atomic<bool> has_mail;      // a message was sent to it, and it has not looked to close since
 };
 
 // The first line of a slot, so that a small collective moves one line a peer.
@@ -65,13 +68,11 @@ struct alignas(kLinePair) Control {
   // The failure that this rank saw. It counts only once SegmentHeader::witness names this rank.
   Fault fault;
   double waited;
+  size_t report_bytes;
   std::bitset<kMaxRanks> culprits;
   // The name of its latest call and when that began. Peers read them only after a timeout.
   alignas(kLinePair) std::atomic<uint64_t> call[sizeof(CallName) / 8];
   std::atomic<double> called_at;
-  // Whom it waits for in a transfer, and when it last showed that it waits there or in a step.
-  std::atomic<uint64_t> awaited[kMaxRanks / 64];
-  std::atomic<double> in_transfer_at, in_step_at;
   Doorbell doorbell;
 };
 
@@ -109,7 +110,7 @@ class Segment {
     return round_up(control_bytes(size), kLargestPage);
   }
   static constexpr size_t bytes(int size) {
-    return round_up(rings_offset(size) + ring_stride(size) * size * size, kLargestPage);
+    return round_up(reports_offset(size) + kReportBytes * size, kLargestPage);
   }
 
   Segment(char* base, int size) : size_(size), base_(base), slots_(base + slots_offset(size)) {}
@@ -125,6 +126,7 @@ class Segment {
     return *reinterpret_cast<Ring*>(base_ + rings_offset(size_) +
                                     (dst * size_ + src) * ring_stride(size_));
   }
+  char* report(int rank) const { return base_ + reports_offset(size_) + rank * kReportBytes; }
 
  private:
   // Off the start of a page, which is where large arrays begin: see copy_string in loops/copy.cpp.
@@ -136,6 +138,9 @@ class Segment {
   }
   static constexpr size_t ring_stride(int size) {
     return sizeof(Ring) + ring_cells(size) * sizeof(Cell) + ring_bytes(size);
+  }
+  static constexpr size_t reports_offset(int size) {
+    return rings_offset(size) + ring_stride(size) * size * size;
   }
 
   int size_;

@@ -38,7 +38,8 @@ class SharedMemory final : public Transport {
     channel_.enter(call);
     return channel_.usable();
   }
-  void show_awaited(std::span<const int> ranks) override { channel_.show_awaited(ranks); }
+  bool may_have_messages() override { return mailbox_.may_have_messages(); }
+  bool has_left_unread(int peer) override { return mailbox_.has_left_unread(peer); }
 
  private:
   Status move(Exchange& exchange, Caller& caller);  // in move.cpp

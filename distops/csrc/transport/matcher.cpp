@@ -100,6 +100,25 @@ void Matcher::notify() {
   transport_.notify();
 }
 
+std::vector<Matcher::Unexpected> Matcher::unexpected(size_t most, bool peeks, Caller& caller) {
+  if (is_held_by_this_thread()) return {};
+  const Lock lock(*this, caller);
+  for (int rank = 0; peeks && !wanted_from_any_ && rank < std::ssize(peers_); ++rank) {
+    Peer& peer = peers_[rank];
+    // Twice, since a probe of MPI's that finds nothing may itself have brought something in.
+    for (int looks = 2; looks-- && !stopped_ && rank != rank_;) {
+      if (peer.is_read() || peer.is_arriving) break;
+      peer.is_arriving = transport_.probe(rank, peer.envelope, caller) == Progress::Done;
+      if (peer.is_arriving) peer.unexpected = keep(rank, peer.envelope);
+    }
+  }
+  std::vector<Unexpected> found;
+  for (auto at = unexpected_.begin(); at != unexpected_.end() && found.size() < most; ++at) {
+    found.push_back({at->peer, at->number, at->envelope.tag});
+  }
+  return found;
+}
+
 void Matcher::stop(News& news, Caller& caller) {
   // A signal handler that closes the communicator may have interrupted the holder, which looks at
   // `stopped_` after each call of the transport.
@@ -133,6 +152,7 @@ void Matcher::start_send(Operation& send, Caller& caller) {
     message.block = std::move(block);
     message.has_come = true;
   }
+  peers_[rank_].count_arrival();
   finish(send, Outcome::Done);
 }
 
@@ -225,6 +245,7 @@ bool Matcher::receive_from(int rank, Caller& caller) {
     moved |= progress != Progress::None;
     if (progress != Progress::Done || stopped_) break;
     peer.is_arriving = false;
+    peer.count_arrival();
     release_unfit(peer);
     if (peer.envelope.content == Content::Request) {
       news_.announced.push_back({rank, peer.envelope, block, peer.taker});
@@ -289,8 +310,8 @@ Matcher::Messages::iterator Matcher::first_unexpected(int rank, int64_t tag) {
 }
 
 Matcher::Messages::iterator Matcher::keep(int rank, Envelope envelope) {
-  const auto message =
-      unexpected_.insert(unexpected_.end(), {rank, std::move(envelope), ++order_, {}});
+  const auto message = unexpected_.insert(
+      unexpected_.end(), {rank, std::move(envelope), ++order_, arrived(rank) + 1, {}});
   for_each_pattern(rank, message->envelope.tag, [&](int peer, int64_t tag) {
     unexpected_by_key_[{peer, tag, message->order}] = message;
   });

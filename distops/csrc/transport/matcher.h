@@ -64,6 +64,11 @@ class Matcher {
     SmallVector<Operation*, 4> finished;
     std::vector<Announcement> announced;
   };
+  struct Unexpected {
+    int peer;
+    uint64_t number;  // among that peer's, from 1
+    int64_t tag;
+  };
   // Thrown at a signal handler that interrupts the transport and then makes a transfer.
   struct Reentered {};
 
@@ -83,6 +88,12 @@ class Matcher {
   uint32_t changes() const { return changes_; }
   void notify();
 
+  // How many of a peer's messages have been read whole. Any thread may ask.
+  uint64_t arrived(int rank) const { return peers_[rank].arrived.load(std::memory_order_relaxed); }
+  // The first messages that no receive has taken. If it `peeks`, these include the next of each
+  // peer that is not being read.
+  std::vector<Unexpected> unexpected(size_t most, bool peeks, Caller& caller);
+
   bool is_held_by_this_thread() const {
     return holder_.load(std::memory_order_relaxed) == std::this_thread::get_id();
   }
@@ -95,7 +106,7 @@ class Matcher {
   struct Message {
     int peer;
     Envelope envelope;
-    uint64_t order;
+    uint64_t order, number;
     Block block;
     bool has_come = false;
   };
@@ -104,6 +115,7 @@ class Matcher {
     Operation *first_send = nullptr, *last_send = nullptr;
     int wanted = 0;  // by posted receives and probes
     bool is_active = false;
+    std::atomic<uint64_t> arrived = 0;
     // The message under way, whose envelope has come. If no receive has it, it is `unexpected`.
     bool is_arriving = false;
     Operation* taker = nullptr;
@@ -112,6 +124,9 @@ class Matcher {
     std::vector<Operation*> unfit;  // receives that finish once it has come, to free its sender
 
     bool is_read() const { return wanted || taker || !unfit.empty(); }
+    void count_arrival() {
+      arrived.store(arrived.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
+    }
   };
   class Lock;
 

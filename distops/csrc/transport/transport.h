@@ -19,6 +19,10 @@ class Caller {
  public:
   virtual void before_long_work() = 0;
   virtual bool wants_to_stop() = 0;
+  // Asked in place of that at each tick of a collective's wait for the `late` ranks.
+  virtual bool keeps_waiting(double /*waited*/, double /*timeout*/, std::span<const int> /*late*/) {
+    return !wants_to_stop();
+  }
 
  protected:
   ~Caller() = default;
@@ -161,8 +165,11 @@ class Transport {
 
   // Records that a call begins, for the report of a timeout. False if the transport is broken.
   virtual bool enter(const CallName&, bool is_collective) = 0;
-  // Likewise the ranks that transfers wait for, which is said again at every tick.
-  virtual void show_awaited(std::span<const int>) {}
+
+  // These are for a rank that closes, which probes every peer if the first is true. The second is
+  // whether a peer has gone without such a look at all that was sent to it.
+  virtual bool may_have_messages() { return true; }
+  virtual bool has_left_unread(int /*peer*/) { return false; }
 };
 
 }  // namespace distops

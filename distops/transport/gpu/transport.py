@@ -17,8 +17,6 @@ from distops.transport.gpu.staged import Staged
 from distops.transport.gpu.streams import Placement
 from distops.transport.gpu.watchdog import Watchdog
 
-_CALL = "the start of NCCL"
-
 
 class GpuTransport:
     def __init__(self, host: Transport, exact_order: bool) -> None:
@@ -47,12 +45,12 @@ class GpuTransport:
         channel = NcclChannel(self.watchdog, device, rank, size)
         if size > 1:
             host = cast(Agreeing, self.host)
-            sites = share(host, _CALL, marshal.dumps(tuple(Site.of(device))))
+            sites = share(host, marshal.dumps(tuple(Site.of(device))))
             if reason := obstacle({at: Site(*marshal.loads(it)) for at, it in enumerate(sites)}):
                 if rank == 0:
                     self.warn_of_staging(reason)
                 self.warned = True
                 return Staged(host)
             name = b"" if rank else cuda.load_nccl().get_unique_id()
-            channel.start(share(host, _CALL, name)[0])
+            channel.start(share(host, name)[0])
         return Nccl(channel, self._exact_order)

@@ -17,8 +17,10 @@ from typing import Any, NoReturn
 from weakref import WeakSet
 
 from distops import cuda
+from distops._core import Fault
 from distops.errors import DistopsError
-from distops.transport.contract import Transport, abort, check, time_out
+from distops.transport.contract import Transport, abort, check
+from distops.waits.own import LibraryThread
 
 _LOOK_SECONDS = 0.02
 _LINGER_SECONDS = 1.0  # with no work, before the thread ends
@@ -179,7 +181,7 @@ class Watchdog:
 
     def _start(self, device: int) -> None:
         self._progress = time.monotonic()
-        self._thread = threading.Thread(
+        self._thread = LibraryThread(
             target=self._watch, args=(device,), name="distops watchdog", daemon=True
         )
         self._thread.start()
@@ -238,7 +240,7 @@ class Watchdog:
                 self.lock.release()
         if peers:
             if time.monotonic() > self._progress + self._host.timeout:
-                time_out(self._host, [])
+                self._host.fail(Fault.TIMEOUT, [])
             check(self._host, peers)
         return bool(pending or peers)
 

@@ -69,8 +69,8 @@ class Channel:
         yield from transfers.empty(transfers.comm)
         transfers.comm.Free()
 
-    def exchange(self, call: str, record: bytes) -> bytes:
-        self.monitor.enter(call)
+    def exchange(self, record: bytes) -> bytes:
+        self.monitor.enter()
         self.monitor.check()
         self.monitor.exchanges += 1
         if self.size > FEW_RANKS:

@@ -4,8 +4,8 @@ import marshal
 import os
 import threading
 import time
-from collections import defaultdict
-from collections.abc import Callable
+from collections import defaultdict, deque
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
 from weakref import WeakMethod
@@ -13,17 +13,20 @@ from weakref import WeakMethod
 from distops.transport import failures
 from distops.transport.mpi import library
 from distops.transport.mpi.contexts import Context, Retirement, Steps
+from distops.waits import watch
 
 Reader = Callable[[int, str, Any], None]  # takes the sender, the kind and the content
 
 
 _NEIGHBOURS = 16
+_POLL_SECONDS, _PAUSE_SECONDS = 0.02, 0.002
 
 
 class ControlChannel:
     """One for each MPI communicator that distops is given, shared by all that is made from it.
 
     It is given back once that communicator is freed, and all that was made from it is closed.
+    It is also the `Carrier` of the questions of distops/waits/ between hosts.
     """
 
     def __init__(self, comm: Any, timeout: float) -> None:
@@ -31,11 +34,20 @@ class ControlChannel:
         self.joins = 0
         self.exiting: set[int] = set()  # the ranks that will join nothing more
         self.comm, request = comm.Idup()
-        deadline = time.monotonic() + timeout
+        start = time.monotonic()
         while not request.Test():
-            if time.monotonic() > deadline:
+            if (waited := time.monotonic() - start) > timeout:
                 raise failures.timed_out([], timeout)
-            os.sched_yield()
+            if waited < _POLL_SECONDS:
+                os.sched_yield()
+            else:
+                watch.tick(waited, timeout)
+                time.sleep(_PAUSE_SECONDS)
+        takes_threads = self.mpi.Query_thread() >= self.mpi.THREAD_MULTIPLE
+        self.only_thread = 0 if takes_threads else threading.get_ident()
+        self._far: dict[str, int] = {}  # the ranks on other hosts, by address
+        self._packets: deque[tuple[int, bytes]] = deque()
+        self._arriving: list[tuple[int, Any, bytearray]] = []
         self._lock = threading.RLock()  # a reader may send
         self._context = Context(self.comm)
         self._outgoing = self._context.sends.setdefault("control messages", [])
@@ -74,38 +86,78 @@ class ControlChannel:
                 message = marshal.dumps((key, kind, content), 2)
                 self._outgoing.append(self._context.send(message, rank, 0))
 
+    def takes_this_thread(self) -> bool:
+        return self.only_thread in (0, threading.get_ident())
+
+    def meet(self, addresses: Sequence[str], is_far: Sequence[bool]) -> None:
+        self._far = {address: rank for rank, address in enumerate(addresses) if is_far[rank]}
+        watch.meet(addresses)
+        watch.use_carrier(self, bool(self._far))
+
+    def reaches(self, address: str) -> bool:
+        return address in self._far
+
+    def carry(self, address: str, packet: bytes) -> bool:
+        """It leaves at the next `collect`, since the caller's thread may not use MPI."""
+        if (rank := self._far.get(address)) is not None:
+            self._packets.append((rank, packet))
+        return rank is not None
+
+    def pump(self) -> None:
+        if library.is_running() and self.takes_this_thread():
+            self.collect()
+
     def collect(self) -> None:
         """Hand the control messages that have come to their readers."""
+        with self._lock:
+            while self._packets:
+                rank, packet = self._packets.popleft()
+                self.send(rank, "", "packet", packet)
+            while not self._is_over and (message := self._next_message()):
+                source, received = message
+                key, kind, content = marshal.loads(received)
+                if kind == "exiting":
+                    self.exiting.add(source)
+                elif kind == "packet":
+                    watch.deliver(content)
+                elif key in self._readers and (reader := self._readers[key]()):
+                    reader(source, kind, content)
+                elif kind == "watching" and key in self._farewells:
+                    self.send(source, key, "left", self._farewells[key])
+                elif kind in ("ready", "failed", "watching"):  # its sender has joined first
+                    self._early[key].append((source, kind, content))
+            self._outgoing[:] = [request for request in self._outgoing if not request.Test()]
+
+    def _next_message(self) -> tuple[int, bytearray] | None:
+        """Never waits: the rest of a long message comes only while its sender is in MPI."""
         status = self.mpi.Status()
         # Only tag 0: Open MPI makes groups by messages on this communicator, under other tags.
         probe = partial(self.comm.Improbe, tag=0, status=status)
-        with self._lock:
-            # A probe that finds nothing may itself have brought something in.
-            while not self._is_over and (message := probe() or probe()):
-                received = bytearray(status.Get_count())
-                self._context.take(message, received).Wait()
-                key, kind, content = marshal.loads(received)
-                if kind == "exiting":
-                    self.exiting.add(status.source)
-                elif key in self._readers and (reader := self._readers[key]()):
-                    reader(status.source, kind, content)
-                elif kind == "watching" and key in self._farewells:
-                    self.send(status.source, key, "left", self._farewells[key])
-                elif kind in ("ready", "failed", "watching"):  # its sender has joined first
-                    self._early[key].append((status.source, kind, content))
-            self._outgoing[:] = [request for request in self._outgoing if not request.Test()]
+        # A probe that finds nothing may itself have brought something in.
+        while message := probe() or probe():
+            received = bytearray(status.Get_count())
+            self._arriving.append((status.source, self._context.take(message, received), received))
+        stalled = set()
+        for at, (source, request, received) in enumerate(self._arriving):
+            if source not in stalled and request.Test():
+                del self._arriving[at]
+                return source, received
+            stalled.add(source)
+        return None
 
     def _retire_if_unused(self) -> None:
         if self._is_forsaken and not self._readers and library.is_running():
             self._retirement.begin()
 
     def _retire(self) -> Steps:
+        watch.use_carrier(self, False)
         for rank in neighbours(self.comm.rank, self.comm.size):
             self.send(rank, "", "exiting")
         for _ in self._context.finish(self.comm.Ibarrier()):
             self.collect()  # those who have not come may have questions
             yield
         self._is_over = True
+        self._context.receives["control messages"] = [each[1] for each in self._arriving]
         yield from self._context.empty(self.comm)
         self.comm.Free()
 

@@ -1,12 +1,13 @@
 """Waiting for MPI without hanging.
 
 MPI's collectives cannot be cancelled and cannot name an absent rank. So every call is non-blocking
-and polled against the deadline, and the ranks find the culprit through control messages.
+and polled against the deadline, and control messages tell who has left and what has failed.
 """
 
 import os
 import time
 from collections.abc import Callable, Iterable, Sequence
+from copy import copy
 from typing import Any
 
 from distops._core import Presence
@@ -14,13 +15,13 @@ from distops.errors import CollectiveTimeout, PeerLostError
 from distops.transport import failures
 from distops.transport.mpi import library
 from distops.transport.mpi.control import ControlChannel, neighbours
+from distops.waits import watch
 
 Failure = PeerLostError | CollectiveTimeout
 
 _QUICK_POLLS = range(64)
 _POLL_SECONDS = 0.02  # without sleeping, since even short sleeps cost a transfer dearly
 _COLLECT_SECONDS = 0.01
-_CENSUS_SECONDS = 0.5
 _LAST_MESSAGE_SECONDS = 0.2  # a goodbye may overtake what its sender sent before
 
 
@@ -33,27 +34,24 @@ class Monitor:
         self.rank, self.size = members.index(control.comm.rank), len(members)
         self.exchanges = 0  # begun by this rank
         self.ready: set[int] = set()  # the ranks that have sent "ready"
-        self.answerable: Sequence[int] = range(self.size)  # who should be waiting in MPI now
+        self.owner = ""  # the key of the transport that it serves
         self.failure: Failure | None = None
-        self._call, self._called_at, self._collected_at = "", 0.0, 0.0
-        self._in_collective = False
+        self._collected_at = 0.0
         self._left: dict[int, int] = {}  # how many exchanges each had made
         self._gone_since: dict[int, float] = {}
-        self._answers: dict[int, tuple[bool, str]] = {}
         self._watchers = set(neighbours(self.rank, self.size))  # whom it tells when it leaves
         self._watched: set[int] = set()  # whom it has asked for the same
         control.listen(key, self._read)
 
-    def enter(self, call: str) -> None:
+    def enter(self) -> None:
         library.check_running()
-        self._call, self._called_at = call, time.monotonic()
-        if self._called_at > self._collected_at + _COLLECT_SECONDS:
+        if time.monotonic() > self._collected_at + _COLLECT_SECONDS:
             self._collect()
 
     def check(self) -> None:
         """Raise a fresh copy of the failure, if there is one."""
         if self.failure:
-            raise type(self.failure)(str(self.failure), self.failure.ranks)
+            raise watch.own_error(self.owner, copy(self.failure))
 
     def has_left(self, rank: int) -> bool:
         self.check()
@@ -91,8 +89,8 @@ class Monitor:
     def fail(self, error: Failure) -> None:
         """Break the transport for all members, unless it is broken already."""
         if self.failure is None:
-            self._adopt(error)
-            self._tell_all("failed", (isinstance(error, PeerLostError), str(error), error.ranks))
+            self._adopt(report := failures.encode(error))
+            self._tell_all("failed", report)
 
     def close(self) -> None:
         farewell = None
@@ -105,27 +103,26 @@ class Monitor:
         self.control.forget(self.key, farewell)
 
     def _wait_long(self, done: Callable[[], bool]) -> None:
-        start = time.monotonic()
+        start = ticked_at = time.monotonic()
         hope_until = float("inf")
-        self._in_collective = True
-        try:
-            while not done():
-                now = time.monotonic()
-                if now > self._collected_at + _COLLECT_SECONDS:
-                    self._collect()
-                if (self._left or self.control.exiting) and (lost := self._lost(None)):
-                    hope_until = min(hope_until, now + _LAST_MESSAGE_SECONDS)
-                    if now > hope_until:
-                        self.fail(failures.lost(dict.fromkeys(lost, Presence.CLOSED)))
-                if now - start > self.timeout:
-                    self.fail(self._find_late())
-                self.check()
-                if now - start < _POLL_SECONDS:
-                    os.sched_yield()
-                else:
-                    time.sleep(min((now - start) / 200, 0.002))
-        finally:
-            self._in_collective = False
+        while not done():
+            now = time.monotonic()
+            if now > self._collected_at + _COLLECT_SECONDS:
+                self._collect()
+            if (self._left or self.control.exiting) and (lost := self._lost(None)):
+                hope_until = min(hope_until, now + _LAST_MESSAGE_SECONDS)
+                if now > hope_until:
+                    self.fail(failures.lost(dict.fromkeys(lost, Presence.CLOSED)))
+            if now > ticked_at + _COLLECT_SECONDS or now - start > self.timeout:
+                ticked_at = now
+                watch.tick(now - start, self.timeout)
+            if now - start > self.timeout and self.failure is None:
+                self.fail(watch.time_out(self.timeout) or failures.timed_out([], self.timeout))
+            self.check()
+            if now - start < _POLL_SECONDS:
+                os.sched_yield()
+            else:
+                time.sleep(min((now - start) / 200, 0.002))
 
     def _ask_to_be_told(self, peers: Sequence[int]) -> None:
         for rank in set(peers) - self._watched:
@@ -142,24 +139,6 @@ class Monitor:
             return sorted(rank for rank, exchanges in left.items() if exchanges < self.exchanges)
         return [rank for rank in peers if rank in left]
 
-    def _find_late(self) -> CollectiveTimeout:
-        """Ask who else is waiting. Those who are not, or do not answer, are late."""
-        self._answers = {self.rank: self._doing()}
-        self._tell_all("asking")
-        end = time.monotonic() + _CENSUS_SECONDS
-        while len(self._answers) < self.size and not self.failure and time.monotonic() < end:
-            time.sleep(0.002)
-            self._collect()
-        answers = [self._answers.get(rank, (False, "does not answer")) for rank in range(self.size)]
-        late = [rank for rank in self.answerable if not answers[rank][0]]
-        return failures.timed_out(late, self.timeout, [doing for _, doing in answers])
-
-    def _doing(self) -> tuple[bool, str]:
-        waits = self._in_collective
-        return waits, failures.describe_call(
-            self._call, time.monotonic() - self._called_at, late=not waits
-        )
-
     def _read(self, sender: int, kind: str, content: Any) -> None:
         rank = self.members.index(sender)
         match kind:
@@ -169,16 +148,11 @@ class Monitor:
                 self._left[rank] = content
             case "watching":
                 self._watchers.add(rank)
-            case "asking":
-                self.tell(rank, "answer", self._doing())
-            case "answer":
-                self._answers[rank] = content
             case "failed" if self.failure is None:
-                is_loss, message, ranks = content
-                self._adopt((PeerLostError if is_loss else CollectiveTimeout)(message, ranks))
+                self._adopt(content)
 
-    def _adopt(self, error: Failure) -> None:
-        self.failure = type(error)(str(error), error.ranks)
+    def _adopt(self, report: bytes) -> None:
+        self.failure = failures.decode(report)
         library.note_failure()
 
     def _tell_all(self, kind: str, content: Any = None) -> None:

@@ -1,6 +1,5 @@
 """Every call over MPI, with the same bits as on one host."""
 
-import threading
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -10,7 +9,7 @@ from distops import _core
 from distops._core import Fault, Presence
 from distops.arrays import Array
 from distops.enums import Reduction
-from distops.errors import DistopsError
+from distops.errors import CollectiveTimeout, DistopsError
 from distops.transport import failures
 from distops.transport.contract import Counts, Transport
 from distops.transport.mpi import library
@@ -42,6 +41,7 @@ class Mpi:
     def __init__(self, channel: Channel, setting: Setting) -> None:
         self.over, self._monitor, self._setting = channel, channel.monitor, setting
         self.key, self.rank, self.size = setting.key, channel.rank, channel.size
+        self._monitor.owner = self.key
         here = setting.hosts[self.rank]
         self.neighbours = [rank for rank, host in enumerate(setting.hosts) if host == here]
         self.local_rank, self.local_size = self.neighbours.index(self.rank), len(self.neighbours)
@@ -54,8 +54,7 @@ class Mpi:
         self._transfers = Context(duplicate)
         self._mailbox = MpiMailbox(self._transfers, channel.mpi)
         self.short_bytes, self.exchange = channel.short_bytes, channel.exchange
-        takes_threads = channel.mpi.Query_thread() >= channel.mpi.THREAD_MULTIPLE
-        self.only_thread = 0 if takes_threads else threading.get_ident()
+        self.only_thread = self._monitor.control.only_thread
         retirement = Retirement(channel.retire(self._transfers), channel.context, self._transfers)
         self._release = weakref.finalize(self, _release, self._monitor, retirement)
 
@@ -97,7 +96,7 @@ class Mpi:
         return bool(self._transfer(self._mailbox.try_recv, peer, data))
 
     def poll(self, peers: Iterable[int]) -> dict[int, Presence]:
-        may_ask = library.is_running() and self.only_thread in (0, threading.get_ident())
+        may_ask = library.is_running() and self._monitor.control.takes_this_thread()
         gone = self._monitor.gone(peers) if may_ask else []
         self._monitor.check()
         return dict.fromkeys(gone, Presence.CLOSED)
@@ -116,9 +115,11 @@ class Mpi:
             "rank. Restart it from a checkpoint, for instance with `distops run --restarts`."
         )
 
-    def fail(self, fault: Fault, ranks: Sequence[int]) -> None:
+    def fail(
+        self, fault: Fault, ranks: Sequence[int], error: CollectiveTimeout | None = None
+    ) -> None:
         if library.is_running():
-            self._monitor.fail(failures.of(fault, ranks, self.timeout))
+            self._monitor.fail(error or failures.of(fault, ranks, self.timeout))
 
     def close(self) -> None:
         self._release()
@@ -134,6 +135,7 @@ class Mpi:
 
 
 def _release(monitor: Monitor, retirement: Retirement) -> None:
-    if library.is_running():
+    # The collector may run in any thread. What is left here is given back at exit.
+    if library.is_running() and monitor.control.takes_this_thread():
         monitor.close()
         retirement.begin()

@@ -17,6 +17,7 @@ from distops._core import Channel, Fault, Presence, digest, new_memfd, segment_b
 from distops.errors import MismatchError
 from distops.system.credentials import is_same_user
 from distops.transport import failures
+from distops.waits import watch
 
 _TICK = 0.02  # seconds between looks for lost members
 
@@ -30,8 +31,7 @@ class Bootstrap(NamedTuple):
 
     def join(self) -> Channel:
         """Return this member's channel. It is broken if some member did not join."""
-        deadline = time.monotonic() + self.timeout
-        return self._host(deadline) if self.rank == 0 else self._visit(deadline)
+        return (self._host if self.rank == 0 else self._visit)(time.monotonic())
 
     @property
     def _address(self) -> str:
@@ -45,7 +45,7 @@ class Bootstrap(NamedTuple):
     def _lost(self) -> list[int]:
         return [rank for rank in range(self.size) if rank != self.rank and self.has_left(rank)]
 
-    def _host(self, deadline: float) -> Channel:
+    def _host(self, start: float) -> Channel:
         with ExitStack() as stack:
             fd = new_memfd("distops")
             stack.callback(os.close, fd)
@@ -56,15 +56,13 @@ class Bootstrap(NamedTuple):
                 listener.bind(self._address)
                 listener.listen(self.size)
                 try:
-                    self._hand_out(fd, listener, channel, deadline)
+                    self._hand_out(fd, listener, channel, start)
                 except BaseException:
                     channel.fail(Fault.ABANDONED, [self.rank])
                     raise
             return channel
 
-    def _hand_out(
-        self, fd: int, listener: socket.socket, channel: Channel, deadline: float
-    ) -> None:
+    def _hand_out(self, fd: int, listener: socket.socket, channel: Channel, start: float) -> None:
         awaited = list(range(1, self.size))
         poller = select.poll()
         poller.register(listener, select.POLLIN)
@@ -78,25 +76,27 @@ class Bootstrap(NamedTuple):
                         visitor.recv(1)  # it hangs up once it has attached
             elif lost := self._lost():
                 channel.fail(Fault.LOST, lost)
-            elif time.monotonic() > deadline:
+            elif time.monotonic() > start + self.timeout:
                 channel.fail(Fault.TIMEOUT, awaited)
+            else:
+                watch.tick_since(start, self.timeout)
             awaited = [rank for rank in awaited if channel.presence(rank) is Presence.EXPECTED]
 
-    def _visit(self, deadline: float) -> Channel:
+    def _visit(self, start: float) -> Channel:
         pause = _TICK / 256
         while True:
             with socket.socket(socket.AF_UNIX) as host:
                 if host.connect_ex(self._address) == 0 and is_same_user(host):
-                    for fd in self._receive(host, deadline):
+                    for fd in self._receive(host, start):
                         try:
                             return self._attach(fd)
                         finally:
                             os.close(fd)
-            self._check_hope(deadline)
+            self._check_hope(start)
             time.sleep(pause)
             pause = min(pause * 1.2, _TICK)
 
-    def _receive(self, host: socket.socket, deadline: float) -> list[int]:
+    def _receive(self, host: socket.socket, start: float) -> list[int]:
         host.settimeout(_TICK)
         while True:
             try:
@@ -105,38 +105,48 @@ class Bootstrap(NamedTuple):
                 return []
             except TimeoutError:
                 pass
-            self._check_hope(deadline)
+            self._check_hope(start)
 
-    def _check_hope(self, deadline: float) -> None:
+    def _check_hope(self, start: float) -> None:
         if lost := self._lost():
             raise failures.lost(dict.fromkeys(lost, Presence.EXPECTED))
-        if time.monotonic() > deadline:
+        if time.monotonic() > start + self.timeout:
             raise failures.timed_out([0], self.timeout)
+        watch.tick_since(start, self.timeout)
 
 
 def join_group(
-    parent: Channel, members: Sequence[int], key: str, has_left: Callable[[int], bool]
+    parent: Channel,
+    group: Channel | None,
+    members: Sequence[int],
+    key: str,
+    has_left: Callable[[int], bool],
 ) -> Channel:
     """Return the channel of some of `parent`'s ranks, in its file. Errors count within the group.
 
-    `has_left` is given ranks of `parent`.
+    `group` is what a first try gave. `has_left` is given ranks of `parent`.
     """
-    number, deadline, pause = digest(key.encode()), time.monotonic() + parent.timeout, _TICK / 256
-    group, absent = None, list(range(len(members)))
+    number, start, pause = digest(key.encode()), time.monotonic(), _TICK / 256
+    absent = list(range(len(members)))
     while True:
-        # Asked first, since a member may join and then leave.
-        lost = [rank for rank in absent if has_left(members[rank])] if pause > _TICK / 256 else []
         try:
+            # Asked first, since a member may join and then leave.
+            lost = (
+                [rank for rank in absent if has_left(members[rank])] if pause > _TICK / 256 else []
+            )
             group = group or parent.group(members, number)
             if group and not (absent := group.absent()):
                 return group
             if group and (failure := group.failure()):
                 raise failures.of(failure.fault, failure.culprits, failure.waited)
-            if (lost := [rank for rank in lost if rank in absent]) or time.monotonic() > deadline:
+            if (
+                lost := [rank for rank in lost if rank in absent]
+            ) or time.monotonic() > start + parent.timeout:
                 fault, culprits = Fault.LOST if lost else Fault.TIMEOUT, lost or absent
                 if group:
                     group.fail(fault, culprits)
                 raise failures.of(fault, culprits if group or lost else [0], parent.timeout)
+            watch.tick_since(start, parent.timeout)
             time.sleep(pause)
             pause = min(pause * 1.2, _TICK)
         except BaseException:

@@ -15,6 +15,7 @@ from typing import TypeVar
 from distops._core import Channel, Fault, Presence
 from distops.errors import PeerLostError
 from distops.transport import failures
+from distops.waits import watch
 
 T = TypeVar("T")
 
@@ -93,14 +94,15 @@ def _round(
     channel: Channel, ranks: list[int], number: int, meanwhile: Callable[[], None] = lambda: None
 ) -> list[int]:
     channel.answer_round(number)
-    deadline = time.monotonic() + channel.timeout
+    start = time.monotonic()
     pause = _LONGEST_PAUSE / 128
     while silent := [
         rank for rank in ranks if not is_gone(channel, rank) and channel.round(rank) < number
     ]:
-        if time.monotonic() > deadline:
+        if time.monotonic() > start + channel.timeout:
             raise failures.timed_out(silent, channel.timeout)
         meanwhile()
+        watch.tick_since(start, channel.timeout)
         time.sleep(pause)
         pause = min(pause * 1.2, _LONGEST_PAUSE)
     return [rank for rank in ranks if channel.round(rank) >= number]

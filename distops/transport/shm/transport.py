@@ -10,7 +10,7 @@ from weakref import WeakSet
 import numpy as np
 
 from distops import dtypes
-from distops._core import Channel, Fault, Presence
+from distops._core import Channel, Failure, Fault, Presence, digest
 from distops.arrays import Array
 from distops.enums import Reduction
 from distops.errors import CollectiveTimeout, DistopsError, PeerLostError
@@ -19,11 +19,12 @@ from distops.transport import failures
 from distops.transport.contract import Counts, share
 from distops.transport.shm import survivors
 from distops.transport.shm.bootstrap import Bootstrap, join_group
+from distops.waits import watch
 
 _family_lock = threading.Lock()  # one thread may make a group while another shrinks
 
 
-class _ParentBroken(Exception):
+class _ParentBroken(DistopsError):
     """Carries the parent's own error out of a group's joining."""
 
 
@@ -48,8 +49,10 @@ class SharedMemory:
         """`oversubscribed` says that ranks outside it compete for the members' cores."""
         self = cls(bootstrap.join(), bootstrap.key)
         # Launchers pin ranks, so one rank's affinity does not tell how many cores the job has.
-        masks = share(self, "", marshal.dumps(os.sched_getaffinity(0)))
-        cores = len({core for mask in masks for core in marshal.loads(mask)})
+        notes = share(self, marshal.dumps((os.sched_getaffinity(0), watch.address())))
+        masks, addresses = zip(*map(marshal.loads, notes), strict=True)
+        watch.meet(addresses)
+        cores = len(set().union(*masks))
         self.channel.oversubscribed = oversubscribed or self.size > min(cores, cpu_quota())
         return self
 
@@ -61,7 +64,7 @@ class SharedMemory:
     def timeout(self, seconds: float) -> None:
         self.channel.timeout = seconds
 
-    def exchange(self, call: str, record: bytes) -> bytes:
+    def exchange(self, record: bytes) -> bytes:
         records = np.empty(len(record) * self.size, np.uint8)
         self.allgather(np.frombuffer(record, np.uint8), records, [len(record)] * self.size)
         return records.tobytes()
@@ -103,12 +106,10 @@ class SharedMemory:
         members = tuple(members)
         self._groups_made[members] = count = self._groups_made.get(members, 0) + 1
         key = f"{self.key}/{members}#{count}"
-        try:
-            group = SharedMemory(join_group(self.channel, members, key, self._has_left), key)
-        except _ParentBroken as broken:
-            raise broken.__cause__ or broken from None
-        except (PeerLostError, CollectiveTimeout) as error:
-            raise failures.no_group(error, members, self.timeout) from None
+        channel = self.channel.group(members, digest(key.encode()))
+        if channel is None or channel.absent():
+            channel = self._await_members(channel, members, key)
+        group = SharedMemory(channel, key)
         group._descend_from(*self._forebears, self._own_groups())
         return group
 
@@ -119,18 +120,32 @@ class SharedMemory:
             self.channel.fail(Fault.LOST, gone)
         if self.channel.failure() is None:
             raise failures.none_lost()
-        successor, members = survivors.regroup(
-            self.channel, self.size, self._join_survivors, self._open_groups, is_busy
-        )
+        left = [rank for rank in range(self.size) if rank not in gone]
+        with watch.Joining("shrink", f"{self.key}/survivors", self.key, left, self.timeout):
+            successor, members = survivors.regroup(
+                self.channel, self.size, self._join_survivors, self._open_groups, is_busy
+            )
         successor._groups = self._groups  # the program may go on using them
         successor._descend_from(*self._forebears)
         return successor, members
 
-    def fail(self, fault: Fault, ranks: Sequence[int]) -> None:
-        self.channel.fail(fault, ranks)
+    def fail(
+        self, fault: Fault, ranks: Sequence[int], error: CollectiveTimeout | None = None
+    ) -> None:
+        self.channel.fail(fault, ranks, failures.encode(error) if error else b"")
 
     def close(self) -> None:
         self.channel.close()
+
+    def _await_members(self, group: Channel | None, members: Sequence[int], key: str) -> Channel:
+        try:
+            with watch.joining_group(key, self.key, members, self.timeout):
+                try:
+                    return join_group(self.channel, group, members, key, self._has_left)
+                except (PeerLostError, CollectiveTimeout) as error:
+                    raise failures.no_group(error, members, self.timeout) from None
+        except _ParentBroken as broken:
+            raise broken.__cause__ or broken from None
 
     def _own_groups(self) -> "WeakSet[SharedMemory]":
         with _family_lock:
@@ -183,19 +198,14 @@ class SharedMemory:
 
     def _failure(self) -> DistopsError | None:
         self._check_process()
+        failure = self.channel.failure()
+        return watch.own_error(self.key, self._error_of(failure)) if failure else None
+
+    def _error_of(self, failure: Failure) -> DistopsError:
         channel = self.channel
-        failure = channel.failure()
-        if failure is None:
-            return None
         fault, culprits = failure.fault, failure.culprits
-        if fault is Fault.TIMEOUT and culprits:
-            doings = [
-                failures.describe_doing(
-                    channel.presence(rank), channel.activity(rank), late=rank in culprits
-                )
-                for rank in range(self.size)
-            ]
-            return failures.timed_out(culprits, failure.waited, doings)
+        if failure.report:
+            return failures.decode(failure.report)
         if fault is Fault.ABANDONED and survivors.went_to_shrink(channel, culprits[0]):
             return failures.shrinking(culprits)
         if fault is Fault.LOST:

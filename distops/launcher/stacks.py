@@ -1,0 +1,47 @@
+"""Python stacks: reading faulthandler's, and writing them as tracebacks read."""
+
+import os
+import re
+import traceback
+from collections.abc import Sequence
+
+from distops.waits.facts import Frame
+
+Stacks = Sequence[
+    Sequence[Frame]
+]  # by thread, the main one last; each with its innermost call last
+
+_FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
+_THREAD = re.compile(r"^(?:Current thread|Thread) 0x.*\n", re.MULTILINE)
+_MONITOR = os.path.join("distops", "waits", "monitor.py")
+
+
+def parse(dump: str) -> Stacks:
+    threads = (
+        [
+            (_unescape(file), int(line), _unescape(function))
+            for file, line, function in reversed(_FRAME.findall(thread))
+        ]
+        for thread in _THREAD.split(dump)[1:]
+    )
+    return [frames for frames in threads if frames and not frames[0][0].endswith(_MONITOR)]
+
+
+def with_source(stacks: Stacks) -> str:
+    threads = [
+        "".join(traceback.format_list([traceback.FrameSummary(*frame) for frame in frames]))
+        for frames in stacks
+    ]
+    if len(threads) > 1:
+        *others, main = threads
+        threads = [
+            *(f" In a thread:\n{other}" for other in others),
+            f" In the main thread:\n{main}",
+        ]
+    return "".join(threads).rstrip()
+
+
+def _unescape(name: str) -> str:
+    """faulthandler writes ASCII alone."""
+    escape = r"\\(?:x([0-9a-f]{2})|u([0-9a-f]{4})|U(00[01][0-9a-f]{5}))"
+    return re.sub(escape, lambda match: chr(int("".join(match.groups("")), 16)), name)

@@ -1,0 +1,89 @@
+"""Telling a deadlock from a census, with no false alarm.
+
+The answers are of different moments, so ranks that only seem to be stuck are common. A verdict
+needs one moment at which all their facts held, and a later look by each that found nothing to do.
+"""
+
+import math
+from collections.abc import Collection, Iterator, Mapping
+from typing import NamedTuple
+
+from distops.waits import report
+from distops.waits.census import Heard
+from distops.waits.facts import THREAD, TIMER
+from distops.waits.graph import Graph
+
+_SHORT_TIMEOUT_SECONDS = 3.05  # a deadline as near as this to a deadlock's start is left to end it
+_WARN_SECONDS = 10.0
+_PATIENCE_SECONDS = 1.0  # with suspects that are slow to be confirmed, while others are
+_SETTLING_SECONDS = 0.6  # in which a process that stands still is confirmed
+
+
+class Verdict(NamedTuple):
+    """What one process is told."""
+
+    version: int  # of its facts
+    report: str
+    ranks: dict[int, list[int]]  # those that each hopeless wait waits for; none in a warning
+
+
+class Detector:
+    def __init__(self) -> None:
+        self.has_suspects = self.is_eager = False
+        self._suspected_at = math.inf
+
+    def judge(self, heard: Mapping[str, Heard], now: float) -> Iterator[tuple[str, Verdict]]:
+        graph = Graph({address: each.facts for address, each in heard.items()})
+        possible = _stuck(graph, (THREAD, TIMER))
+        certain = _stuck(graph, ()) if possible else set()
+        self.has_suspects, self.is_eager = bool(possible), bool(certain)
+        self._suspected_at = min(self._suspected_at, now) if possible else math.inf
+        if not possible:
+            return
+        suspects = certain or possible
+        moment = max(heard[address].since for address in suspects)
+        if is_overdue := now > self._suspected_at + _PATIENCE_SECONDS:
+            moment = min(moment, now - _SETTLING_SECONDS)
+        sure = {a for a in suspects if heard[a].since <= moment <= heard[a].polled_after}
+        if sure != suspects and not is_overdue:
+            return
+        for stuck in graph.deadlocks(
+            _stuck(graph, () if certain else (THREAD, TIMER), heard.keys() - sure)
+        ):
+            yield from (_sentence if certain else _warn)(graph, stuck)
+
+
+def _stuck(graph: Graph, excuses: Collection[str], spared: Collection[str] = ()) -> set[str]:
+    stuck = graph.stuck(excuses, spared)
+    age = _age(graph, stuck)
+    ending = {a for a in stuck if min(graph.facts[a].lefts) + age <= _SHORT_TIMEOUT_SECONDS}
+    return graph.stuck(excuses, {*spared, *ending}) if ending else stuck
+
+
+def _age(graph: Graph, stuck: Collection[str]) -> float:
+    """Return the seconds since the last of them began to wait."""
+    return min(
+        (
+            age
+            for own in map(graph.facts.__getitem__, stuck)
+            for wait, age in zip(own.waits, own.ages, strict=True)
+            if wait.is_awaited
+        ),
+        default=0.0,
+    )
+
+
+def _sentence(graph: Graph, stuck: list[str]) -> Iterator[tuple[str, Verdict]]:
+    text, all_stuck = report.deadlock(graph, stuck, is_certain=True), set(stuck)
+    for address in stuck:
+        own = graph.facts[address]
+        hopeless = graph.hopeless(address, all_stuck)
+        ranks = {at: list(graph.needed(own, own.waits[at])) for at in hopeless}
+        yield address, Verdict(own.version, text, ranks)
+
+
+def _warn(graph: Graph, stuck: list[str]) -> Iterator[tuple[str, Verdict]]:
+    cycle = graph.cycle(set(stuck))
+    if _age(graph, cycle) >= _WARN_SECONDS:
+        text = report.deadlock(graph, stuck, is_certain=False)
+        yield cycle[0], Verdict(graph.facts[cycle[0]].version, text, {})
