@@ -24,7 +24,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run test test-gpu test-openmpi sanitize lint lint-docker format build clean
 .PHONY: test-install test-cpus test-minilm
-.PHONY: bench bench-gpu faults gpt2 test-gpt2 bench-gpt2 test-torch bench-torch
+.PHONY: bench bench-gpu faults deadlocks gpt2 test-gpt2 bench-gpt2 test-torch bench-torch
 
 run: build .venv/.examples
 	$(BIN)/distops run -n $(RANKS) launch/train_digits.py
@@ -115,6 +115,10 @@ bench-gpt2: build .venv/.gpt2-rival
 
 faults: build
 	$(BIN)/python -m benchmarks.faults
+
+deadlocks: build .venv/.test
+	$(BIN)/python -m benchmarks.deadlocks
+	$(BIN)/python -m benchmarks.deadlocks --runs 200 --jobs 2 --hosts 2
 
 # Compiled now, so that ranks start quickly even where Python may not write bytecode.
 build: .venv/.core

@@ -1,4 +1,4 @@
-"""Run random jobs with a kill, freeze, exception or mismatch in each, and check how they end.
+"""Run random jobs with a kill, freeze, exception, mismatch or deadlock in each, and check the end.
 
 A run fails if it hangs, returns a wrong result, raises the wrong error, blames the wrong rank, or
 leaves a process or a file. Run i has the seed SEED + i, which alone decides what it does.

@@ -13,6 +13,7 @@ TRANSFERS = ("sendrecv", "send and recv")  # in a ring, and in pairs
 ROOTED = ("reduce", "gather", "broadcast", "scatter")
 DTYPES = ("int8", "int32", "int64", "float32", "float64")
 MISMATCHES = ("collective", "operation", "dtype", "shape", "argument")
+TRAPS = ("recv", "recv from any", "group")  # calls of the victim's that no rank will answer
 
 FREEZE_TIMEOUT = 1.0  # long enough that a healthy rank on a crowded host is not late
 _MOST_BYTES = 2 << 20  # a transfer of several steps
@@ -75,7 +76,7 @@ class Plan(NamedTuple):
     seed: int
     size: int
     calls: list[Call]
-    fault: str  # kill, freeze, exception or mismatch
+    fault: str  # kill, freeze, exception, mismatch or deadlock
     victim: int
     moment: str  # start-up, between calls or mid-transfer
     at: int  # the call that the fault comes before or in
@@ -85,6 +86,7 @@ class Plan(NamedTuple):
     mismatch: str
     shrinks: bool
     reads_on: bool  # after an error, the ranks read their other background calls
+    trap: str
 
     @property
     def kind(self) -> str:
@@ -108,7 +110,7 @@ class Plan(NamedTuple):
 def draw(seed: int) -> Plan:
     rng = random.Random(seed)
     size = rng.choice((2, 2, 2, 3, 3, 3, 4, 4, 5, 6, 7, 8))  # a run costs an import a rank
-    fault = rng.choice(("kill", "kill", "freeze", "exception", "mismatch"))
+    fault = rng.choice(("kill", "kill", "freeze", "exception", "mismatch", "deadlock"))
     moment = rng.choice(("start-up", "between calls", "mid-transfer"))
     mismatch = rng.choice(MISMATCHES)
     victim = rng.randrange(size)
@@ -119,6 +121,8 @@ def draw(seed: int) -> Plan:
     if fault == "mismatch":
         moment = "between calls"
         calls[at] = _call(rng, REDUCTIONS + MOVES if mismatch == "collective" else REDUCTIONS)
+    elif fault == "deadlock":
+        moment = "between calls"
     elif moment == "mid-transfer":
         calls[at] = _call(rng, names, least_bytes=_MOST_BYTES // 4)
         if calls[at].name == "send and recv":  # the victim must have a partner
@@ -140,6 +144,7 @@ def draw(seed: int) -> Plan:
         mismatch=mismatch,
         shrinks=fault == "kill" and moment != "start-up" and rng.random() < 0.5,
         reads_on=rng.random() < 0.5,
+        trap=rng.choice(TRAPS),
     )
 
 

@@ -85,6 +85,8 @@ class Rank:
             if faulty and index == plan.at:
                 if plan.fault == "mismatch":
                     self.mismatch(comm, call)
+                elif self.is_victim and plan.fault == "deadlock":
+                    self.wait_in_vain(comm)
                 elif self.is_victim and plan.moment == "between calls":
                     self.strike()
                 elif self.is_victim and plan.moment == "mid-transfer":
@@ -121,6 +123,14 @@ class Rank:
 
     def record_result(self, index: int, members: object, outcome: Callable[[], Any]) -> None:
         self.record("result", call=index, members=members, digest=digest(outcome()))
+
+    def wait_in_vain(self, comm: distops.Communicator) -> None:
+        self.record("fault")
+        peer = (self.rank + 1) % comm.size
+        if self.plan.trap == "group":
+            comm.group([self.rank, peer])
+        else:
+            comm.recv(peer if self.plan.trap == "recv" else distops.ANY_SOURCE, tag=_TAGS)
 
     def mismatch(self, comm: distops.Communicator, call: Call) -> None:
         if self.is_victim:

@@ -17,6 +17,7 @@ from distops.arrays import Array
 Record = dict[str, Any]
 
 _NOTICE_SECONDS = 1.0  # in which a lost rank must be named
+_DEADLOCK_SECONDS = 3.0
 _FOLDS: dict[str, np.ufunc] = {"sum": np.add, "max": np.maximum, "min": np.minimum}
 
 
@@ -95,10 +96,21 @@ def _wrong_results(plan: Plan, outcome: Outcome) -> Iterator[str]:
 
 def _wrong_errors(plan: Plan, outcome: Outcome) -> Iterator[str]:
     errors = records(outcome, "error")
-    usual = {"freeze": "CollectiveTimeout", "mismatch": "MismatchError"}
+    usual = {
+        "freeze": "CollectiveTimeout",
+        "mismatch": "MismatchError",
+        "deadlock": "DeadlockError",
+    }
     wanted = dict.fromkeys(plan.survivors, usual.get(plan.fault, "PeerLostError"))
     if plan.fault == "mismatch":
         wanted[plan.victim] = "ValueError" if plan.mismatch == "argument" else "MismatchError"
+    if plan.fault == "deadlock":
+        wanted[plan.victim] = "DeadlockError"
+        faults = records(outcome, "fault")
+        if any(
+            each["time"] > fault["time"] + _DEADLOCK_SECONDS for fault in faults for each in errors
+        ):
+            yield f"slow: the deadlock was not named within {_DEADLOCK_SECONDS:g} s"
     for rank, name in wanted.items():
         for error in [each for each in errors if each["rank"] == rank] or [{"type": "nothing"}]:
             if error["type"] != name:
@@ -112,6 +124,9 @@ def _wrong_errors(plan: Plan, outcome: Outcome) -> Iterator[str]:
 
 
 def _blames(error: Record, plan: Plan) -> bool:
+    if plan.fault == "deadlock":
+        row = rf"^  rank {plan.victim}: {plan.trap.split()[0]}\(.* at .*faults/rank\.py:\d+"
+        return bool(re.search(row, error["message"], re.M))
     if plan.fault != "mismatch":
         return bool(error["ranks"] == [plan.victim])
     calls = re.findall(r"^ +rank \d+: (.+?) at .*faults/rank\.py:\d+", error["message"], re.M)
@@ -126,5 +141,8 @@ def _wrong_ending(plan: Plan, outcome: Outcome) -> Iterator[str]:
     if not recovers:
         report = outcome.stderr.partition("distops run:")[2]
         fate = "did not arrive, and" if plan.fault == "freeze" else f"of {plan.size} "
-        if f"rank {plan.victim} {fate}" not in report:
+        words = (
+            f"rank {plan.victim}: " if plan.fault == "deadlock" else f"rank {plan.victim} {fate}"
+        )
+        if words not in report:
             yield f"wrong report: the launcher does not name rank {plan.victim}"

@@ -20,6 +20,7 @@ from distops.system import host
 from distops.system.credentials import is_same_user
 
 _PREFIX = "distops-status"
+_FORMAT = b"distops waits 1\n"  # begins a packet. Another release's `status` is not understood.
 _PEER_SECONDS = 0.5  # for the other end of a connection, which may have been stopped
 _BACKLOG = 4096
 
@@ -114,7 +115,7 @@ class Messenger:
 
     def send(self, path: Sequence[str], body: Any, back: Sequence[str] = ()) -> bool:
         """Send plain data to the last of `path`. Return False if the first has ended."""
-        packet = marshal.dumps((list(path[1:]), [self.address, *back], body), 2)
+        packet = _FORMAT + marshal.dumps((list(path[1:]), [self.address, *back], body), 2)
         if path[0] == self.address:
             self.deliver(packet)
         elif not any(carrier.carry(path[0], packet) for carrier in self.carriers):
@@ -136,8 +137,10 @@ class Messenger:
         self._accept()
         messages = []
         while self._inbox:
-            with suppress(EOFError):  # its sender was cut short, or only wanted to know the pid
-                path, back, body = marshal.loads(self._inbox.popleft())
+            if not (packet := self._inbox.popleft()).startswith(_FORMAT):
+                continue
+            with suppress(EOFError):  # its sender was cut short
+                path, back, body = marshal.loads(packet.removeprefix(_FORMAT))
                 if path:
                     self.send(path, body, back)
                 else:

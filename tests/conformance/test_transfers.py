@@ -2,6 +2,7 @@ import os
 import signal
 import threading
 import time
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -254,3 +255,35 @@ def test_more_than_2_to_the_31_elements(comm):
         x = comm.recv(1)
         assert (x.shape, np.count_nonzero(x)) == ((length,), len(marks))
         assert np.array_equal(x[places], marks)
+
+
+@pytest.mark.host_only("the messages are the host's")
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("tags", [[], [7], [7, 8, 9]])
+def test_close_warns_of_messages_that_were_never_received(comm, tags):
+    group = comm.group([0, 1])
+    for tag in [*tags[:2], 1, *tags[2:]] if comm.rank == 0 else ():
+        group.send(tag, 1, tag=tag)
+    comm.barrier()
+    if comm.rank == 1:
+        assert group.recv(0, tag=1) == 1  # which reads those before it, and not the one behind
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        for rank in (1, 0):
+            group.close() if comm.rank == rank else None
+            comm.barrier()
+    listed = "; ".join(f"tag {tag} from rank 0" for tag in tags)
+    text = f"close on rank 1: messages were never received: {listed}."
+    seen = [(each.category, each.filename, str(each.message)[: len(text)]) for each in caught]
+    assert seen == [(RuntimeWarning, __file__, text)] * bool(tags and comm.rank)
+
+
+@pytest.mark.only_on("shm")
+@pytest.mark.ranks(2)
+def test_close_warns_of_a_message_to_a_rank_that_had_left(comm):
+    group = comm.group([0, 1])
+    group.close() if comm.rank else None
+    comm.barrier()
+    if comm.rank == 0:
+        group.send(1, 1, tag=7)
+        with pytest.warns(RuntimeWarning, match=f"tag 7 to rank 1, which has left, .*{__file__}"):
+            group.close()

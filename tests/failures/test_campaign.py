@@ -22,10 +22,10 @@ def first_plan(kind, fits=lambda plan: True):
 
 @pytest.mark.alone
 def test_a_run_of_every_kind_passes(capsys):
-    assert len(KINDS) == 12
+    assert len(KINDS) == 13
     failed = faults.campaign([first_plan(kind).seed for kind in sorted(KINDS)], jobs=2)
     assert failed == 0, capsys.readouterr().out
-    assert "12 runs, 0 failed" in capsys.readouterr().out
+    assert "13 runs, 0 failed" in capsys.readouterr().out
 
 
 def test_a_failed_run_says_how_to_replay_it(monkeypatch, capsys):
@@ -42,6 +42,7 @@ def real_runs():
     plans = {
         "kill": first_plan("kill, between calls", lambda plan: plan.at > 0),
         "mismatch": first_plan("mismatch, between calls", lambda plan: plan.mismatch == "shape"),
+        "deadlock": first_plan("deadlock, between calls"),
     }
     return {name: (plan, faults.run(plan)) for name, plan in plans.items()}
 
@@ -75,6 +76,9 @@ def with_record(kind, **changes):
         ("mismatch", with_record("error", message="the calls differ"), "wrong culprit"),
         ("mismatch", with_record("error", wrote=True), "wrong result"),
         ("mismatch", with_record("result", event="nothing"), "no result"),
+        ("deadlock", with_record("error", type="CollectiveTimeout"), "wrong error"),
+        ("deadlock", with_record("error", message="they wait for each other"), "wrong culprit"),
+        ("deadlock", with_record("fault", time=0), "slow"),
     ],
 )
 def test_each_check_can_fail(real_runs, run, spoil, problem):

@@ -1,11 +1,19 @@
 """What a CollectiveTimeout and the job's report say of each rank."""
 
 import re
+import time
 
 import numpy as np
 import pytest
 
 import distops
+
+
+def stay_away(comm):
+    """Be outside distops until rank 0 sends a message."""
+    future = comm.submit(comm.recv, 0)
+    while not future.done():
+        time.sleep(0.01)
 
 
 def timeout_message(comm, before, late):
@@ -20,6 +28,10 @@ def timeout_message(comm, before, late):
                 group.allreduce(np.ones(3))
             assert caught.value.ranks == late
             message = str(caught.value)
+        else:
+            stay_away(comm)
+        for rank in late if comm.rank == 0 else ():
+            comm.send(0, rank)
         return comm.broadcast_object(message)
 
 
@@ -29,8 +41,8 @@ def timeout_message(comm, before, late):
 )
 def test_it_names_each_ranks_last_call(comm, name, x):
     message = timeout_message(comm, lambda group: getattr(group, name)(x), late=[1])
-    assert "ranks 0 and 2: waiting in allreduce" in message
-    age = re.search(rf"rank 1: last entered {name}, ([\d.]+) s ago", message)
+    assert re.search(r"ranks 0 and 2: allreduce at \S+timeouts.py:\d+, waits for rank 1", message)
+    age = re.search(rf"rank 1: last entered {name}, ([\d.]+) s ago; now at {__file__}:", message)
     assert age, message
     assert 0.2 <= float(age[1]) < 30
 
@@ -39,7 +51,47 @@ def test_it_names_each_ranks_last_call(comm, name, x):
 def test_it_names_every_late_rank(comm):
     message = timeout_message(comm, lambda group: None, late=[1, 2])
     assert "ranks 1 and 2 did not arrive within 0.3 s" in message
-    assert "ranks 1 and 2: joined, and has made no call" in message
+    assert message.count(": joined, and has made no call; now at ") in (1, 2)  # by their lines
+
+
+@pytest.mark.ranks(3)
+def test_it_blames_the_rank_that_is_outside_distops_through_other_communicators(comm):
+    pair = comm.group([1, 0]) if comm.rank < 2 else None
+    comm.barrier()
+    if comm.rank == 0:
+        pair.timeout = 0.3
+        with pytest.raises(distops.CollectiveTimeout) as caught:
+            pair.recv(0, tag=5)
+        comm.send(0, 2)
+        head, own, peer, late, _ = str(caught.value).splitlines()
+        assert head == "recv on rank 1: rank 2 did not arrive within 0.3 s."
+        assert own.startswith("  rank 0: recv(src=0, tag=5) on communicator A (ranks 1 and 0) at")
+        assert re.fullmatch(r"  rank 1: recv\(src=2, tag=6\) on .*, waits for rank 2", peer)
+        assert late.startswith(f"  rank 2: at {__file__}:")
+        assert caught.value.ranks == [0]
+        assert caught.value.__notes__[0].endswith("There this is rank 0.")
+    elif comm.rank == 1:
+        comm.recv(2, tag=6)
+    else:
+        stay_away(comm)
+        comm.send(0, 1, tag=6)
+
+
+@pytest.mark.ranks(2)
+def test_it_names_the_submitted_call_that_was_late_and_not_the_one_that_it_ended(comm):
+    with comm.group([0, 1]) as group:
+        if comm.rank == 1:
+            return stay_away(comm)
+        group.timeout = 0.4
+        sending = group.submit(group.send, np.ones(1 << 20), 1, tag=9)
+        time.sleep(0.25)
+        with pytest.raises(distops.CollectiveTimeout) as caught:
+            group.barrier()
+        sending.exception()
+        comm.send(0, 1)
+    row = r"rank 0: submitted send\(dst=1, tag=9\) at \S+, waits for rank 1, and has timed out"
+    assert re.search(row, str(caught.value)), caught.value
+    return None
 
 
 def test_it_names_a_rank_that_has_not_joined(job):

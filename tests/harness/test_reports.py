@@ -58,6 +58,9 @@ FIRST = """
             time.sleep(600)
         comm.barrier()
 
+    def test_deadlock(comm):
+        comm.recv(0, tag=3) if comm.rank else comm.barrier()
+
     def test_setup(bad_setup): pass
 
     @pytest.mark.parametrize("i", range(200))
@@ -307,6 +310,14 @@ def test_hang_names_the_rank_and_shows_its_stack(suite):
     assert "rank 1 of 2 had not finished" in text
     assert "in test_hang\n" in suite.output
     assert "pluggy/" not in suite.output
+
+
+def test_deadlock_fails_with_its_report_long_before_the_timeout(suite):
+    outcome, text = suite.cases["test_deadlock"]
+    assert outcome == "failure"
+    assert "DeadlockError" in text
+    assert "ranks 0 and 1 wait for each other." in text.splitlines()[0]
+    assert "rank 1: recv(src=0, tag=3) at " in text
 
 
 def test_rank_that_dies_between_tests_is_replaced(tmp_path):

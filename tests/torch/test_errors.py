@@ -92,7 +92,9 @@ def test_a_timeout_names_the_late_rank_and_breaks_only_its_group(comm, how):
     if comm.rank == 0:
         if how == "set_timeout":
             group.set_timeout(short)
-        with pytest.raises(distops.CollectiveTimeout, match=r"within 0\.05 s") as caught:
+        with pytest.raises(
+            distops.CollectiveTimeout, match=r"timeout of 0\.05 s|within 0\.05 s"
+        ) as caught:
             dist.barrier(group, timeout=short if how == "barrier" else None)
         assert caught.value.ranks == [1]
     assert still_works()
@@ -100,6 +102,8 @@ def test_a_timeout_names_the_late_rank_and_breaks_only_its_group(comm, how):
 
 def test_joining_gives_up_at_the_timeout(comm):
     if comm.rank == 0:
-        with pytest.raises(distops.CollectiveTimeout, match=r"^group on rank 0: rank 2 did not"):
+        row = r"^group on rank 0: .*\n  rank 0: group\(\[0, 2\]\) at \S+, waits for rank 2\n"
+        with pytest.raises(distops.CollectiveTimeout, match=row) as caught:
             dist.new_group([0, 2], timedelta(milliseconds=50), use_local_synchronization=True)
+        assert caught.value.ranks == [2]
     comm.barrier()
