@@ -110,8 +110,10 @@ def _possible(steps: list[Step]) -> list[Step]:
     for step in steps:
         if step.call == "group":
             comms.add(step.comm)
-        if step.comm in comms and (step.call != "result" or unread.pop(step.future, None)):
+        if step.comm in comms and (step.call != "result" or step.future in unread):
             kept.append(step)
-            if step.future is not None and step.call != "result":
+            if step.call == "result":
+                del unread[step.future]
+            elif step.future is not None:
                 unread[step.future] = Step("result", step.comm, future=step.future)
     return [*kept, *unread.values()]

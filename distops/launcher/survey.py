@@ -1,12 +1,15 @@
 """Where each rank of a running job is, as an onlooker finds it."""
 
+import os
 import time
 from collections.abc import Collection
 from contextlib import closing, suppress
 from pathlib import Path
 from textwrap import indent
 
+from distops import ancestors
 from distops.launcher import stacks
+from distops.origin import DISTOPS
 from distops.system.credentials import process_of
 from distops.waits import messenger, report, stack_signal
 from distops.waits.census import Census
@@ -28,6 +31,18 @@ def processes() -> dict[str, int]:
     return found
 
 
+def unjoined(joined: Collection[int]) -> dict[str, int]:
+    """Return likewise the other ranks that our launcher has started, at which nobody listens."""
+    found = {}
+    for pid in {int(each) for each in os.listdir("/proc") if each.isdigit()} - set(joined):
+        with suppress(OSError, KeyError):
+            env = ancestors.environment(str(pid))
+            place = env[DISTOPS.sign], int(env[DISTOPS.rank]), int(env[DISTOPS.size])
+            if os.stat(f"/proc/{pid}").st_uid == os.geteuid() and stack_signal.listener(pid):
+                found[Name.on_this_host(*place).new_address()] = pid
+    return found
+
+
 class Survey:
     """The job of the processes at `addresses`, which tell of the rest."""
 
@@ -45,16 +60,16 @@ class Survey:
         self._host, self._pids = onlooker.host, pids
         self._graph = Graph(facts := census.facts(start))
         self._facts = {own.rank: own for own in facts.values()}
-        self._silent = {Name.of(each).rank: each for each in self.addresses - facts.keys()}
+        self._unjoined = census.gone & pids.keys()
+        silent = sorted(self.addresses - facts.keys(), key=lambda each: each not in self._unjoined)
+        self._silent = {Name.of(each).rank: each for each in silent}
         sizes = [own.size for own in facts.values()] + [Name.of(a).size for a in self.addresses]
         self.size = max(sizes)
-        self._dumps: dict[int, str] = {}
+        ranks = self._silent.keys() - self._facts.keys()
+        self._dumps = stack_signal.ask(filter(None, (pids.get(self._silent[r]) for r in ranks)))
 
     def table(self, *, with_stacks: bool) -> str:
         """Return a line for ranks that are alike, and at last who holds the job up."""
-        if with_stacks:
-            pids = [self._pids[each] for each in self._silent.values() if each in self._pids]
-            self._dumps = stack_signal.ask([pid for pid in pids if not _is_stopped(pid)])
         graph = self._graph
         everyone: list[Process] = [*graph.facts, *(set(range(self.size)) - self._facts.keys())]
         rows = report.table(
@@ -74,7 +89,13 @@ class Survey:
             return "on another host, and not waiting: `distops status` there shows where"
         if _is_stopped(pid):
             return "stopped by a signal"
-        return _here("in C code that holds the GIL", stacks.parse(self._dumps.get(pid, "")))
+        threads = stacks.parse(self._dumps.get(pid, ""))
+        if address in self._unjoined:
+            return _here("has not joined", threads)
+        if not threads:
+            return "does not answer"
+        where, (file, line, _) = "in C code that holds the GIL", threads[-1][-1]
+        return _here(where, threads) if with_stacks else f"{where}, at {file}:{line}"
 
 
 def _here(where: str, threads: stacks.Stacks) -> str:

@@ -31,7 +31,7 @@ class Wait(NamedTuple):
     call: str
     site: str
     comm: int
-    peers: Sequence[int]  # in `comm`: any one serves a receive. Empty for a collective.
+    peers: Sequence[int]  # in `comm`. Any one serves a receive, and a collective leaves them out.
     # A collective's number; a tag; or what tells a join from others, until all have come to it.
     number: int | None
     is_awaited: bool  # a thread of the program is blocked until it ends

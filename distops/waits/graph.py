@@ -4,13 +4,18 @@ A process that has given no facts may do anything, so it is never stuck, and nor
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 
 from distops.waits.facts import COLLECTIVE, JOIN, RECEIVE, RUNNING, SEND, Facts, Place, Wait
 
 Process = str | int  # its address, or the rank in the job of one that has given no facts
-# The processes that a wait needs to act, and how many of them. Ranks in one call share theirs.
-_Need = tuple[tuple[str, ...], int]
+
+
+class _Need:
+    """The processes that a wait needs to act, and how many of them."""
+
+    def __init__(self, addresses: list[str], count: int) -> None:
+        self.addresses, self.count = addresses, count
 
 
 class Graph:
@@ -21,7 +26,9 @@ class Graph:
             for address, own in facts.items()
             for comm, place in own.places.items()
         }
-        self._absent: dict[tuple[str, int, int | None], list[int]] = {}
+        # Alike waits share these, which keeps the work from growing with the square of the ranks.
+        self._absent: dict[Hashable, list[int]] = {}
+        self._needs: dict[Hashable, _Need | None] = {}
 
     def rank(self, process: Process) -> int:
         return process if isinstance(process, int) else self.facts[process].rank
@@ -35,16 +42,17 @@ class Graph:
 
     def assume_absent(self, wait: Wait, ranks: Sequence[int]) -> None:
         """Take a transport's word for who has not come to a collective or a join."""
-        self._absent[wait.kind, wait.comm, wait.number] = list(ranks)
+        self._absent[likeness(wait)] = list(ranks)
 
     def needed(self, own: Facts, wait: Wait) -> Sequence[int]:
         """Return the ranks of its communicator that have yet to do their part in `wait`."""
         if wait.kind == RECEIVE:
-            return wait.peers
+            here = own.places[wait.comm]
+            return [peer for peer in wait.peers if peer != here.rank] or wait.peers
         if wait.kind == SEND:
             here, there = own.places[wait.comm], self.place(wait.comm, peer := wait.peers[0])
             return [] if there and there.arrived.get(here.rank) == here.sent[peer] else [peer]
-        if (key := (wait.kind, wait.comm, wait.number)) not in self._absent:
+        if (key := likeness(wait)) not in self._absent:
             self._absent[key] = [r for r in members(own, wait) if not self._has_come(r, wait)]
         return self._absent[key]
 
@@ -89,7 +97,7 @@ class Graph:
     def reach(self, first: Collection[Process], comm: int | None = None) -> dict[Process, bool]:
         """Follow the waits, or only those in `comm`. Tell of each that is reached if it waits."""
         reached: dict[Process, bool] = {}
-        followed: set[tuple[str, int, int | None]] = set()
+        followed: set[Hashable] = set()
         unvisited = list(first)
         while unvisited:
             if (process := unvisited.pop()) in reached:
@@ -98,9 +106,8 @@ class Graph:
             waits = [wait for wait in waits if comm in (None, wait.comm)]
             reached[process] = bool(waits)
             for wait in waits:
-                key = wait.kind, wait.comm, wait.number
-                if wait.kind in (SEND, RECEIVE) or key not in followed:
-                    followed.add(key)
+                if wait.kind == SEND or likeness(wait) not in followed:
+                    followed.add(likeness(wait))
                     unvisited += self.waits_for(str(process), [wait])
         return reached
 
@@ -109,10 +116,10 @@ class Graph:
         lacking: dict[_Need, int] = {}
         needed_by: dict[str, list[_Need]] = defaultdict(list)
         exits_by_need: dict[_Need, list[tuple[str, set[_Need]]]] = defaultdict(list)
-        free: list[str] = []
+        free, reading = list[str](), self._reading()
         for address, own in self.facts.items():
             is_excused = own.excuse == RUNNING or (own.excuse and own.excuse not in excuses)
-            if is_excused or address in spared or self._is_reading(own):
+            if is_excused or address in spared or address in reading:
                 free.append(address)
                 continue
             for waits in own.exits:
@@ -121,8 +128,8 @@ class Graph:
                 for need in needs:
                     exits_by_need[need].append((address, needs))
         for need in exits_by_need:
-            lacking[need] = need[1]
-            for address in need[0]:
+            lacking[need] = need.count
+            for address in need.addresses:
                 needed_by[address].append(need)
 
         stuck = set(self.facts)
@@ -137,14 +144,14 @@ class Graph:
                     free += [] if needs else [waiter]
         return stuck
 
-    def hopeless(self, address: str, stuck: Collection[str]) -> list[int]:
+    def hopeless(self, address: str, stuck: set[str]) -> list[int]:
         """Return which of the waits that its program is blocked in can never end."""
         own = self.facts[address]
         needs = {at: self._need(own, wait) for at, wait in enumerate(own.waits) if wait.is_awaited}
         return [
             at
             for at, need in needs.items()
-            if need and sum(each not in stuck for each in need[0]) < need[1]
+            if need and len(need.addresses) - len(stuck.intersection(need.addresses)) < need.count
         ]
 
     def deadlocks(self, stuck: Collection[str]) -> Iterator[list[str]]:
@@ -155,7 +162,7 @@ class Graph:
             for need in filter(
                 None, (self._need(own, own.waits[at]) for e in own.exits for at in e)
             ):
-                for each in [address] if need in near else [address, *need[0]]:
+                for each in [address] if need in near else [address, *need.addresses]:
                     if each in stuck:
                         near[need].append(each)
                         near[each].append(need)
@@ -169,7 +176,7 @@ class Graph:
             if part:
                 yield sorted((each for each in part if isinstance(each, str)), key=self.rank)
 
-    def cycle(self, stuck: Collection[str]) -> list[str]:
+    def cycle(self, stuck: set[str]) -> list[str]:
         """Return some of `stuck`, of which each waits for the next, and the last for the first."""
         path: dict[str, None] = {}
         address = min(stuck, key=self.rank)
@@ -185,21 +192,32 @@ class Graph:
 
     def _need(self, own: Facts, wait: Wait) -> _Need | None:
         """Return None for a wait that may end whatever the known processes do."""
-        ranks = self.needed(own, wait)
-        known = tuple(filter(None, (self._at.get((wait.comm, rank)) for rank in ranks)))
-        if not known or (wait.kind == RECEIVE and len(known) < len(ranks)):
-            return None
-        return known, 1 if wait.kind == RECEIVE else len(known)
+        # A rank may stand among its own senders, since it sends only if it goes on anyway.
+        ranks = wait.peers if wait.kind == RECEIVE else self.needed(own, wait)
+        if ranks and (key := likeness(wait)) not in self._needs:
+            known = [self._at[wait.comm, rank] for rank in ranks if (wait.comm, rank) in self._at]
+            is_open = not known or (wait.kind == RECEIVE and len(known) < len(ranks))
+            count = 1 if wait.kind == RECEIVE else len(known)
+            self._needs[key] = None if is_open else _Need(known, count)
+        return self._needs[key] if ranks else None
 
-    def _is_reading(self, own: Facts) -> bool:
-        """Tell whether a message is on its way to a receive. It may be for that one, or not."""
-        for wait in own.waits:
-            here = own.places[wait.comm]
-            for peer in wait.peers if wait.kind == RECEIVE else ():
-                there = self.place(wait.comm, peer) if peer != here.rank else None
-                if there and there.sent.get(here.rank) != here.arrived.get(peer):
-                    return True
-        return False
+    def _reading(self) -> set[str]:
+        """Return those with a message on its way to a receive. It may be for that one, or not."""
+        reading: set[str] = set()
+        for own in self.facts.values():
+            for comm, here in own.places.items():
+                for peer, sent in here.sent.items():
+                    there = self.place(comm, peer) if peer != here.rank else None
+                    if there and there.arrived.get(here.rank) != sent:
+                        waits = self.facts[address := self._at[comm, peer]].waits
+                        receives = (w for w in waits if (w.kind, w.comm) == (RECEIVE, comm))
+                        reading.update(address for w in receives if here.rank in w.peers)
+        return reading
+
+
+def likeness(wait: Wait) -> Hashable:
+    """Return what is equal for waits that need the same ranks."""
+    return wait.kind, wait.comm, tuple(wait.peers) if wait.kind in (SEND, RECEIVE) else wait.number
 
 
 def members(own: Facts, wait: Wait) -> Sequence[int]:

@@ -38,6 +38,13 @@ class Name(NamedTuple):
         *_, job, rank, size, place, _ = address.split("-")
         return cls(job, int(rank), int(size), place)
 
+    @classmethod
+    def on_this_host(cls, job: str, rank: int, size: int) -> "Name":
+        return cls(label(job), rank, size, label(host.identity()))
+
+    def new_address(self) -> str:
+        return "-".join(map(str, [_PREFIX, *self, os.urandom(8).hex()]))
+
 
 class Carrier(Protocol):
     def carry(self, address: str, packet: bytes) -> bool:
@@ -88,8 +95,8 @@ class Messenger:
 
     def __init__(self, job: str = "", rank: int = 0, size: int = 0) -> None:
         """The default is for an onlooker."""
-        self.host = label(host.identity())
-        self.address = f"{_PREFIX}-{label(job)}-{rank}-{size}-{self.host}-{os.urandom(8).hex()}"
+        name = Name.on_this_host(job, rank, size)
+        self.host, self.address = name.host, name.new_address()
         self.carriers: list[Carrier] = []
         self._inbox: deque[bytes] = deque()
         self._listener = socket.socket(socket.AF_UNIX)

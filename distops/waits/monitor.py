@@ -24,9 +24,12 @@ from distops.waits.facts import RUNNING, Facts
 from distops.waits.messenger import Messenger
 
 _VERDICT = "verdict"
-_STEP_SECONDS, _STEPS_PER_ROUND = 0.1, 4
+_STEP_SECONDS = (
+    0.1  # between looks at the answers, and between questions while some rank is suspect
+)
+_PACE_SECONDS = 0.4, 1.2  # between questions otherwise: longer where a round takes much work
 _LEAD_SECONDS = 0.5  # of a wait, before rank 0 asks. Higher ranks leave it time to ask them.
-_SHARE_OF_A_CORE = 0.02
+_SHARE_OF_A_CORE = 0.015
 _BREAK_SECONDS = 0.3  # for all to have their verdicts, before any rank leaves its call
 
 
@@ -96,7 +99,7 @@ class Monitor:
                 question = Question(*content[0])
                 asked.append((back, question, now))
                 if question.leader is not None and question.leader < self.rank:
-                    self._quiet_until = now + 2.5 * question.pace
+                    self._quiet_until = now + question.pace + _PACE_SECONDS[0]
             elif kind == ANSWER:
                 self.census.take(back, *content)
                 self._has_news = True
@@ -133,19 +136,20 @@ class Monitor:
                 self._held[back[-1]] = back, question, at
 
     def _step(self, now: float, waited: float) -> None:
-        cpu, self._cpu = self._cpu, time.thread_time()
-        step = max(_STEP_SECONDS, min(self._cpu - cpu, 1.0) / _SHARE_OF_A_CORE / _STEPS_PER_ROUND)
-        self._next_step, pace = now + step, step * _STEPS_PER_ROUND
+        self._next_step = now + _STEP_SECONDS
         if now < self._quiet_until or waited < _LEAD_SECONDS + 0.05 * math.log2(self.rank + 1):
             return
         if self._has_news:
             self._has_news = False
-            recent = self.census.facts(now - HELD_SECONDS - pace)
+            recent = self.census.facts(now - HELD_SECONDS - _PACE_SECONDS[1])
             heard = {address: self.census.heard[address] for address in recent}
             for address, verdict in self._detector.judge(heard, now):
                 self.messenger.send(self.census.paths[address], (_VERDICT, *verdict))
         if self._detector.is_eager or now >= self._next_round:
-            self._next_round = now + pace - step / 2
+            cpu, self._cpu = self._cpu, time.thread_time()
+            least, most = _PACE_SECONDS
+            pace = min(max(least, (self._cpu - cpu) / _SHARE_OF_A_CORE), most)
+            self._next_round = now + pace - _STEP_SECONDS / 2
             in_detail = self._detector.has_suspects
             self.census.ask(at_once=False, in_detail=in_detail, leader=self.rank, pace=pace)
 

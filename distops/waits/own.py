@@ -34,6 +34,7 @@ _ANY_SOURCE, _ANY_TAG = -1, -(1 << 63)  # as the matcher has them
 _THE_END = "the program's end"
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _LIBRARIES = {"distops", "torch", *sys.stdlib_module_names}
+_BYSTANDERS = {"pytest_timeout", "tqdm"}  # common, and their threads and timers make no call
 _TIMERS = {
     signal.ITIMER_REAL: signal.SIGALRM,
     signal.ITIMER_VIRTUAL: signal.SIGVTALRM,
@@ -94,7 +95,7 @@ class Observation:
         for ended in pulses.keys() - threads:
             pulses.pop(ended, None)
         self._fresh = {t: p for t, p in pulses.copy().items() if self._now < p.at + _FRESH_SECONDS}
-        ours = {each.ident for each in threading.enumerate() if isinstance(each, LibraryThread)}
+        ours = {each.ident for each in threading.enumerate() if _makes_no_calls(each)}
         self._program = threads - ours
         self._facts = Facts(0, 0, {}, {}, [], [], "", 0, [], [], [], [], [], "", "", [])
         self._exits: dict[object, list[int]] = defaultdict(list)
@@ -144,8 +145,8 @@ class Observation:
             return BOUNDED
         if self._program - blocked:
             return THREAD
-        handled = (timer for timer, sig in _TIMERS.items() if callable(signal.getsignal(sig)))
-        return TIMER if any(signal.getitimer(timer)[0] for timer in handled) else ""
+        handlers = (signal.getsignal(sig) for it, sig in _TIMERS.items() if signal.getitimer(it)[0])
+        return TIMER if any(callable(it) and not _is_a_bystanders(it) for it in handlers) else ""
 
     def _is_awaited(self, thread: int) -> bool:
         return thread in self._fresh and (thread in self._program or thread in self._followed)
@@ -200,8 +201,7 @@ class Observation:
         for call, sends, peer, tag, site, thread, waiter, calls_back, watched in pending:
             peers = [peer]
             if peer == _ANY_SOURCE:
-                others = set(range(comm.size)) - {comm.rank} or {comm.rank}
-                peers = sorted(others - set(transfers.gone))
+                peers = sorted(set(range(comm.size)) - set(transfers.gone))
             here = self._times(thread)[0]
             src = "ANY_SOURCE" if peer == _ANY_SOURCE else peer
             shown = "ANY_TAG" if tag == _ANY_TAG else report.tag_text(tag)
@@ -234,6 +234,15 @@ class Observation:
         self._exits[JOIN, at].append(at)
         if thread not in self._fresh:
             self._facts = self._facts._replace(inside=join.call)
+
+
+def _makes_no_calls(thread: threading.Thread) -> bool:
+    work = thread.function if isinstance(thread, threading.Timer) else type(thread)
+    return isinstance(thread, LibraryThread) or _is_a_bystanders(work)
+
+
+def _is_a_bystanders(code: object) -> bool:
+    return str(getattr(code, "__module__", "")).partition(".")[0] in _BYSTANDERS
 
 
 def _stacks() -> dict[int, _Stack]:

@@ -1,7 +1,7 @@
 """The words for who waits for whom. Ranks are numbered as in the whole job."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from itertools import groupby
 from string import ascii_uppercase
 
@@ -18,7 +18,7 @@ from distops.waits.facts import (
     Message,
     Wait,
 )
-from distops.waits.graph import Graph, Process, members
+from distops.waits.graph import Graph, Process, likeness, members
 
 _MOST_ROWS, _MOST_MESSAGES, _MOST_LISTED = 24, 5, 8
 _LONG_TAG = 1 << 62  # kBigTag in csrc/comm/transfer.h: from here on a tag is only a hash
@@ -53,23 +53,15 @@ def table(
     comms = list(dict.fromkeys(w.comm for each in shown.values() for w, _, _ in each))
     rows: dict[str, list[Process]] = defaultdict(list)
     ages: dict[str, list[float]] = defaultdict(list)
-    texts: dict[tuple[object, ...], tuple[str, str]] = {}  # a collective's ranks share the work
+    texts: dict[Hashable, str] = {}  # the ranks in one call share the work
     for process, waits in shown.items():
         if not graph.is_waiting(process):
             rows[doing(graph.rank(process))].append(process)
         for wait, age, is_overdue in waits:
-            own = graph.facts[str(process)]
-            if (
-                key := (
-                    *wait[:4],
-                    *wait[5:],
-                    *wait.peers,
-                    is_overdue,
-                    wait.kind == SEND and process,
-                )
-            ) not in texts:
-                texts[key] = _describe(graph, own, wait, comms, is_overdue)
-            row = "\0".join(texts[key])
+            alike = likeness(wait), process if wait.kind == SEND or len(wait.peers) == 2 else None
+            if (key := (alike, wait._replace(peers=()), is_overdue)) not in texts:
+                texts[key] = _describe(graph, graph.facts[str(process)], wait, comms, is_overdue)
+            row = texts[key]
             rows[row].append(process)
             ages[row].append(age)
     kept = list(rows)
@@ -96,10 +88,8 @@ def _shown(graph: Graph, process: Process) -> list[tuple[Wait, float, bool]]:
     ]
 
 
-def _describe(
-    graph: Graph, own: Facts, wait: Wait, comms: list[int], is_overdue: bool
-) -> tuple[str, str]:
-    """Return the call, and whom it waits for."""
+def _describe(graph: Graph, own: Facts, wait: Wait, comms: list[int], is_overdue: bool) -> str:
+    """Return the call and whom it waits for, with a NUL between them where its time may go."""
     ranks = own.members[wait.comm]
     call = wait.call if wait.is_awaited else f"submitted {wait.call}"
     is_whole = list(ranks) == list(range(own.size))
@@ -111,10 +101,12 @@ def _describe(
         call += f" in the group of {_in_order(ranks)}"
     call += f" at {wait.site}" * bool(wait.site)
     call += f", awaited at {wait.awaited_at}" * bool(wait.awaited_at)
-    awaited = [ranks[peer] for peer in graph.blamed(own, wait)]
-    any_of = "any of " * (wait.kind == RECEIVE and len(awaited) > 1)
-    whom = f"{any_of}{ranks_in_runs(awaited)}" if awaited else "data"
-    return call, f", waits for {whom}" + ", and has timed out" * (
+    if wait.kind == RECEIVE and len(wait.peers) > 2:
+        whom = f"any other of {ranks_in_runs(ranks[peer] for peer in wait.peers)}"
+    else:
+        awaited = [ranks[peer] for peer in graph.blamed(own, wait)]
+        whom = ranks_in_runs(awaited) if awaited else "data"
+    return f"{call}\0, waits for {whom}" + ", and has timed out" * (
         is_overdue and not wait.is_awaited
     )
 
@@ -181,17 +173,17 @@ def _way_out(graph: Graph, cycle: Sequence[str], near: list[str]) -> str:
 
 def _near_misses(graph: Graph, processes: Iterable[Process]) -> list[str]:
     """Describe the unreceived messages that differ in one thing from a receive that is awaited."""
-    wanted: dict[int, list[tuple[int, int, set[int], int | None]]] = defaultdict(list)
-    for process in processes:
-        own = None if isinstance(process, int) else graph.facts[process]
-        for wait in own.awaited if own else ():
-            if own and wait.kind == RECEIVE:
-                senders = {own.members[wait.comm][peer] for peer in wait.peers}
-                for rank in (own.rank, *senders):
-                    wanted[rank].append((wait.comm, own.rank, senders, wait.number))
+    wanted: dict[int, list[tuple[Facts, Wait]]] = defaultdict(list)  # by receiver, and by sender
+    for own in (graph.facts[each] for each in processes if isinstance(each, str)):
+        for wait in (each for each in own.awaited if each.kind == RECEIVE):
+            wanted[own.rank].append((own, wait))
+            if len(wait.peers) == 1:
+                wanted[own.members[wait.comm][wait.peers[0]]].append((own, wait))
     lines: dict[str, None] = {}
     for src, dst, message in _unreceived(graph) if wanted else ():
-        for comm, receiver, senders, tag in wanted[dst] + wanted[src]:
+        for own, wait in wanted[dst] + wanted[src] if len(lines) < _MOST_MESSAGES else ():
+            comm, receiver, tag = wait.comm, own.rank, wait.number
+            senders = (own.members[comm][peer] for peer in wait.peers)
             wrong = [
                 comm != message.comm,
                 receiver != dst,
@@ -205,7 +197,7 @@ def _near_misses(graph: Graph, processes: Iterable[Process]) -> list[str]:
                 where += f" at {message.site}" * bool(message.site)
                 sent = f"rank {src} sent tag {tag_text(message.tag)}{where}"
                 lines[f"  {sent}, which nobody has received"] = None
-    return list(lines)[:_MOST_MESSAGES]
+    return list(lines)
 
 
 def _unreceived(graph: Graph) -> list[tuple[int, int, Message]]:

@@ -1,5 +1,6 @@
 """Programs that deadlock, or only seem to. Each rank prints how the one that is named ended."""
 
+import io
 import json
 import os
 import signal
@@ -102,6 +103,14 @@ def two_threads_that_both_wait(comm):
     thread = threading.Thread(target=comm.submit(comm.recv, 1 - comm.rank, tag=1).exception)
     thread.start()
     comm.recv(1 - comm.rank)
+
+
+def beside_a_progress_bar(comm):
+    from tqdm import tqdm
+
+    for _ in tqdm(range(3), file=io.StringIO()):
+        assert threading.active_count() == 2
+        comm.recv(1 - comm.rank)
 
 
 def engine(comm):

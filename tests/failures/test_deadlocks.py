@@ -35,6 +35,7 @@ DEADLOCKS = {
     "cycle_with_a_tail_and_a_bystander": ([[1], [2], [0], [1], None], "cycle: 0 -> 1 -> 2 -> 0"),
     "two_deadlocks": ([[1], [0], [1], [0]], "in the group of ranks"),
     "two_threads_that_both_wait": ([[1], [0]], "recv(src=1, tag=1)", "recv(src=1, tag=0)"),
+    "beside_a_progress_bar": ([[1], [0]], "rank 0: recv(src=1, tag=0)"),
     "engine": ([[0], [0]], "rank 0: allreduce on communicator A (ranks 1 and 0) at"),
     "pytorch": ([[1], [0]], f"rank 0: allreduce at {STUCK}:", f"(src=0, tag=0) at {STUCK}:"),
     "grid_with_no_communicator_of_all": ([[1], [1], [0], [0]], "cycle: 0 -> 1 -> 3 -> 2 -> 0"),

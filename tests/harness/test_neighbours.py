@@ -1,4 +1,4 @@
-"""The plugin beside pytest-xdist and pytest-cov."""
+"""The plugin beside pytest-xdist, pytest-cov and pytest-timeout."""
 
 import json
 
@@ -65,3 +65,18 @@ def test_one_report_and_the_coverage_of_every_rank(tmp_path, monkeypatch, option
     report = json.loads((tmp_path / "coverage.json").read_text())
     assert report["files"]["library.py"]["missing_lines"] == [13]
     assert [path.name for path in tmp_path.glob(".coverage*")] == [".coverage"]
+
+
+def test_the_timer_of_pytest_timeout_does_not_hide_a_deadlock(tmp_path):
+    tests = """
+        import pytest
+
+        @pytest.mark.ranks(2, timeout=20)
+        @pytest.mark.parametrize(
+            "_", [pytest.param(m, marks=pytest.mark.timeout(90, m)) for m in ("signal", "thread")]
+        )
+        def test_stuck(comm, _):
+            comm.recv(1 - comm.rank)
+    """
+    cases = run_suite(tmp_path, {"test_a.py": tests}).cases
+    assert ["DeadlockError" in text for _, text in cases.values()] == [True, True]

@@ -106,6 +106,29 @@ def test_the_time_limit_shows_the_table_with_a_rank_that_has_not_joined(run):
     assert result.returncode == 124
 
 
+def test_it_shows_where_a_rank_is_that_has_yet_to_import_distops(start, tmp_path):
+    source = """
+        def load():
+            open("gate").close()
+
+        if rank == 0:
+            from distops import init
+        pathlib.Path(f"at-{rank}").symlink_to(str(os.getpid()))
+        if rank == 1:
+            load()
+            from distops import init
+        init().barrier()
+    """
+    os.mkfifo(tmp_path / "gate")
+    job = start(2, source)
+    pids_in(tmp_path, 2)
+    table = distops("status", str(job.pid)).stdout
+    (tmp_path / "gate").write_text("")
+    assert re.search(r"rank 1: has not joined, here:\n(    .*\n)*.*, in load\n", table), table
+    assert re.search(r"rank 0: init at .*, waits for rank 1\n", table)
+    assert job.communicate(timeout=30) == ("", "")
+
+
 def test_a_process_that_is_no_job_is_refused():
     with subprocess.Popen(["sleep", "60"]) as sleeper:
         result = distops("status", str(sleeper.pid))

@@ -102,6 +102,37 @@ def test_cutting_the_link_ends_the_job_with_a_timeout(hosts, tmp_path):
     assert "CollectiveTimeout" in log.read_text()
 
 
+STUCK_ON_TWO_HOSTS = """
+import os, time, distops
+comm = distops.init()
+print(os.getpid())
+while comm.rank == 2 and not os.path.exists("seen"):
+    time.sleep(0.05)
+comm.barrier() if comm.rank == 0 else comm.recv(3 - comm.rank)
+"""
+
+
+def test_status_and_a_deadlock_cross_the_link(hosts, tmp_path):
+    (tmp_path / "job.py").write_text(STUCK_ON_TWO_HOSTS)
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    command = [*hosts.run((1, 2)), "--timeout", "60", "job.py"]
+    with subprocess.Popen(command, cwd=tmp_path, env=environment(), **pipes) as job:
+        for _ in range(3):
+            job.stdout.readline()
+        here, there = (
+            run(*hosts.enter(n), sys.executable, "-m", "distops", "status") for n in (0, 1)
+        )
+        (tmp_path / "seen").touch()
+        _, report = job.communicate(timeout=60)
+    for table in (here, there):
+        assert re.search(r"rank 0: barrier at .*, waits for ranks 1 and 2\n", table), table
+        assert re.search(r"rank 1: recv\(src=2, tag=0\) at .*, waits for rank 2\n", table), table
+        assert table.endswith("rank 2 holds the job up.\n")
+    assert "rank 2: on another host" in here
+    assert "rank 2: outside distops, here:" in there
+    assert re.search("DeadlockError: .*: ranks 1 and 2 wait for each other", report), report
+
+
 ON_TWO_HOSTS = """
 import os, signal, socket, sys, time, distops
 signal.signal(signal.SIGUSR2, lambda *_: print("warned on", socket.gethostname()))

@@ -191,7 +191,7 @@ class Adapter final : public Transport {
       if (quiet < kTick) {
         std::this_thread::yield();
       } else {
-        std::this_thread::sleep_for(std::min<Clock::duration>(quiet / 200, kTick / 10));
+        std::this_thread::sleep_for(std::min<Clock::duration>(quiet / 200, kTick / 5));
       }
     }
   }

@@ -1,5 +1,9 @@
 #include "comm/call_site.h"
 
+#if PY_VERSION_HEX < 0x030C0000
+#include <internal/pycore_frame.h>
+#endif
+
 namespace distops::python {
 namespace {
 
@@ -10,6 +14,24 @@ constexpr std::string_view kLibraries[] = {"distops",           "torch",    "con
 bool is_a_librarys(PyFrameObject* frame) {
   const std::string_view name = module_of(frame);
   return std::ranges::count(kLibraries, name.substr(0, name.find('.')));
+}
+
+// Of the innermost frame. PyEval_GetFrame would make an object of it, which takes a tenth of a
+// small send. tests/failures/test_deadlocks.py fails if a Python keeps its frames otherwise.
+CallSite innermost() {
+#if PY_VERSION_HEX < 0x030D0000
+  _PyInterpreterFrame* const frame = PyThreadState_Get()->cframe->current_frame;
+#else
+  _PyInterpreterFrame* const frame = PyThreadState_Get()->current_frame;
+#endif
+  if (!frame) return {};
+#if PY_VERSION_HEX < 0x030C0000
+  return {nb::borrow(reinterpret_cast<PyObject*>(frame->f_code)),
+          _PyInterpreterFrame_LASTI(frame) * int{sizeof(_Py_CODEUNIT)}};
+#else
+  return {nb::steal(PyUnstable_InterpreterFrame_GetCode(frame)),
+          PyUnstable_InterpreterFrame_GetLasti(frame)};
+#endif
 }
 
 }  // namespace
@@ -26,14 +48,14 @@ std::string_view module_of(PyFrameObject* frame) {
 thread_local const CallSite* CallSite::submitted = nullptr;
 
 CallSite CallSite::here() {
+  static PyObject* users_code = Py_NewRef(Py_Ellipsis);
   if (submitted) return *submitted;
+  // A loop's calls skip the search.
+  if (CallSite site = innermost(); site.code.is(users_code)) return site;
   nb::object frame = nb::borrow(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
   if (!frame) return {};
   const auto raw = [&] { return reinterpret_cast<PyFrameObject*>(frame.ptr()); };
   const auto code = [&] { return nb::steal(reinterpret_cast<PyObject*>(PyFrame_GetCode(raw()))); };
-  static PyObject* users_code = nullptr;  // the latest, so that a loop's calls skip the search
-  if (nb::object own = code(); own.ptr() == users_code)
-    return {std::move(own), PyFrame_GetLasti(raw())};
   while (is_a_librarys(raw())) {
     PyFrameObject* const back = PyFrame_GetBack(raw());
     if (!back) return {code(), PyFrame_GetLasti(raw())};

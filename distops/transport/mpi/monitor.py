@@ -21,7 +21,9 @@ Failure = PeerLostError | CollectiveTimeout
 
 _QUICK_POLLS = range(64)
 _POLL_SECONDS = 0.02  # without sleeping, since even short sleeps cost a transfer dearly
+_LONGEST_PAUSE_SECONDS = 0.004
 _COLLECT_SECONDS = 0.01
+_TICK_SECONDS = 0.02
 _LAST_MESSAGE_SECONDS = 0.2  # a goodbye may overtake what its sender sent before
 
 
@@ -113,7 +115,7 @@ class Monitor:
                 hope_until = min(hope_until, now + _LAST_MESSAGE_SECONDS)
                 if now > hope_until:
                     self.fail(failures.lost(dict.fromkeys(lost, Presence.CLOSED)))
-            if now > ticked_at + _COLLECT_SECONDS or now - start > self.timeout:
+            if now > ticked_at + _TICK_SECONDS or now - start > self.timeout:
                 ticked_at = now
                 watch.tick(now - start, self.timeout)
             if now - start > self.timeout and self.failure is None:
@@ -122,7 +124,7 @@ class Monitor:
             if now - start < _POLL_SECONDS:
                 os.sched_yield()
             else:
-                time.sleep(min((now - start) / 200, 0.002))
+                time.sleep(min((now - start) / 200, _LONGEST_PAUSE_SECONDS))
 
     def _ask_to_be_told(self, peers: Sequence[int]) -> None:
         for rank in set(peers) - self._watched:
