@@ -51,9 +51,12 @@ def run(program: Program, rank: int, has_a_slow_rank: bool) -> dict[str, Any]:
                             method, *arguments, **options
                         )
     except distops.DistopsError as error:
+        ended = time.monotonic()
+        for future in futures.values():
+            future.exception()  # or the process's end would raise it
         members = program.comms[WORLD if steps[at].call == "group" else steps[at].comm]
         ranks = sorted(members[each] for each in getattr(error, "ranks", ()))
-        facts = {"step": at, "ranks": ranks, "began": began, "ended": time.monotonic()}
+        facts = {"step": at, "ranks": ranks, "began": began, "ended": ended}
         return {"error": type(error).__name__, "message": str(error), **facts}
     return {"error": None}
 

@@ -4,7 +4,6 @@ The answers are of different moments, so ranks that only seem to be stuck are co
 needs one moment at which all their facts held, and a later look by each that found nothing to do.
 """
 
-import math
 from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
@@ -15,8 +14,8 @@ from distops.waits.graph import Graph
 
 _SHORT_TIMEOUT_SECONDS = 3.05  # a deadline as near as this to a deadlock's start is left to end it
 _WARN_SECONDS = 10.0
-_PATIENCE_SECONDS = 1.0  # with suspects that are slow to be confirmed, while others are
-_SETTLING_SECONDS = 0.6  # in which a process that stands still is confirmed
+_GATHERING_SECONDS = 0.4  # after the latest suspect has answered, for any that is slow to
+_PATIENCE_SECONDS = 1.2  # after which those that are confirmed wait no longer for other suspects
 
 
 class Verdict(NamedTuple):
@@ -30,26 +29,24 @@ class Verdict(NamedTuple):
 class Detector:
     def __init__(self) -> None:
         self.has_suspects = self.is_eager = False
-        self._suspected_at = math.inf
 
     def judge(self, heard: Mapping[str, Heard], now: float) -> Iterator[tuple[str, Verdict]]:
         graph = Graph({address: each.facts for address, each in heard.items()})
         possible = _stuck(graph, (THREAD, TIMER))
         certain = _stuck(graph, ()) if possible else set()
         self.has_suspects, self.is_eager = bool(possible), bool(certain)
-        self._suspected_at = min(self._suspected_at, now) if possible else math.inf
-        if not possible:
+        if not (suspects := certain or possible):
             return
-        suspects = certain or possible
-        moment = max(heard[address].since for address in suspects)
-        if is_overdue := now > self._suspected_at + _PATIENCE_SECONDS:
-            moment = min(moment, now - _SETTLING_SECONDS)
-        sure = {a for a in suspects if heard[a].since <= moment <= heard[a].polled_after}
-        if sure != suspects and not is_overdue:
-            return
-        for stuck in graph.deadlocks(
-            _stuck(graph, () if certain else (THREAD, TIMER), heard.keys() - sure)
-        ):
+
+        def confirmed(moment: float) -> set[str]:
+            return {a for a in suspects if heard[a].since <= moment <= heard[a].polled_after}
+
+        latest = max(heard[address].since for address in suspects)
+        sure = confirmed(latest)
+        if sure != suspects or now < latest + _GATHERING_SECONDS:
+            sure = confirmed(now - _PATIENCE_SECONDS)
+        excuses = () if certain else (THREAD, TIMER)
+        for stuck in graph.deadlocks(_stuck(graph, excuses, heard.keys() - sure)):
             yield from (_sentence if certain else _warn)(graph, stuck)
 
 
