@@ -157,9 +157,10 @@ class QueueFacts:
     has_queued: bool
     runs_users_code: bool  # some entry is a callback, or a method that is not a collective
     followers: list[int]  # the threads that wait for the runner
+    waiters: list[tuple[int, int]]  # the threads in `concurrent.futures`, and their waits' numbers
 
 class TransferFacts:
-    changes: int
+    posted: int
     looks: int
     has_work: bool  # a result or a callback is due
     calling_back: list[int]
@@ -170,6 +171,7 @@ class TransferFacts:
     pending: list[tuple[str, bool, int, int, str, int, int, bool, float]]
     gone: list[int]
     sent: list[tuple[int, int]]  # counts, by peer
+    finished: list[tuple[int, int]]
     arrived: list[tuple[int, int]]
     latest_sent: list[_Message]
     unexpected: list[_Message]
@@ -181,6 +183,7 @@ class CommunicatorFacts:
     queue: QueueFacts
     transfers: TransferFacts | None
 
+def start_monitor(body: Callable[[], object], signal: int, /) -> tuple[int, int]: ...
 def current_frames() -> dict[int, FrameType]: ...
 def facts_of(comm: Communicator, in_detail: bool, /) -> CommunicatorFacts | None: ...
 def unreceived(comm: Communicator, /) -> tuple[list[_Message], list[_Message]] | None: ...

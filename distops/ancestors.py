@@ -30,13 +30,12 @@ def lineage(pid: int | None = None) -> list[Process]:
             controls_jobs = int(fields[_IGNORED_SIGNALS]) & _JOB_CONTROL == _JOB_CONTROL
             is_shell = controls_jobs and fields[_TERMINAL] != "0"
             command = _read(entry, "cmdline")
-            processes.append(Process(int(number), name, command, environment(entry), is_shell))
+            processes.append(Process(int(number), name, command, _environment(entry), is_shell))
             entry = fields[_PARENT]
     return processes
 
 
-def environment(entry: str) -> dict[str, str]:
-    """Of the process that has this name in /proc, at its start."""
+def _environment(entry: str) -> dict[str, str]:
     try:
         settings = [text.partition("=") for text in _read(entry, "environ").split("\0")]
     except PermissionError:

@@ -33,3 +33,20 @@ with init() as comm:
 print(sys.modules.keys() & {"mpi4py", "cupy", "ml_dtypes", "onnx", "torch"})
 """
     assert output_of(source).splitlines() == ["0 1 shm [0 1 2]", "set()"]
+
+
+def test_the_thread_that_joining_starts_is_not_the_programs_nor_its_childs():
+    source = """
+import _thread, os, signal, threading, distops
+
+# As gevent does, whose threads are all the main one.
+_thread.start_new_thread = threading._start_new_thread = lambda *_: 1 / 0
+descriptors = os.listdir("/proc/self/fd")
+distops.init().close()
+if os.fork() == 0:
+    print(len(os.listdir("/proc/self/fd")) - len(descriptors), flush=True)
+    os._exit(0)
+os.wait()
+print(threading.active_count(), signal.pthread_sigmask(signal.SIG_BLOCK, []))
+"""
+    assert output_of(source).splitlines() == ["0", "1 set()"]

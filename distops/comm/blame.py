@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from distops import job
 from distops.comm import respawn
 from distops.errors import CollectiveTimeout, DistopsError, PeerLostError, in_call, name_ranks
+from distops.waits import watch
 
 
 def attribute(
@@ -21,7 +22,10 @@ def attribute(
         respawn.watch(error)
     elif isinstance(error, PeerLostError | CollectiveTimeout):
         culprits = [world_ranks[peer] for peer in error.ranks]
-        holding_up = error.held_up_by if isinstance(error, CollectiveTimeout) else None
+        holding_up = None
+        if isinstance(error, CollectiveTimeout):
+            holding_up = error.held_up_by
+            watch.note_timeout()
         if holding_up is None and culprits != error.ranks:
             error.add_note(f"In the whole job, that is {name_ranks(culprits)}.")
         elif holding_up is not None and (culprits != error.ranks or world_ranks[rank] != rank):

@@ -56,19 +56,22 @@ class _Waiters(list[Any]):
     """Those who wait through `concurrent.futures`. A receive's deadline runs while any does."""
 
     def __init__(self, request: "Request") -> None:
-        self._request = weakref.proxy(request)
         self._reference = weakref.ref(request)
 
     def append(self, waiter: Any) -> None:
         super().append(waiter)
-        self._request._watch(1)
+        self._watch(1)
         if not isinstance(waiter.event, _WatchedEvent):
             waiter.event = _WatchedEvent(waiter)
         waiter.event.requests.append(self._reference)
 
     def remove(self, waiter: Any) -> None:
         super().remove(waiter)
-        self._request._watch(-1)
+        self._watch(-1)
+
+    def _watch(self, change: int) -> None:
+        if request := self._reference():  # the collector may have it, and an `as_completed` of it
+            request._watch(change)
 
 
 class _Field:

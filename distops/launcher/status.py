@@ -15,7 +15,7 @@ def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="distops status",
         description="Show where each rank of a running job is, and whom it waits for.",
-        epilog="Under another launcher than `distops run`, a rank shows once it calls init().",
+        epilog="A job shows once one of its ranks on this host has called distops.init().",
     )
     parser.add_argument(
         "pid",
@@ -26,7 +26,6 @@ def main(argv: list[str]) -> int:
     )
     pid = parser.parse_args(argv).pid
     pids = survey.processes()
-    pids |= survey.unjoined(set(pids.values()))
     chosen = [address for address in pids if pids[address] == pid] or [
         address
         for address in pids
@@ -34,11 +33,15 @@ def main(argv: list[str]) -> int:
     ]
     if not chosen and pid is not None:
         is_there = os.path.exists(f"/proc/{pid}")
-        cause = "is no rank or launcher of a job of yours" if is_there else "is not running"
+        cause = (
+            "is no rank or launcher of a job of yours that has joined"
+            if is_there
+            else "is not running"
+        )
         cure = "Leave PID out to see all your jobs on this host."
         print(f"distops status: process {pid} {cause}. {cure}", file=sys.stderr)
         return 1
-    print("\n\n".join(_tables(chosen, pids)) or "You have no job on this host.")
+    print("\n\n".join(_tables(chosen, pids)) or "You have no job on this host that has joined.")
     return 0
 
 

@@ -1,15 +1,12 @@
 """Where each rank of a running job is, as an onlooker finds it."""
 
-import os
 import time
 from collections.abc import Collection
 from contextlib import closing, suppress
 from pathlib import Path
 from textwrap import indent
 
-from distops import ancestors
 from distops.launcher import stacks
-from distops.origin import DISTOPS
 from distops.system.credentials import process_of
 from distops.waits import messenger, report, stack_signal
 from distops.waits.census import Census
@@ -31,18 +28,6 @@ def processes() -> dict[str, int]:
     return found
 
 
-def unjoined(joined: Collection[int]) -> dict[str, int]:
-    """Return likewise the other ranks that our launcher has started, at which nobody listens."""
-    found = {}
-    for pid in {int(each) for each in os.listdir("/proc") if each.isdigit()} - set(joined):
-        with suppress(OSError, KeyError):
-            env = ancestors.environment(str(pid))
-            place = env[DISTOPS.sign], int(env[DISTOPS.rank]), int(env[DISTOPS.size])
-            if os.stat(f"/proc/{pid}").st_uid == os.geteuid() and stack_signal.listener(pid):
-                found[Name.on_this_host(*place).new_address()] = pid
-    return found
-
-
 class Survey:
     """The job of the processes at `addresses`, which tell of the rest."""
 
@@ -52,7 +37,8 @@ class Survey:
             census.meet(list(addresses))
             census.ask(at_once=True, in_detail=True)
             while not census.is_complete(start, _SILENCE_SECONDS):
-                for back, (_, *content) in onlooker.receive(_SILENCE_SECONDS / 10):
+                onlooker.wait(_SILENCE_SECONDS / 10)
+                for back, (_, *content) in onlooker.receive():
                     census.take(back, *content)
                 if time.monotonic() > start + _LONGEST_SECONDS:
                     break
@@ -60,13 +46,11 @@ class Survey:
         self._host, self._pids = onlooker.host, pids
         self._graph = Graph(facts := census.facts(start))
         self._facts = {own.rank: own for own in facts.values()}
-        self._unjoined = census.gone & pids.keys()
-        silent = sorted(self.addresses - facts.keys(), key=lambda each: each not in self._unjoined)
-        self._silent = {Name.of(each).rank: each for each in silent}
+        self._silent = {Name.of(each).rank: each for each in self.addresses - facts.keys()}
         sizes = [own.size for own in facts.values()] + [Name.of(a).size for a in self.addresses]
         self.size = max(sizes)
-        ranks = self._silent.keys() - self._facts.keys()
-        self._dumps = stack_signal.ask(filter(None, (pids.get(self._silent[r]) for r in ranks)))
+        silent = [pids[each] for each in self._silent.values() if each in pids]
+        self._dumps = stack_signal.ask(silent, time.monotonic() - start)
 
     def table(self, *, with_stacks: bool) -> str:
         """Return a line for ranks that are alike, and at last who holds the job up."""
@@ -90,8 +74,6 @@ class Survey:
         if _is_stopped(pid):
             return "stopped by a signal"
         threads = stacks.parse(self._dumps.get(pid, ""))
-        if address in self._unjoined:
-            return _here("has not joined", threads)
         if not threads:
             return "does not answer"
         where, (file, line, _) = "in C code that holds the GIL", threads[-1][-1]

@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from distops.waits.facts import Facts
+from distops.waits.facts import Facts, Link
 from distops.waits.messenger import Messenger, label
 
 QUESTION, ANSWER = "question", "answer"
@@ -19,21 +19,23 @@ class Question(NamedTuple):
     at_once: bool  # also if it is not waiting
     in_detail: bool
     circles: list[str]  # those that the asker knows
-    leader: int | None  # the rank that looks for deadlocks, so that higher ones need not
+    leader: tuple[float, int] | None  # one that looks for deadlocks: its wait so far, and its rank
     pace: float  # the seconds until it asks again
 
 
 class Heard(NamedTuple):
     """A process's latest facts.
 
-    They held from `since` on, and after `polled_after` every thread that waits has looked again.
+    Their state has held from `since` on, and each link too, unless it has `changed` later. After
+    `polled_after` every thread that waits has looked again.
     """
 
     facts: Facts
     asked_at: float
     since: float
     polled_after: float
-    mark: tuple[float, list[int]]  # when an earlier answer was asked for, and its polls
+    mark: tuple[float, dict[int, int]]  # when an earlier answer was asked for, and its polls
+    changed: dict[Link, float]
 
 
 class Census:
@@ -57,7 +59,12 @@ class Census:
         self.paths |= {address: [address] for address in addresses}
 
     def ask(
-        self, *, at_once: bool, in_detail: bool, leader: int | None = None, pace: float = 0.0
+        self,
+        *,
+        at_once: bool,
+        in_detail: bool,
+        leader: tuple[float, int] | None = None,
+        pace: float = 0.0,
     ) -> None:
         self._latest = Question(time.monotonic(), at_once, in_detail, [], leader, pace)
         self._put(self._latest, list(self.paths))
@@ -85,18 +92,14 @@ class Census:
         address, facts = back[-1], Facts.decode(plain)
         self._unanswered.pop(address, None)
         self._pressed.pop(address, None)
-        before = self.heard.get(address)
+        before, now = self.heard.get(address), time.monotonic()
         if before is None or facts.version > before.facts.version:
-            now = time.monotonic()
             asked_at = max(asked_at, before.asked_at) if before else asked_at
-            self.heard[address] = Heard(facts, asked_at, now, -math.inf, (asked_at, facts.polls))
+            self.heard[address] = Heard(
+                facts, asked_at, now, -math.inf, (asked_at, facts.polls), {}
+            )
         elif facts.version == before.facts.version and asked_at >= before.asked_at:
-            marked_at, polls = before.mark
-            heard = before._replace(facts=facts, asked_at=asked_at)
-            # Two, since the first may have begun before the mark.
-            if all(new >= old + 2 for old, new in zip(polls, facts.polls, strict=True)):
-                heard = heard._replace(polled_after=marked_at, mark=(asked_at, facts.polls))
-            self.heard[address] = heard
+            self.heard[address] = _again(before, facts, asked_at, now)
         self._known |= circles.keys()
         strangers = {each for circle in circles.values() for each in circle} - self.paths.keys()
         for each in strangers:
@@ -117,3 +120,15 @@ class Census:
     def facts(self, since: float) -> dict[str, Facts]:
         heard = self.heard.copy()
         return {address: each.facts for address, each in heard.items() if each.asked_at >= since}
+
+
+def _again(before: Heard, facts: Facts, asked_at: float, now: float) -> Heard:
+    heard = before._replace(facts=facts, asked_at=asked_at)
+    if (facts.places, facts.waits) != (before.facts.places, before.facts.waits):
+        changed = {link: now for link, _ in before.facts.links.items() ^ facts.links.items()}
+        heard = heard._replace(changed=before.changed | changed)
+    marked_at, polls = before.mark
+    # Two, since the first may have begun before the mark.
+    if all(looks >= polls.get(each, looks) + 2 for each, looks in facts.polls.items()):
+        return heard._replace(polled_after=marked_at, mark=(asked_at, facts.polls))
+    return heard._replace(mark=(asked_at, facts.polls)) if facts.polls.keys() - polls else heard

@@ -4,6 +4,7 @@ The answers are of different moments, so ranks that only seem to be stuck are co
 needs one moment at which all their facts held, and a later look by each that found nothing to do.
 """
 
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
@@ -23,7 +24,9 @@ class Verdict(NamedTuple):
 
     version: int  # of its facts
     report: str
-    ranks: dict[int, list[int]]  # those that each hopeless wait waits for; none in a warning
+    ranks: dict[
+        int, list[int]
+    ]  # those that each hopeless one of `awaited` needs; none in a warning
 
 
 class Detector:
@@ -38,16 +41,29 @@ class Detector:
         if not (suspects := certain or possible):
             return
 
-        def confirmed(moment: float) -> set[str]:
-            return {a for a in suspects if heard[a].since <= moment <= heard[a].polled_after}
+        since = _still_since(graph, heard, suspects)
 
-        latest = max(heard[address].since for address in suspects)
+        def confirmed(moment: float) -> set[str]:
+            return {a for a in suspects if since[a] <= moment <= heard[a].polled_after}
+
+        latest = max(since.values())
         sure = confirmed(latest)
         if sure != suspects or now < latest + _GATHERING_SECONDS:
             sure = confirmed(now - _PATIENCE_SECONDS)
         excuses = () if certain else (THREAD, TIMER)
         for stuck in graph.deadlocks(_stuck(graph, excuses, heard.keys() - sure)):
             yield from (_sentence if certain else _warn)(graph, stuck)
+
+
+def _still_since(graph: Graph, heard: Mapping[str, Heard], suspects: set[str]) -> dict[str, float]:
+    """Return when each last changed, leaving out its traffic with ranks that are not suspects."""
+    sharing = Counter(comm for address in suspects for comm in graph.facts[address].places)
+    since = {address: heard[address].since for address in suspects}
+    for address in suspects:
+        for (comm, peer), at in heard[address].changed.items():
+            if sharing[comm] > 1 if peer is None else graph.address(comm, peer) in suspects:
+                since[address] = max(since[address], at)
+    return since
 
 
 def _stuck(graph: Graph, excuses: Collection[str], spared: Collection[str] = ()) -> set[str]:
@@ -75,7 +91,7 @@ def _sentence(graph: Graph, stuck: list[str]) -> Iterator[tuple[str, Verdict]]:
     for address in stuck:
         own = graph.facts[address]
         hopeless = graph.hopeless(address, all_stuck)
-        ranks = {at: list(graph.needed(own, own.waits[at])) for at in hopeless}
+        ranks = {at: list(graph.needed(own, own.awaited[at])) for at in hopeless}
         yield address, Verdict(own.version, text, ranks)
 
 

@@ -10,6 +10,7 @@ RUNNING = "running"  # its program is not waiting at all
 BOUNDED = "bounded"  # in a `result` or a `wait` that has a timeout
 THREAD, TIMER = "another thread", "a timer's signal handler"
 
+Link = tuple[int, int | None]  # a communicator, and a peer in it or None for all
 Frame = tuple[str, int, str]  # a file, a line and a function
 
 
@@ -19,9 +20,10 @@ class Place(NamedTuple):
     rank: int
     calls: int = 0  # the collectives that it has begun
     is_in_call: bool = False
-    changes: int = 0  # transfers that have begun, and parts of them that have ended
+    posted: int = 0  # transfers
     sent: dict[int, int] = {}  # noqa: RUF012  (messages posted, by peer)
-    arrived: dict[int, int] = {}  # noqa: RUF012  (and read whole)
+    finished: dict[int, int] = {}  # noqa: RUF012  (those of them that have left)
+    arrived: dict[int, int] = {}  # noqa: RUF012  (those read whole)
 
 
 class Wait(NamedTuple):
@@ -54,21 +56,44 @@ class Facts(NamedTuple):
     waits: list[Wait]
     exits: list[list[int]]  # the program goes on once all the waits of any one have ended
     excuse: str
-    # The rest may change while the process stands still.
-    version: int  # of the fields above
+    version: int  # of `state`
     ages: list[float]  # of each wait, in seconds
     lefts: list[float]  # until its timeout
-    polls: list[int]  # how often each thread that waits has looked
+    polls: dict[int, int]  # the looks of each waiting thread, and of each communicator's transfers
     # The rest is given only when asked for.
-    sent: list[Message]
-    unexpected: list[Message]
-    inside: str  # the collective that the program is at work in
-    line: str  # the innermost of the program's own that its main thread is at
-    stacks: list[list[Frame]]  # of the threads that are not waiting, the main one's last
+    sent: Sequence[Message] = ()
+    unexpected: Sequence[Message] = ()
+    inside: str = ""  # the collective that the program is at work in
+    line: str = ""  # the innermost of the program's own that its main thread is at, unless it waits
+    is_at_work: bool = False  # its main thread waits neither in distops nor for other threads
+    stacks: Sequence[list[Frame]] = ()  # of the threads that are not waiting, the main one's last
+    before_timeout: Any = None  # its facts then, encoded, if it has just left a wait by one
 
     @property
-    def state(self) -> tuple[Any, ...]:
-        return self[: self._fields.index("version")]
+    def state(self) -> object:
+        """What only its program changes, or the end of a wait that holds its program up."""
+        posted = {comm: place.posted for comm, place in self.places.items()}
+        exits = [[self.waits[at] for at in waits] for waits in self.exits]
+        return self.excuse, exits, self.awaited, posted
+
+    @property
+    def links(self) -> dict[Link, object]:
+        """What else changes, as calls in the background move on with ranks that can."""
+        links: dict[Link, object] = {}
+        for comm, place in self.places.items():
+            links[comm, None] = place.calls, place.is_in_call
+            for peer in place.sent.keys() | place.arrived.keys():
+                links[comm, peer] = (
+                    place.sent.get(peer),
+                    place.finished.get(peer),
+                    place.arrived.get(peer),
+                )
+        reads = {
+            (w.comm, w.peers[0] if len(w.peers) == 1 else None)
+            for w in self.waits
+            if w.kind == RECEIVE
+        }
+        return links | {link: (links.get(link), "is read") for link in reads}
 
     @property
     def awaited(self) -> list[Wait]:

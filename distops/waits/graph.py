@@ -29,12 +29,16 @@ class Graph:
         # Alike waits share these, which keeps the work from growing with the square of the ranks.
         self._absent: dict[Hashable, list[int]] = {}
         self._needs: dict[Hashable, _Need | None] = {}
+        self._moving = self._find_moving()
 
     def rank(self, process: Process) -> int:
         return process if isinstance(process, int) else self.facts[process].rank
 
     def process(self, own: Facts, comm: int, rank: int) -> Process:
         return self._at.get((comm, rank), own.members[comm][rank])
+
+    def address(self, comm: int, rank: int) -> str | None:
+        return self._at.get((comm, rank))
 
     def place(self, comm: int, rank: int) -> Place | None:
         address = self._at.get((comm, rank))
@@ -82,7 +86,7 @@ class Graph:
         if isinstance(process, int):
             return False
         own = self.facts[process]
-        return bool(own.awaited) or any(
+        return bool(_followed(own)) or any(
             wait and (each.kind, each.comm) == (wait.kind, wait.comm) for each in own.waits
         )
 
@@ -102,7 +106,7 @@ class Graph:
         while unvisited:
             if (process := unvisited.pop()) in reached:
                 continue
-            waits = [] if isinstance(process, int) else self.facts[process].awaited
+            waits = [] if isinstance(process, int) else _followed(self.facts[process])
             waits = [wait for wait in waits if comm in (None, wait.comm)]
             reached[process] = bool(waits)
             for wait in waits:
@@ -116,10 +120,10 @@ class Graph:
         lacking: dict[_Need, int] = {}
         needed_by: dict[str, list[_Need]] = defaultdict(list)
         exits_by_need: dict[_Need, list[tuple[str, set[_Need]]]] = defaultdict(list)
-        free, reading = list[str](), self._reading()
+        free: list[str] = []
         for address, own in self.facts.items():
             is_excused = own.excuse == RUNNING or (own.excuse and own.excuse not in excuses)
-            if is_excused or address in spared or address in reading:
+            if is_excused or address in spared:
                 free.append(address)
                 continue
             for waits in own.exits:
@@ -145,9 +149,9 @@ class Graph:
         return stuck
 
     def hopeless(self, address: str, stuck: set[str]) -> list[int]:
-        """Return which of the waits that its program is blocked in can never end."""
+        """Return which of its `awaited` can never end."""
         own = self.facts[address]
-        needs = {at: self._need(own, wait) for at, wait in enumerate(own.waits) if wait.is_awaited}
+        needs = {at: self._need(own, wait) for at, wait in enumerate(own.awaited)}
         return [
             at
             for at, need in needs.items()
@@ -183,7 +187,7 @@ class Graph:
         while address not in path:
             path[address] = None
             own = self.facts[address]
-            waits = [own.waits[at] for at in self.hopeless(address, stuck)]
+            waits = [own.awaited[at] for at in self.hopeless(address, stuck)]
             peers = (str(peer) for peer in self.waits_for(address, waits) if peer in stuck)
             address = min(peers, key=self.rank, default=address)
         cycle = list(path)[list(path).index(address) :]
@@ -192,6 +196,9 @@ class Graph:
 
     def _need(self, own: Facts, wait: Wait) -> _Need | None:
         """Return None for a wait that may end whatever the known processes do."""
+        moving = self._moving.get((wait.comm, own.places[wait.comm].rank))
+        if moving and wait.kind in (SEND, RECEIVE) and not moving.isdisjoint(wait.peers):
+            return None
         # A rank may stand among its own senders, since it sends only if it goes on anyway.
         ranks = wait.peers if wait.kind == RECEIVE else self.needed(own, wait)
         if ranks and (key := likeness(wait)) not in self._needs:
@@ -201,18 +208,27 @@ class Graph:
             self._needs[key] = None if is_open else _Need(known, count)
         return self._needs[key] if ranks else None
 
-    def _reading(self) -> set[str]:
-        """Return those with a message on its way to a receive. It may be for that one, or not."""
-        reading: set[str] = set()
+    def _find_moving(self) -> dict[tuple[int, int], set[int]]:
+        """Pair the ranks between which a message is on its way to a receive, of any tag."""
+        moving = defaultdict(set)
         for own in self.facts.values():
             for comm, here in own.places.items():
                 for peer, sent in here.sent.items():
                     there = self.place(comm, peer) if peer != here.rank else None
-                    if there and there.arrived.get(here.rank) != sent:
-                        waits = self.facts[address := self._at[comm, peer]].waits
-                        receives = (w for w in waits if (w.kind, w.comm) == (RECEIVE, comm))
-                        reading.update(address for w in receives if here.rank in w.peers)
-        return reading
+                    if not there or there.arrived.get(here.rank) == sent:
+                        continue
+                    waits = self.facts[self._at[comm, peer]].waits
+                    if any(
+                        (w.kind, w.comm) == (RECEIVE, comm) and here.rank in w.peers for w in waits
+                    ):
+                        moving[comm, here.rank].add(peer)
+                        moving[comm, peer].add(here.rank)
+        return moving
+
+
+def _followed(own: Facts) -> list[Wait]:
+    """A rank whose main thread is at work is late, whatever its other threads wait for."""
+    return [] if own.is_at_work else own.awaited
 
 
 def likeness(wait: Wait) -> Hashable:

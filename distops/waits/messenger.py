@@ -38,13 +38,6 @@ class Name(NamedTuple):
         *_, job, rank, size, place, _ = address.split("-")
         return cls(job, int(rank), int(size), place)
 
-    @classmethod
-    def on_this_host(cls, job: str, rank: int, size: int) -> "Name":
-        return cls(label(job), rank, size, label(host.identity()))
-
-    def new_address(self) -> str:
-        return "-".join(map(str, [_PREFIX, *self, os.urandom(8).hex()]))
-
 
 class Carrier(Protocol):
     def carry(self, address: str, packet: bytes) -> bool:
@@ -95,8 +88,8 @@ class Messenger:
 
     def __init__(self, job: str = "", rank: int = 0, size: int = 0) -> None:
         """The default is for an onlooker."""
-        name = Name.on_this_host(job, rank, size)
-        self.host, self.address = name.host, name.new_address()
+        self.host = label(host.identity())
+        self.address = f"{_PREFIX}-{label(job)}-{rank}-{size}-{self.host}-{os.urandom(8).hex()}"
         self.carriers: list[Carrier] = []
         self._inbox: deque[bytes] = deque()
         self._listener = socket.socket(socket.AF_UNIX)
@@ -134,12 +127,16 @@ class Messenger:
                     connection.shutdown(socket.SHUT_WR)  # a forked child may hold it too
         return True
 
-    def receive(self, seconds: float | None) -> list[tuple[list[str], Any]]:
-        """Wait until something comes or the bell rings. Return each message with the path back."""
+    def wait(self, seconds: float | None) -> None:
+        """Return once something comes, or the bell rings."""
         poller = select.poll()
         for source in (self._listener, self._bell):
             poller.register(source, select.POLLIN)
-        if self._bell in dict(poller.poll(None if seconds is None else max(seconds, 0) * 1000)):
+        poller.poll(None if seconds is None else seconds * 1000)
+
+    def receive(self) -> list[tuple[list[str], Any]]:
+        """Return the messages that have come, each with the path back."""
+        with suppress(BlockingIOError):
             os.eventfd_read(self._bell)
         self._accept()
         messages = []

@@ -4,9 +4,7 @@ It sleeps until a message comes or a waiting thread rings. The work is here, and
 that waits, because a signal handler may raise anywhere in that one.
 """
 
-import _thread
 import math
-import signal
 import sys
 import time
 import weakref
@@ -24,11 +22,11 @@ from distops.waits.facts import RUNNING, Facts
 from distops.waits.messenger import Messenger
 
 _VERDICT = "verdict"
-_STEP_SECONDS = (
-    0.1  # between looks at the answers, and between questions while some rank is suspect
-)
+_STEP_SECONDS = 0.1  # between looks at the answers, and between questions while there are suspects
 _PACE_SECONDS = 0.4, 1.2  # between questions otherwise: longer where a round takes much work
 _LEAD_SECONDS = 0.5  # of a wait, before rank 0 asks. Higher ranks leave it time to ask them.
+_TIE_SECONDS = 0.2  # the oldest wait leads, or of those as close as this the lowest rank's
+_JUST_NOW_SECONDS = 3.0
 _SHARE_OF_A_CORE = 0.015
 _BREAK_SECONDS = 0.3  # for all to have their verdicts, before any rank leaves its call
 
@@ -47,15 +45,17 @@ class Monitor:
         self._detector = Detector()
         self._held: dict[str, tuple[list[str], Question, float]] = {}
         self._facts: Facts | None = None
-        self._warned_of: object = None
+        self._warned_of: list[object] = []
+        self.timed_out_at = -math.inf
+        self._while_waiting: tuple[float, Any] = (
+            -math.inf,
+            None,
+        )  # the last facts that a timeout got
         self._next_step = self._next_round = self._quiet_until = self._cpu = 0.0
         self._has_news = False
-        # Not of `threading`, or a program that joins all its threads would wait for this one.
-        started = _thread.allocate_lock()
-        started.acquire()
-        self._thread = _thread.start_new_thread(self._run, (started,))
-        started.acquire()
-        self._stacks = stack_signal.listen(self._native_id)
+        self._stacks = -1
+        self._thread, native_id = _core.start_monitor(self._run, stack_signal.SIGNAL)
+        self._stacks = stack_signal.listen(native_id)
 
     def close_in_child(self) -> None:
         self.messenger.close()
@@ -85,12 +85,11 @@ class Monitor:
         seen = own.Observation(comms, self._thread, in_detail=in_detail)
         return seen, seen.facts(self.rank, self.size)
 
-    def _run(self, started: Any) -> None:
-        signal.pthread_sigmask(signal.SIG_SETMASK, signal.valid_signals() - {stack_signal.SIGNAL})
-        self._native_id = _thread.get_native_id()
-        started.release()
+    def _run(self) -> None:
         while True:
-            self._turn(self.messenger.receive(None))
+            self.messenger.wait(None)
+            stack_signal.note_gil(self._stacks)
+            self._turn(self.messenger.receive())
 
     def _turn(self, messages: list[tuple[list[str], Any]]) -> None:
         now, asked = time.monotonic(), []
@@ -98,7 +97,7 @@ class Monitor:
             if kind == QUESTION:
                 question = Question(*content[0])
                 asked.append((back, question, now))
-                if question.leader is not None and question.leader < self.rank:
+                if question.leader and self._yields_to(*question.leader):
                     self._quiet_until = now + question.pace + _PACE_SECONDS[0]
             elif kind == ANSWER:
                 self.census.take(back, *content)
@@ -114,12 +113,15 @@ class Monitor:
             self._step(now, waited)
         self._answer(asked)
 
+    def _yields_to(self, waited: float, rank: int) -> bool:
+        """A rank whose waits are short would keep beginning to look, and never finish."""
+        lead = waited - own.longest_wait()
+        return rank != self.rank and lead > (-_TIE_SECONDS if rank < self.rank else _TIE_SECONDS)
+
     def _own_facts(self, *, in_detail: bool) -> tuple[own.Observation, Facts]:
         seen, facts = self.observe(in_detail=in_detail)
-        version = 0
-        if before := self._facts:
-            is_same = facts.state == before.state and len(facts.polls) == len(before.polls)
-            version = before.version + (not is_same)
+        before = self._facts
+        version = before.version + (facts.state != before.state) if before else 0
         self._facts = facts._replace(version=version)
         return seen, self._facts
 
@@ -128,7 +130,12 @@ class Monitor:
         is_waiting, plain = False, None
         if asked and (own.longest_wait() or any(question.at_once for _, question, _ in asked)):
             _, facts = self._own_facts(in_detail=any(each[1].in_detail for each in asked))
+            now, (at, earlier) = time.monotonic(), self._while_waiting
+            if not facts.awaited and now - _JUST_NOW_SECONDS < at < self.timed_out_at:
+                facts = facts._replace(before_timeout=earlier)
             is_waiting, plain = facts.excuse != RUNNING, facts.encode()
+            if facts.awaited and any(question.at_once for _, question, _ in asked):
+                self._while_waiting = now, plain
         for back, question, at in asked:
             if is_waiting or question.at_once:
                 self.census.answer(back, question, plain)
@@ -151,19 +158,22 @@ class Monitor:
             pace = min(max(least, (self._cpu - cpu) / _SHARE_OF_A_CORE), most)
             self._next_round = now + pace - _STEP_SECONDS / 2
             in_detail = self._detector.has_suspects
-            self.census.ask(at_once=False, in_detail=in_detail, leader=self.rank, pace=pace)
+            self.census.ask(
+                at_once=False, in_detail=in_detail, leader=(waited, self.rank), pace=pace
+            )
 
     def _obey(self, verdict: Verdict) -> None:
         seen, facts = self._own_facts(in_detail=False)
         if facts.version != verdict.version:
             return
         now = time.monotonic()
-        if not verdict.ranks and self._warned_of != (calls := (facts.awaited, facts.places)):
-            self._warned_of = calls
+        if not verdict.ranks and facts.awaited not in self._warned_of:
+            self._warned_of.append(facts.awaited)
             self._orders.append((now, partial(_warn, verdict.report)))
+        owners = [it for it, wait in zip(seen.owners, facts.waits, strict=True) if wait.is_awaited]
         by_owner: dict[Any, set[int]] = {}
         for at, ranks in verdict.ranks.items():
-            by_owner.setdefault(seen.owners[at], set()).update(ranks)
+            by_owner.setdefault(owners[at], set()).update(ranks)
         for owner, awaited in by_owner.items():
             is_join = isinstance(owner, own.Join)
             if (key := owner if is_join else owner.key) in self.verdicts:

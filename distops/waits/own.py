@@ -97,7 +97,9 @@ class Observation:
         self._fresh = {t: p for t, p in pulses.copy().items() if self._now < p.at + _FRESH_SECONDS}
         ours = {each.ident for each in threading.enumerate() if _makes_no_calls(each)}
         self._program = threads - ours
-        self._facts = Facts(0, 0, {}, {}, [], [], "", 0, [], [], [], [], [], "", "", [])
+        self._facts = Facts(0, 0, {}, {}, [], [], "", 0, [], [], {})
+        self._sent: list[Message] = []
+        self._unexpected: list[Message] = []
         self._exits: dict[object, list[int]] = defaultdict(list)
         self._blocked: set[int] = set()
         self._at_work: set[int] = set()  # the threads that run a queue or a callback
@@ -105,7 +107,9 @@ class Observation:
         self._ranks: dict[int, Sequence[int]] = {}
 
         seen = [(comm, facts) for comm in comms if (facts := _core.facts_of(comm, in_detail))]
-        self._followed = {each.queue.runner for _, each in seen if each.queue.followers}
+        self._followed = {
+            each.queue.runner for _, each in seen if each.queue.followers or each.queue.waiters
+        }
         self._in_users_code = {each.queue.runner for _, each in seen if each.queue.runs_users_code}
         for transfers in filter(None, (each.transfers for _, each in seen)):
             self._in_users_code.update(transfers.calling_back)
@@ -127,14 +131,19 @@ class Observation:
             members={wait.comm: list(self._ranks[wait.comm]) for wait in self._facts.waits},
             exits=list(self._exits.values()),
             excuse=self._excuse(blocked),
-            polls=[*self._facts.polls, *(self._fresh[each].looks for each in sorted(blocked))],
+            polls=self._facts.polls | {each: self._fresh[each].looks for each in blocked},
         )
         if not self._in_detail:
             return facts
         main = threading.main_thread().ident or 0
         threads = sorted(self._stacks.keys() & self._program - blocked, key=lambda it: it == main)
         stacks = [[frame for frame, _ in self._stacks[each]] for each in threads]
-        return facts._replace(line=_line(self._stacks.get(main, [])), stacks=stacks)
+        facts = facts._replace(sent=self._sent, unexpected=self._unexpected, stacks=stacks)
+        if main in blocked:
+            return facts
+        stack = self._stacks.get(main, [])
+        is_at_work = any(file != threading.__file__ for (file, _, _), _ in stack[-1:])
+        return facts._replace(line=_line(stack), is_at_work=is_at_work)
 
     def _excuse(self, blocked: set[int]) -> str:
         if self._is_running or self._at_work - blocked or not self._program & blocked:
@@ -172,21 +181,25 @@ class Observation:
         place = Place(comm.rank, facts.calls, facts.call is not None)
         if facts.call or number in parents or (transfers and transfers.pending):
             self._ranks[number] = comm.world_ranks
-        self._blocked.update(queue.followers)
+        self._blocked.update(queue.followers, (thread for thread, _ in queue.waiters))
         self._at_work.update(filter(None, [queue.runner]))
-        self._is_running |= not queue.runner and bool(queue.has_queued or queue.followers)
+        self._is_running |= not queue.runner and bool(
+            queue.has_queued or queue.followers or queue.waiters
+        )
         if facts.call and (thread := queue.runner) in self._fresh:
             site, age, left = self._times(thread)
             is_awaited = self._is_awaited(thread)
             wait = Wait(COLLECTIVE, facts.call, site, number, (), facts.calls - 1, is_awaited)
             at = self._add(wait, facts.transport, thread, age, left)
-            if is_awaited or thread in self._in_users_code:
+            for waiter in {waiter for _, waiter in queue.waiters}:
+                self._exits[waiter].append(at)
+            if thread in self._program or thread in self._in_users_code or queue.followers:
                 self._exits[COLLECTIVE, at].append(at)
         elif facts.call:
             self._facts = self._facts._replace(inside=facts.call)
         if transfers:
-            sent, arrived = dict(transfers.sent), dict(transfers.arrived)
-            place = place._replace(changes=transfers.changes, sent=sent, arrived=arrived)
+            counts = map(dict, (transfers.sent, transfers.finished, transfers.arrived))
+            place = Place(*place[:3], transfers.posted, *counts)
             self._see_transfers(comm, number, facts.transport, transfers)
         self._facts.places[number] = place
 
@@ -194,10 +207,10 @@ class Observation:
         self._is_running |= transfers.has_work
         self._at_work.update(transfers.calling_back)
         self._blocked.update(transfers.followers)
-        self._facts.sent.extend(Message(number, *each) for each in transfers.latest_sent)
-        self._facts.unexpected.extend(Message(number, *each) for each in transfers.unexpected)
+        self._sent.extend(Message(number, *each) for each in transfers.latest_sent)
+        self._unexpected.extend(Message(number, *each) for each in transfers.unexpected)
         if pending := transfers.pending:
-            self._facts.polls.append(transfers.looks)
+            self._facts.polls[number] = transfers.looks
         for call, sends, peer, tag, site, thread, waiter, calls_back, watched in pending:
             peers = [peer]
             if peer == _ANY_SOURCE:

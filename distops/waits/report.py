@@ -55,7 +55,7 @@ def table(
     ages: dict[str, list[float]] = defaultdict(list)
     texts: dict[Hashable, str] = {}  # the ranks in one call share the work
     for process, waits in shown.items():
-        if not graph.is_waiting(process):
+        if isinstance(process, int) or graph.facts[process].line or not graph.is_waiting(process):
             rows[doing(graph.rank(process))].append(process)
         for wait, age, is_overdue in waits:
             alike = likeness(wait), process if wait.kind == SEND or len(wait.peers) == 2 else None
@@ -129,7 +129,8 @@ def each_other(graph: Graph, cycle: Sequence[str]) -> str:
 
 def deadlock(graph: Graph, stuck: Sequence[str], *, is_certain: bool) -> str:
     cycle = graph.cycle(set(stuck))
-    lines = [f"{each_other(graph, cycle)}.", *table(graph, stuck, str, set(cycle))]
+    doings = {own.rank: f"the main thread is at {own.line}" for own in graph.facts.values()}
+    lines = [f"{each_other(graph, cycle)}.", *table(graph, stuck, doings.__getitem__, set(cycle))]
     near = _near_misses(graph, stuck)
     if is_certain:
         ending = "The communicators that these calls use are broken."
@@ -235,6 +236,10 @@ def timeout(
     `late` and the argument of `last_call` are ranks of that communicator.
     """
     own, wait = facts[address], overdue[0]
+    # A rank that its own timeout has just taken out of a wait was not absent.
+    facts = {
+        at: Facts.decode(it.before_timeout) if it.before_timeout else it for at, it in facts.items()
+    }
     ranks = own.members[wait.comm]
     graph = Graph(facts if late is None else _with_present(facts, own, wait, late))
     if late is not None:
@@ -245,14 +250,14 @@ def timeout(
     causes = [each for each, waits in reached.items() if not waits and each != address]
     in_comm = graph.reach(direct, wait.comm)
     culprits = [each for each, waits in in_comm.items() if not waits and each != address]
-    stuck = graph.stuck(_EXCUSES) & {address, *map(str, reached)}
+    stuck = graph.stuck(_EXCUSES, _at_work(graph) - {address}) & {address, *map(str, reached)}
 
     def doing(rank: int) -> str:
         line = next((each.line for each in graph.facts.values() if each.rank == rank), None)
         before = last_call(ranks.index(rank)) if rank in ranks else ""
-        if line is None:
+        if not line:
             return before or "is not waiting in distops, or does not answer"
-        return f"{before}; now at {line}" if before else f"at {line}, not waiting in distops"
+        return f"{before}; now at {line}" if before else f"at {line}, outside distops"
 
     involved = {address, *reached}
     shown = involved | {
@@ -307,11 +312,15 @@ def _with_present(
     return whole
 
 
+def _at_work(graph: Graph) -> set[str]:
+    return {address for address, own in graph.facts.items() if own.is_at_work}
+
+
 def holding_up(graph: Graph) -> str:
     """Return a sentence on who keeps the waiting ranks waiting."""
-    waiting = [address for address in graph.facts if graph.is_waiting(address)]
-    if stuck := graph.stuck((THREAD, TIMER)):
+    awaited = {peer for address in graph.facts for peer in graph.waits_for(address)}
+    if stuck := graph.stuck((THREAD, TIMER), _at_work(graph)):
         return f"{each_other(graph, graph.cycle(stuck))}. {_excuse(graph, stuck)}".strip()
-    if causes := [graph.rank(each) for each, waits in graph.reach(waiting).items() if not waits]:
+    if causes := [graph.rank(each) for each, waits in graph.reach(awaited).items() if not waits]:
         return f"{ranks_in_runs(causes)} {'hold' if causes[1:] else 'holds'} the job up."
     return "no rank holds the job up."

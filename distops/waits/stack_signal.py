@@ -1,8 +1,8 @@
-"""The stacks of a rank that cannot answer: it holds the GIL in C code, or has not joined.
+"""The stacks of a rank that holds the GIL in C code, and so cannot answer a question.
 
-faulthandler writes them on a signal, to a memfd whose name gives the thread to send that to. Once a
-rank has joined, it is the monitor's, so that no call of the program's is interrupted.
-launcher/startup/sitecustomize.py arranges the same for the time before.
+faulthandler writes them on a signal, to a memfd whose name gives the monitor thread. Only that
+thread is sent the signal, so no call of the program's is interrupted. It reads the frames without
+the GIL, which would crash a rank in which they change.
 """
 
 import faulthandler
@@ -10,6 +10,7 @@ import os
 import re
 import signal
 import time
+from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -17,7 +18,8 @@ from pathlib import Path
 SIGNAL = signal.SIGRTMAX - 3
 
 _NAME = "distops-stacks-"
-_WRITE_SECONDS = 0.05
+_WATCH_SECONDS, _WRITE_SECONDS = 0.3, 0.05
+_STRAY_TICKS = 1  # of the clock, which threads that wait for the GIL may use meanwhile
 
 
 def listen(thread: int) -> int:
@@ -33,37 +35,49 @@ def stop(descriptor: int) -> None:
     os.close(descriptor)
 
 
-def listener(pid: int) -> tuple[int, Path] | None:
-    """Return the thread of `pid` that takes the signal, and the file that it writes."""
-    found = {}
-    with suppress(OSError):  # it has ended, or is another user's
-        for file in Path(f"/proc/{pid}/fd").iterdir():
-            name = re.search(rf"{_NAME}(\d+)", os.path.realpath(file))
-            if name and os.path.exists(f"/proc/{pid}/task/{name[1]}"):  # or a fork inherited it
-                found[int(name[1])] = file
-    return max(found.items(), key=lambda each: each[0] != pid, default=None)
+def note_gil(descriptor: int) -> None:
+    """The monitor has got the GIL, which shows that Python runs."""
+    with suppress(OSError):
+        os.utime(descriptor)
 
 
-def ask(pids: Iterable[int]) -> dict[int, str]:
-    """Return what faulthandler writes in each process, of those where that is safe."""
+def ask(pids: Iterable[int], silent_seconds: float) -> dict[int, str]:
+    """Return what faulthandler writes in each process, of those in which no Python runs."""
     import ctypes
 
-    files = {}
-    for pid in pids:
-        with suppress(OSError):
-            if (found := listener(pid)) and _is_safe(pid, found[0]):
-                files[pid] = found[1], found[1].stat().st_size
-                ctypes.CDLL(None).tgkill(pid, found[0], SIGNAL)
+    since = time.time() - silent_seconds - _WRITE_SECONDS
+    before, files, dumps = {pid: _ticks(pid) for pid in pids}, {}, {}
+    time.sleep(_WATCH_SECONDS * bool(before))
+    for pid in before:
+        with suppress(OSError):  # it has ended
+            for file in Path(f"/proc/{pid}/fd").iterdir():
+                if not (name := re.search(rf"{_NAME}(\d+)", os.path.realpath(file))):
+                    continue
+                if file.stat().st_mtime < since and _is_held(pid, name[1], before[pid]):
+                    files[pid] = file, file.stat().st_size
+                    ctypes.CDLL(None).tgkill(pid, int(name[1]), SIGNAL)
     time.sleep(_WRITE_SECONDS * bool(files))
-    dumps = {}
     for pid, (file, start) in files.items():
         with suppress(OSError):
             dumps[pid] = file.read_text()[start:]
     return dumps
 
 
-def _is_safe(pid: int, thread: int) -> bool:
-    """Frames that change as they are read could crash it. A monitor sleeps if it lacks the GIL."""
-    status = Path(f"/proc/{pid}/task/{thread}/status").read_text(errors="replace")
+def _ticks(pid: int) -> Counter[str]:
+    """Return the processor time of each thread."""
+    ticks: Counter[str] = Counter()
+    with suppress(OSError):
+        for thread in Path(f"/proc/{pid}/task").iterdir():
+            fields = (thread / "stat").read_bytes().rpartition(b") ")[2].split()
+            ticks[thread.name] = int(fields[11]) + int(fields[12])
+    return ticks
+
+
+def _is_held(pid: int, monitor: str, before: Counter[str]) -> bool:
+    """Tell the GIL's being held from its passing between threads that keep the monitor out."""
+    used = _ticks(pid) - before
+    others = used.total() - max(used.values(), default=0)
+    status = Path(f"/proc/{pid}/task/{monitor}/status").read_text(errors="replace")
     fields = dict(re.findall(r"^(\w+):\s*(\w+)", status, re.MULTILINE))
-    return fields["State"] in "SD" and bool(int(fields["SigCgt"], 16) >> SIGNAL - 1 & 1)
+    is_handled = int(fields["SigCgt"], 16) >> SIGNAL - 1 & 1
+    return fields["State"] == "S" and bool(is_handled) and others <= _STRAY_TICKS

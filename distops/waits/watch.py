@@ -83,6 +83,12 @@ def tick_since(start: float, timeout: float) -> None:
     tick(time.monotonic() - start, timeout)
 
 
+def note_timeout() -> None:
+    """The program is being given a CollectiveTimeout."""
+    if _monitor:
+        _monitor.timed_out_at = time.monotonic()
+
+
 def own_error(key: str, error: Error) -> Error | DeadlockError:
     """Return what this rank raises for a transport that `error` broke.
 
@@ -108,16 +114,12 @@ def time_out(
     thread, began = threading.get_ident(), time.monotonic()
     monitor.wanted_at = began
     monitor.messenger.ring()
-    pulse = own.pulses.get(thread)
-    while (
-        not monitor.census.is_complete(began, _SILENCE_SECONDS)
-        and time.monotonic() < began + _AHEAD_SECONDS
-    ):
+    pulse = own.pulses.get(thread) or own.Pulse(0, began, 0.0, math.inf, "")
+    while time.monotonic() < began + _AHEAD_SECONDS:
+        if monitor.census.is_complete(began, _SILENCE_SECONDS):
+            break
         time.sleep(_PAUSE_SECONDS)
-        tick(
-            pulse.waited + time.monotonic() - pulse.at if pulse else 0.0,
-            pulse.timeout if pulse else math.inf,
-        )
+        tick_since(pulse.at - pulse.waited, pulse.timeout)
     seen, facts = monitor.observe(in_detail=True)
     waits = list(zip(facts.waits, seen.owners, seen.threads, facts.lefts, strict=True))
     if transfers_of is None:

@@ -229,3 +229,15 @@ def test_close_ends_another_threads_wait(comm, call):
             error = listener.exception(10)
         assert isinstance(error, DistopsError) and not isinstance(error, CollectiveTimeout)
     comm.barrier()
+
+
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
+def test_an_unfinished_as_completed_may_be_collected_with_its_futures(comm):
+    futures = [comm.submit(comm.recv, comm.rank, tag=tag) for tag in range(2)]
+    comm.submit(comm.send, 1, comm.rank).result()
+    circle = [as_completed(futures)]
+    circle.append(circle)
+    assert next(circle[0]).result() == 1
+    assert futures[1].cancel()
+    del futures, circle
+    gc.collect()

@@ -15,7 +15,7 @@ import distops
 from distops import ANY_SOURCE
 
 LONG = np.zeros(3 << 20, np.uint8)
-SLOW = 2.0  # seconds, in which a deadlock would have been named
+SLOW = 2.2  # seconds, in which a deadlock would have been named
 
 
 def wrong_tag(comm):
@@ -80,6 +80,31 @@ def futures_wait(comm):
 
 def any_source_with_one_rank_gone(comm):
     comm.close() if comm.rank == 2 else comm.recv(ANY_SOURCE)
+
+
+def beside_a_stream_of_other_messages(comm):
+    pair = comm.group([0, 2]) if comm.rank != 1 else None
+    for number in range(40):
+        if comm.rank == 0:
+            pair.submit(pair.recv, 1, tag=number)
+        elif comm.rank == 2:
+            time.sleep(0.1)
+            pair.send(number, 0, tag=number)
+    if comm.rank < 2:
+        comm.recv(1 - comm.rank)
+
+
+def wait_for_all_with_one_that_is_slow(comm):
+    pair = comm.group([0, 2]) if comm.rank != 1 else None
+    if comm.rank == 0:
+        slow, never = pair.submit(pair.barrier), comm.submit(comm.recv, 1)
+        futures.wait([slow, never])
+        never.result()
+    elif comm.rank == 1:
+        comm.recv(0)
+    else:
+        time.sleep(4)
+        pair.barrier()
 
 
 def own_message(comm):
@@ -188,7 +213,18 @@ def rescued(comm, arrange):
 
 
 def rescued_by_a_thread(comm):
-    rescued(comm, lambda send: threading.Timer(12, send).start())
+    """Only the listeners wait, while the main threads go on with their steps."""
+    listener = threading.Thread(target=comm.recv, args=(1 - comm.rank,))
+    listener.start()
+    for pause in (11.5, 2):
+        time.sleep(pause)
+        comm.barrier()
+    comm.send(1, 1 - comm.rank)
+    listener.join()
+
+
+def rescued_by_a_timer_thread(comm):
+    rescued(comm, lambda send: threading.Timer(SLOW, send).start())
 
 
 def rescued_by_a_timer(comm):
@@ -197,6 +233,19 @@ def rescued_by_a_timer(comm):
         signal.setitimer(signal.ITIMER_REAL, SLOW)
 
     rescued(comm, arrange)
+
+
+def rescued_by_a_future_that_another_thread_looked_at(comm):
+    if comm.rank == 2:
+        time.sleep(SLOW + 0.5)
+        comm.send(1, 0)
+    elif comm.rank == 1:
+        comm.send(comm.recv(0), 0)
+    else:
+        work, reply = comm.submit(comm.recv, 2), comm.submit(comm.recv, 1)
+        threading.Timer(0.2, futures.wait, ([work], 0.1)).start()
+        futures.wait([work, reply], return_when=futures.FIRST_COMPLETED)
+        comm.send(work.result(), 1)
 
 
 def not_rescued_by_a_thread(comm):

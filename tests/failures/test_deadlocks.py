@@ -31,6 +31,8 @@ DEADLOCKS = {
     "results": ([[1], [0]], "rank 0: barrier at", ", awaited at"),
     "futures_wait": ([[1], [0]], "rank 0: barrier at", "rank 1: recv(src=0, tag=0) at"),
     "any_source_with_one_rank_gone": ([[1], [0], None], "recv(src=ANY_SOURCE, tag=0)"),
+    "beside_a_stream_of_other_messages": ([[1], [0], None], "rank 0: recv(src=1, tag=0)"),
+    "wait_for_all_with_one_that_is_slow": ([[1], [0], None], "rank 0: recv(src=1, tag=0)"),
     "own_message": ([[0]], "rank 0 waits for itself"),
     "cycle_with_a_tail_and_a_bystander": ([[1], [2], [0], [1], None], "cycle: 0 -> 1 -> 2 -> 0"),
     "two_deadlocks": ([[1], [0], [1], [0]], "in the group of ranks"),
@@ -49,6 +51,8 @@ OTHERS = {
     "timeout_that_is_near_when_the_cycle_closes": 2,
     "short_timeout": 2,
     "slow_rank": 3,
+    "rescued_by_a_future_that_another_thread_looked_at": 3,
+    "rescued_by_a_timer_thread": 2,
     "rescued_by_a_timer": 2,
     "rescued_inside_the_wait": 3,
 }
@@ -117,6 +121,12 @@ def test_a_submitted_call_is_shown_with_both_its_lines(ended):
     assert f"recv(src=1, tag=0) at {line('submit')}, awaited at {line('close')}" in message
 
 
+@pytest.mark.parametrize("name", [name for name in DEADLOCKS if re.search("slow|stream", name)])
+def test_it_is_named_before_a_rank_that_has_no_part_in_it_has_finished(ended, name):
+    seen, _ = ended(name)
+    assert seen[1]["seconds"] < seen[2]["seconds"] - 0.2
+
+
 def test_deadlocks_that_are_apart_have_a_report_each(ended):
     heads = [
         re.search(r": (.*) wait for", each["message"])[1] for each in ended("two_deadlocks")[0]
@@ -137,8 +147,9 @@ def test_a_program_that_can_go_on_is_left_to(ended, name, hosts):
 def test_what_a_thread_could_still_end_is_printed_once(ended):
     _, stderr = ended("rescued_by_a_thread")
     assert stderr.count("ranks 0 and 1 wait for each other.") == 1
-    assert f"rank 1: recv(src=0, tag=0) at {STUCK}:" in stderr
-    assert "On rank 0, another thread could still make the missing call." in stderr
+    assert "rank 1: recv(src=0, tag=0) at " in stderr
+    assert f"ranks 0 and 1: the main thread is at {STUCK}:" in stderr
+    assert "On ranks 0 and 1, another thread could still make the missing call." in stderr
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import re
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -75,6 +76,35 @@ def test_it_blames_the_rank_that_is_outside_distops_through_other_communicators(
     else:
         stay_away(comm)
         comm.send(0, 1, tag=6)
+
+
+@pytest.mark.ranks(2)
+def test_a_thread_that_listens_does_not_hide_that_its_rank_is_late(comm):
+    with comm.group([0, 1]) as group, ThreadPoolExecutor(1) as pool:
+        listening = pool.submit(comm.recv, 1 - comm.rank, tag=1)
+        group.timeout = 0.3
+        if comm.rank == 0:
+            with pytest.raises(distops.CollectiveTimeout) as caught:
+                group.barrier()
+            comm.send(0, 1)
+        else:
+            stay_away(comm)
+        comm.send(0, 1 - comm.rank, tag=1)
+        listening.result()
+    if comm.rank == 0:
+        assert "rank 1 did not arrive" in str(caught.value)
+        assert f"; now at {__file__}:" in str(caught.value)
+
+
+@pytest.mark.ranks(2)
+def test_a_rank_that_has_just_timed_out_itself_is_not_called_absent(comm):
+    groups = comm.group([0, 1]), comm.group([0, 1])
+    groups[comm.rank].timeout = 0.3 + 0.2 * comm.rank
+    with pytest.raises(distops.CollectiveTimeout, match="ranks 0 and 1 wait for each other"):
+        groups[comm.rank].barrier()
+    future = comm.submit(comm.sendrecv, 0, 1 - comm.rank, 1 - comm.rank)
+    while not future.done():
+        time.sleep(0.01)
 
 
 @pytest.mark.ranks(2)

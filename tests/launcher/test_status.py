@@ -106,26 +106,33 @@ def test_the_time_limit_shows_the_table_with_a_rank_that_has_not_joined(run):
     assert result.returncode == 124
 
 
-def test_it_shows_where_a_rank_is_that_has_yet_to_import_distops(start, tmp_path):
-    source = """
-        def load():
-            open("gate").close()
+@pytest.mark.parametrize(("threads", "turn"), [(1, 0.2), (16, 0.02)])
+def test_it_does_not_read_frames_that_change(start, tmp_path, threads, turn):
+    source = f"""
+        import threading, distops
 
-        if rank == 0:
-            from distops import init
-        pathlib.Path(f"at-{rank}").symlink_to(str(os.getpid()))
-        if rank == 1:
-            load()
-            from distops import init
-        init().barrier()
+        def deep(n):
+            return sum(deep(n - 1) for _ in range(1)) if n else 0
+
+        def work():
+            begin.wait()
+            while not seen:
+                deep(200)
+
+        distops.init()
+        seen, begin = [], threading.Event()
+        for _ in range({threads}):
+            threading.Thread(target=work).start()
+        pathlib.Path("at-0").symlink_to(str(os.getpid()))
+        sys.setswitchinterval({turn})
+        begin.set()
+        seen.append(wait_for("seen"))
     """
-    os.mkfifo(tmp_path / "gate")
-    job = start(2, source)
-    pids_in(tmp_path, 2)
-    table = distops("status", str(job.pid)).stdout
-    (tmp_path / "gate").write_text("")
-    assert re.search(r"rank 1: has not joined, here:\n(    .*\n)*.*, in load\n", table), table
-    assert re.search(r"rank 0: init at .*, waits for rank 1\n", table)
+    job = start(1, source)
+    [pid] = pids_in(tmp_path, 1)
+    table = distops("status", pid).stdout
+    (tmp_path / "seen").touch()
+    assert re.search("rank 0: (does not answer|outside distops)", table), table
     assert job.communicate(timeout=30) == ("", "")
 
 
@@ -142,12 +149,12 @@ def test_another_user_is_neither_heard_nor_asked(monkeypatch):
     rank, asker = messenger.Messenger("job", 0, 1), messenger.Messenger()
     try:
         assert asker.send([rank.address], "first")
-        assert rank.receive(5) == [([asker.address], "first")]
+        assert rank.receive() == [([asker.address], "first")]
         assert survey.processes()[rank.address] == os.getpid()
         assert asker.send([rank.address], "second")
         other = os.geteuid() + 1
         monkeypatch.setattr(os, "geteuid", lambda: other)
-        assert rank.receive(5) == []
+        assert rank.receive() == []
         assert not asker.send([rank.address], "third")
         assert rank.address not in survey.processes()
     finally:

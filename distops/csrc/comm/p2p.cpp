@@ -35,6 +35,7 @@ Transfers::Transfers(Communicator& comm, Link& link)
       link_(link),
       matcher_(*link.transport, comm.rank, comm.size),
       sent_(comm.size),
+      finished_(comm.size),
       helper_(std::make_shared<Helper>("distops transfers", [this] { help(); })) {}
 
 nb::object Transfers::run(Communicator& comm, const Method& method, PyObject* const* given,
@@ -191,6 +192,7 @@ void Transfers::collect(Matcher::News& news) {
     Request& request = request_of(*operation);
     const bool is_send = operation->kind == Operation::Kind::Send;
     (is_send ? request.transfer->is_sending : request.transfer->is_receiving) = false;
+    if (is_send) ++finished_[operation->peer];
     if (is_send && !request.transfer->sent) request.transfer->watch(-1);
     if (--request.transfer->unfinished == 0) ready_.push_back(nb::borrow(request.self()));
   }
@@ -329,7 +331,7 @@ void Transfers::finish(Request& request, nb::object result, nb::object error) {
 void Transfers::wait(Request& request, Waiter waiter) {
   const nb::object communicator = request.owner;
   request.transfer->watch(1);
-  request.waiter = waiter;
+  request.waiters.push_back(waiter);
   const unsigned long me = waiter.thread;
   waiters_.push_back(me);
   helper_->set_attended(true);
@@ -481,7 +483,7 @@ bool Transfers::finish_submitted() {
   const std::unique_ptr<std::vector<nb::object>, decltype(leave)> leaves(&submitted, leave);
   for (const nb::object& held : submitted) {
     Request::of(held).transfer->watch(1);
-    Request::of(held).waiter = waiter;
+    Request::of(held).waiters.push_back(waiter);
   }
   for (const nb::object& held : submitted) {
     if (!Request::of(held).is_done()) wait(Request::of(held), waiter);

@@ -77,7 +77,7 @@ class Transfers {
   bool has_stopped_ = false;
   double looked_at_ = 0, called_back_at_ = 0;
   uint64_t posted_ = 0, looks_ = 0, sends_ = 0;
-  std::vector<uint64_t> sent_;  // by peer
+  std::vector<uint64_t> sent_, finished_;  // sends, by peer
   std::array<Sent, 64> latest_sent_{};
   std::vector<int> gone_;  // at the last look, of the ranks that a transfer could wait for
   const std::shared_ptr<Helper> helper_;

@@ -191,14 +191,15 @@ bool Queue::is_running_submitted_call() const {
 }
 
 QueueFacts Queue::facts() const {
-  QueueFacts facts{owner_, false, false, sleepers_};
+  QueueFacts facts{owner_, false, false, sleepers_, {}};
   for (const nb::object& held : entries_) {
     const Request& entry = Request::of(held);
     if (entry.is_done()) continue;
     facts.has_queued |= entry.phase == Phase::Queued;
     facts.runs_users_code |= entry.role != Role::Call || !Method::behind(entry.function);
-    if (entry.waiter.thread && !std::ranges::count(facts.followers, entry.waiter.thread)) {
-      facts.followers.push_back(entry.waiter.thread);
+    for (const Waiter& waiter : entry.waiters) {
+      const std::pair own(waiter.thread, waiter.number);
+      if (facts.waiters.empty() || facts.waiters.back() != own) facts.waiters.push_back(own);
     }
   }
   return facts;

@@ -148,7 +148,7 @@ PyObject* watch(PyObject* self, PyObject* change) {
 PyObject* show_waiter(PyObject* self, PyObject* given) {
   const long long number = PyLong_AsLongLong(given);
   const Waiter waiter{PyThread_get_thread_ident(), static_cast<uintptr_t>(std::abs(number))};
-  number > 0 ? void(Request::of(self).waiter = waiter) : Request::of(self).stop_waiting(waiter);
+  number > 0 ? Request::of(self).waiters.push_back(waiter) : Request::of(self).stop_waiting(waiter);
   Py_RETURN_NONE;
 }
 

@@ -25,7 +25,8 @@ struct Request {
   // Returns its callbacks, for the caller to run. One of the two may be null.
   std::vector<nb::object> finish(nb::object result, nb::object error);
   void stop_waiting(const Waiter& it) {
-    if (waiter.number == it.number) waiter = {};
+    const auto own = std::ranges::find(waiters, it.number, &Waiter::number);
+    if (own != waiters.end()) *own = waiters.back(), waiters.pop_back();
   }
   // Gives the program the error, which then no longer counts as unread.
   void hand_over_error();
@@ -41,9 +42,8 @@ struct Request {
   // These last until it is done.
   nb::object owner;  // the communicator
   std::vector<nb::object> callbacks;
-  CallSite site;  // of the submit
-  Waiter
-      waiter;  // the latest to come, of those that leave the work to others or wait for a transfer
+  CallSite site;                   // of the submit
+  SmallVector<Waiter, 1> waiters;  // but not those that run its queue, or follow it
 
   // Of one in a Queue.
   enum class Role { Call, Callback, Placeholder } role = Role::Call;

@@ -14,7 +14,7 @@ constexpr size_t kMostUnexpected = 64;
 
 TransferFacts Transfers::facts(bool in_detail) {
   TransferFacts facts{};
-  facts.changes = posted_ + matcher_.changes(), facts.looks = looks_;
+  facts.posted = posted_, facts.looks = looks_;
   facts.has_work = !ready_.empty() || !callbacks_.empty();
   facts.calling_back = calling_back_, facts.followers = followers_, facts.gone = gone_;
   // Of those that differ only in tag and line, the oldest stands for all.
@@ -28,16 +28,21 @@ TransferFacts Transfers::facts(bool in_detail) {
     transfer.for_each_awaited([&](const Operation& operation, bool) {
       const bool sends = &operation == &transfer.send;
       const int peer = operation.awaited;
-      const std::tuple kind(sends, peer, request.waiter.number, calls_back, watched < 0,
-                            watched >= comm_.timeout);
-      if (!seen.insert(kind).second) return;
-      facts.pending.emplace_back(transfer.method ? transfer.method->call_name.data() : "", sends,
-                                 peer, transfer.tag, request.site.code ? request.site.text() : "",
-                                 request.waiter.thread, request.waiter.number, calls_back, watched);
+      const auto add = [&](const Waiter& waiter) {
+        const std::tuple kind(sends, peer, waiter.number, calls_back, watched < 0,
+                              watched >= comm_.timeout);
+        if (!seen.insert(kind).second) return;
+        facts.pending.emplace_back(transfer.method ? transfer.method->call_name.data() : "", sends,
+                                   peer, transfer.tag, request.site.code ? request.site.text() : "",
+                                   waiter.thread, waiter.number, calls_back, watched);
+      };
+      if (request.waiters.empty()) add({});
+      std::ranges::for_each(request.waiters, add);
     });
   }
   for (int peer = 0; peer < comm_.size; ++peer) {
     if (sent_[peer]) facts.sent.emplace_back(peer, sent_[peer]);
+    if (finished_[peer]) facts.finished.emplace_back(peer, finished_[peer]);
     if (matcher_.arrived(peer)) facts.arrived.emplace_back(peer, matcher_.arrived(peer));
   }
   if (!in_detail) return facts;

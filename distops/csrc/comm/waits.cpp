@@ -3,6 +3,10 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/tuple.h>
+#include <sys/syscall.h>
+
+#include <csignal>
+#include <future>
 
 #include "comm/call.h"
 #include "comm/p2p.h"
@@ -46,6 +50,28 @@ nb::object current_frames() {
   return checked(result);
 }
 
+// A thread of the system's, and not of `threading`, which a program may join or gevent replace. It
+// leaves all signals but one to other threads. Returns Python's number for it, and the kernel's.
+std::pair<unsigned long, long> start_monitor(nb::object body, int signal) {
+  sigset_t most, before;
+  sigfillset(&most);
+  sigdelset(&most, signal);
+  pthread_sigmask(SIG_SETMASK, &most, &before);
+  const std::unique_ptr<sigset_t, void (*)(sigset_t*)> restores(
+      &before, [](sigset_t* mask) { pthread_sigmask(SIG_SETMASK, mask, nullptr); });
+  std::promise<std::pair<unsigned long, long>> promise;
+  std::future numbers = promise.get_future();
+  std::thread([body = body.release(), promise = std::move(promise)]() mutable {
+    promise.set_value({PyThread_get_thread_ident(), syscall(SYS_gettid)});
+    may_take_gil([&] {
+      const PyGILState_STATE state = PyGILState_Ensure();
+      if (!PyObject_CallNoArgs(body.ptr())) PyErr_WriteUnraisable(body.ptr());
+      PyGILState_Release(state);
+    });
+  }).detach();
+  return numbers.get();
+}
+
 }  // namespace
 
 void tick(double waited, double timeout) {
@@ -74,9 +100,10 @@ void bind_waits(nb::module_& module) {
       .def_ro("runner", &QueueFacts::runner)
       .def_ro("has_queued", &QueueFacts::has_queued)
       .def_ro("runs_users_code", &QueueFacts::runs_users_code)
-      .def_ro("followers", &QueueFacts::followers);
+      .def_ro("followers", &QueueFacts::followers)
+      .def_ro("waiters", &QueueFacts::waiters);
   nb::class_<TransferFacts>(module, "TransferFacts")
-      .def_ro("changes", &TransferFacts::changes)
+      .def_ro("posted", &TransferFacts::posted)
       .def_ro("looks", &TransferFacts::looks)
       .def_ro("has_work", &TransferFacts::has_work)
       .def_ro("calling_back", &TransferFacts::calling_back)
@@ -84,6 +111,7 @@ void bind_waits(nb::module_& module) {
       .def_ro("pending", &TransferFacts::pending)
       .def_ro("gone", &TransferFacts::gone)
       .def_ro("sent", &TransferFacts::sent)
+      .def_ro("finished", &TransferFacts::finished)
       .def_ro("arrived", &TransferFacts::arrived)
       .def_ro("latest_sent", &TransferFacts::latest_sent)
       .def_ro("unexpected", &TransferFacts::unexpected);
@@ -93,6 +121,7 @@ void bind_waits(nb::module_& module) {
       .def_ro("calls", &CommunicatorFacts::calls)
       .def_ro("queue", &CommunicatorFacts::queue)
       .def_ro("transfers", &CommunicatorFacts::transfers);
+  module.def("start_monitor", start_monitor);
   module.def("current_frames", current_frames);
   module.def("facts_of", facts_of);
   module.def("unreceived", unreceived);

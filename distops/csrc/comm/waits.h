@@ -38,19 +38,20 @@ struct QueueFacts {
   unsigned long runner;
   bool has_queued, runs_users_code;
   std::vector<unsigned long> followers;
+  std::vector<std::pair<unsigned long, uintptr_t>> waiters;
 };
 
 struct TransferFacts {
   using Message = std::tuple<int, uint64_t, int64_t, std::string>;
 
-  uint64_t changes, looks;
+  uint64_t posted, looks;
   bool has_work;
   std::vector<unsigned long> calling_back, followers;
   std::vector<std::tuple<std::string, bool, int, int64_t, std::string, unsigned long, uintptr_t,
                          bool, double>>
       pending;
   std::vector<int> gone;
-  std::vector<std::pair<int, uint64_t>> sent, arrived;
+  std::vector<std::pair<int, uint64_t>> sent, finished, arrived;
   std::vector<Message> latest_sent, unexpected;
 };
 

@@ -57,6 +57,7 @@ class SmallVector {
     return items_[size_++];
   }
   void push_back(T item) { emplace_back(std::move(item)); }
+  void pop_back() { std::destroy_at(&items_[--size_]); }
 
   void assign(std::span<const T> items) {
     clear();

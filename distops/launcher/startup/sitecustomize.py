@@ -131,8 +131,6 @@ if _DIAGNOSTICS_PIPE:
     os.set_inheritable(_DIAGNOSTICS, False)
     # These handlers are in C, so they work while the rank holds the GIL in C code.
     faulthandler.register(_STACK_SIGNAL, _DIAGNOSTICS)
-    if hasattr(os, "memfd_create"):  # for `distops status`: see waits/stack_signal.py
-        faulthandler.register(signal.SIGRTMAX - 3, os.memfd_create(f"distops-stacks-{_RANK_PID}"))
 try:
     _step_aside()
 finally:
