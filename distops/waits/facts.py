@@ -67,7 +67,8 @@ class Facts(NamedTuple):
     line: str = ""  # the innermost of the program's own that its main thread is at, unless it waits
     is_at_work: bool = False  # its main thread waits neither in distops nor for other threads
     stacks: Sequence[list[Frame]] = ()  # of the threads that are not waiting, the main one's last
-    before_timeout: Any = None  # its facts then, encoded, if it has just left a wait by one
+    # If a timeout has just taken it out of a wait: the age of its facts then, and those, encoded.
+    before_timeout: tuple[float, Any] | None = None
 
     @property
     def state(self) -> object:

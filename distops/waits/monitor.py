@@ -132,7 +132,7 @@ class Monitor:
             _, facts = self._own_facts(in_detail=any(each[1].in_detail for each in asked))
             now, (at, earlier) = time.monotonic(), self._while_waiting
             if not facts.awaited and now - _JUST_NOW_SECONDS < at < self.timed_out_at:
-                facts = facts._replace(before_timeout=earlier)
+                facts = facts._replace(before_timeout=(now - at, earlier))
             is_waiting, plain = facts.excuse != RUNNING, facts.encode()
             if facts.awaited and any(question.at_once for _, question, _ in asked):
                 self._while_waiting = now, plain

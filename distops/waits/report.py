@@ -236,10 +236,8 @@ def timeout(
     `late` and the argument of `last_call` are ranks of that communicator.
     """
     own, wait = facts[address], overdue[0]
-    # A rank that its own timeout has just taken out of a wait was not absent.
-    facts = {
-        at: Facts.decode(it.before_timeout) if it.before_timeout else it for at, it in facts.items()
-    }
+    waited = own.ages[own.waits.index(wait)]
+    facts = {at: _while_waiting(each, waited) for at, each in facts.items()}
     ranks = own.members[wait.comm]
     graph = Graph(facts if late is None else _with_present(facts, own, wait, late))
     if late is not None:
@@ -285,6 +283,12 @@ def timeout(
     )
     error.held_up_by = sorted(set(map(graph.rank, causes)))
     return error
+
+
+def _while_waiting(own: Facts, seconds: float) -> Facts:
+    """A rank that a timeout has taken out of a wait within the last `seconds` was not absent."""
+    is_recent = own.before_timeout and own.before_timeout[0] < seconds
+    return Facts.decode(own.before_timeout[1]) if own.before_timeout and is_recent else own
 
 
 def _with_present(

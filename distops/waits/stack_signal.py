@@ -19,6 +19,7 @@ SIGNAL = signal.SIGRTMAX - 3
 
 _NAME = "distops-stacks-"
 _WATCH_SECONDS, _WRITE_SECONDS = 0.3, 0.05
+_LOOKS = 25  # at a monitor, which wakes every few milliseconds to ask for the GIL
 _STRAY_TICKS = 1  # of the clock, which threads that wait for the GIL may use meanwhile
 
 
@@ -53,7 +54,7 @@ def ask(pids: Iterable[int], silent_seconds: float) -> dict[int, str]:
             for file in Path(f"/proc/{pid}/fd").iterdir():
                 if not (name := re.search(rf"{_NAME}(\d+)", os.path.realpath(file))):
                     continue
-                if file.stat().st_mtime < since and _is_held(pid, name[1], before[pid]):
+                if _is_held(pid, name[1], before[pid]) and file.stat().st_mtime < since:
                     files[pid] = file, file.stat().st_size
                     ctypes.CDLL(None).tgkill(pid, int(name[1]), SIGNAL)
     time.sleep(_WRITE_SECONDS * bool(files))
@@ -77,7 +78,10 @@ def _is_held(pid: int, monitor: str, before: Counter[str]) -> bool:
     """Tell the GIL's being held from its passing between threads that keep the monitor out."""
     used = _ticks(pid) - before
     others = used.total() - max(used.values(), default=0)
-    status = Path(f"/proc/{pid}/task/{monitor}/status").read_text(errors="replace")
-    fields = dict(re.findall(r"^(\w+):\s*(\w+)", status, re.MULTILINE))
-    is_handled = int(fields["SigCgt"], 16) >> SIGNAL - 1 & 1
-    return fields["State"] == "S" and bool(is_handled) and others <= _STRAY_TICKS
+    for _ in range(_LOOKS if others <= _STRAY_TICKS else 0):
+        status = Path(f"/proc/{pid}/task/{monitor}/status").read_text(errors="replace")
+        fields = dict(re.findall(r"^(\w+):\s*(\w+)", status, re.MULTILINE))
+        if fields["State"] == "S":  # so it lacks the GIL, and not a core
+            return bool(int(fields["SigCgt"], 16) >> SIGNAL - 1 & 1)
+        time.sleep(_WRITE_SECONDS / _LOOKS)
+    return False

@@ -117,6 +117,7 @@ def test_a_long_stream_of_short_messages_in_any_layout(comm):
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.filterwarnings("ignore:close on rank")
 def test_messages_stay_apart_from_collectives_and_other_communicators(comm):
     other = 1 - comm.rank
     with comm.group([0, 1]) as closed_unread:

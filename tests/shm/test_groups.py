@@ -46,6 +46,7 @@ def test_open_groups_hold_no_thread_or_descriptor_and_stay_apart(comm):
 
 
 @pytest.mark.ranks(2, 3)
+@pytest.mark.filterwarnings("ignore:close on rank")
 def test_a_new_group_sees_nothing_of_a_closed_one(comm):
     for turn in range(20):
         with comm.split(0, key=comm.rank * (turn % 3 - 1)) as group:
