@@ -4,7 +4,7 @@ import warnings
 
 from distops import _core
 from distops.errors import DistopsError
-from distops.waits.report import tag_text
+from distops.waits.facts import tag_text
 
 _MOST_SHOWN = 5
 

@@ -24,9 +24,8 @@ class Verdict(NamedTuple):
 
     version: int  # of its facts
     report: str
-    ranks: dict[
-        int, list[int]
-    ]  # those that each hopeless one of `awaited` needs; none in a warning
+    # Those that each hopeless one of its `awaited` needs. A warning has none.
+    ranks: dict[int, list[int]]
 
 
 class Detector:

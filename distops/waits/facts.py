@@ -10,8 +10,14 @@ RUNNING = "running"  # its program is not waiting at all
 BOUNDED = "bounded"  # in a `result` or a `wait` that has a timeout
 THREAD, TIMER = "another thread", "a timer's signal handler"
 
+_LONG_TAG = 1 << 62  # kBigTag in csrc/comm/transfer.h: from here on a tag is only a hash
+
 Link = tuple[int, int | None]  # a communicator, and a peer in it or None for all
 Frame = tuple[str, int, str]  # a file, a line and a function
+
+
+def tag_text(tag: int) -> str:
+    return str(tag) if tag < _LONG_TAG else "(a long one)"
 
 
 class Place(NamedTuple):

@@ -90,6 +90,9 @@ class Graph:
             wait and (each.kind, each.comm) == (wait.kind, wait.comm) for each in own.waits
         )
 
+    def at_work(self) -> set[str]:
+        return {address for address, own in self.facts.items() if own.is_at_work}
+
     def waits_for(self, address: str, waits: Sequence[Wait] | None = None) -> list[Process]:
         own = self.facts[address]
         return [

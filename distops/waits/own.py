@@ -12,7 +12,6 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 from distops import _core
-from distops.waits import report
 from distops.waits.facts import (
     BOUNDED,
     COLLECTIVE,
@@ -27,6 +26,7 @@ from distops.waits.facts import (
     Message,
     Place,
     Wait,
+    tag_text,
 )
 
 _FRESH_SECONDS = 0.25  # a thread that has not looked for so long is not waiting
@@ -217,7 +217,7 @@ class Observation:
                 peers = sorted(set(range(comm.size)) - set(transfers.gone))
             here = self._times(thread)[0]
             src = "ANY_SOURCE" if peer == _ANY_SOURCE else peer
-            shown = "ANY_TAG" if tag == _ANY_TAG else report.tag_text(tag)
+            shown = "ANY_TAG" if tag == _ANY_TAG else tag_text(tag)
             wait = Wait(
                 SEND if sends else RECEIVE,
                 f"{call or 'a GPU transfer'}({'dst' if sends else 'src'}={src}, tag={shown})",

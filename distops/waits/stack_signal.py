@@ -44,8 +44,6 @@ def note_gil(descriptor: int) -> None:
 
 def ask(pids: Iterable[int], silent_seconds: float) -> dict[int, str]:
     """Return what faulthandler writes in each process, of those in which no Python runs."""
-    import ctypes
-
     since = time.time() - silent_seconds - _WRITE_SECONDS
     before, files, dumps = {pid: _ticks(pid) for pid in pids}, {}, {}
     time.sleep(_WATCH_SECONDS * bool(before))
@@ -56,7 +54,7 @@ def ask(pids: Iterable[int], silent_seconds: float) -> dict[int, str]:
                     continue
                 if _is_held(pid, name[1], before[pid]) and file.stat().st_mtime < since:
                     files[pid] = file, file.stat().st_size
-                    ctypes.CDLL(None).tgkill(pid, int(name[1]), SIGNAL)
+                    os.kill(int(name[1]), SIGNAL)  # Linux gives it to the thread that is named
     time.sleep(_WRITE_SECONDS * bool(files))
     for pid, (file, start) in files.items():
         with suppress(OSError):

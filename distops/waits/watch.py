@@ -11,10 +11,11 @@ from typing import Any, Self, TypeVar
 
 from distops import _core
 from distops.errors import CollectiveTimeout, DeadlockError, DistopsError
-from distops.waits import own, report
+from distops.waits import own
 from distops.waits.facts import JOIN, RECEIVE, SEND
 from distops.waits.messenger import Carrier
 from distops.waits.monitor import Monitor
+from distops.waits.overdue import error_of
 
 Error = TypeVar("Error", bound=Exception)
 
@@ -138,7 +139,7 @@ def time_out(
     ):
         return None
     everyone = monitor.census.facts(began - _AHEAD_SECONDS) | {address(): facts}
-    return report.timeout(everyone, address(), overdue, seconds, late, last_call)
+    return error_of(everyone, address(), overdue, seconds, late, last_call)
 
 
 class Joining(own.Join):
@@ -171,8 +172,12 @@ class Joining(own.Join):
     def _restate(self, error: DistopsError) -> CollectiveTimeout | None:
         if _monitor and (verdict := _monitor.verdicts.get(self)):
             return verdict[0]
-        is_bare = type(error) is CollectiveTimeout and error.held_up_by is None
-        if is_bare and isinstance(error, CollectiveTimeout) and error.ranks and self.key:
+        if (
+            isinstance(error, CollectiveTimeout)
+            and error.held_up_by is None
+            and error.ranks
+            and self.key
+        ):
             tick(self._timeout, self._timeout)
             return time_out(self._timeout, error.ranks, lambda rank: "has not joined")
         return None

@@ -61,12 +61,15 @@ std::pair<unsigned long, long> start_monitor(nb::object body, int signal) {
       &before, [](sigset_t* mask) { pthread_sigmask(SIG_SETMASK, mask, nullptr); });
   std::promise<std::pair<unsigned long, long>> promise;
   std::future numbers = promise.get_future();
-  std::thread([body = body.release(), promise = std::move(promise)]() mutable {
+  std::thread([body = body.release(), interpreter = PyInterpreterState_Get(),
+               promise = std::move(promise)]() mutable {
+    PyThreadState* const state = PyThreadState_New(interpreter);  // while Python cannot have ended
     promise.set_value({PyThread_get_thread_ident(), syscall(SYS_gettid)});
     may_take_gil([&] {
-      const PyGILState_STATE state = PyGILState_Ensure();
+      PyEval_RestoreThread(state);
       if (!PyObject_CallNoArgs(body.ptr())) PyErr_WriteUnraisable(body.ptr());
-      PyGILState_Release(state);
+      PyThreadState_Clear(state);
+      PyThreadState_DeleteCurrent();
     });
   }).detach();
   return numbers.get();
