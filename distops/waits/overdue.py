@@ -77,7 +77,7 @@ def error_of(
 
 def _while_waiting(own: Facts, seconds: float) -> Facts:
     """A rank that a timeout has taken out of a wait within the last `seconds` was not absent."""
-    age, plain = own.before_timeout or (seconds, None)
+    age, plain = own.before_timeout or (seconds, ())
     return Facts.decode(plain) if age < seconds else own
 
 
