@@ -1,5 +1,7 @@
 """Measure the memory of large calls, the CPU use of a wait, and progress in the background."""
 
+import subprocess
+import sys
 from argparse import ArgumentParser
 from itertools import product
 
@@ -33,8 +35,10 @@ def show_memory(ranks: int, nbytes: int) -> None:
 
 
 def show_waiting(ranks: int) -> None:
-    share = max(distops.spawn(progress.waiting_share, ranks)[1:])
-    print(f"A rank that waits {WAIT_SECONDS} s for a peer uses at most {share:.2%} of a core.")
+    for transport, flags in {"shm": [], "mpi": ["--mpi"]}.items():
+        sys.stdout.flush()
+        launcher = [sys.executable, "-m", "distops", "run", "-n", str(ranks), *flags]
+        subprocess.run([*launcher, "-m", f"{__package__}.waiting", transport], check=True)
 
 
 def show_background(ranks: int) -> None:

@@ -1,4 +1,4 @@
-"""What a waiting rank costs, and how large calls get on while the program does something else."""
+"""How large calls get on while the program does something else."""
 
 import time
 from collections.abc import Callable
@@ -18,17 +18,6 @@ CALLS = ("allreduce", "sendrecv")
 LARGE_BYTES = 32 << 20
 WAIT_SECONDS = 1
 BATCHES = 5
-
-
-def waiting_share(comm: distops.Communicator) -> float:
-    """Return the share of a core that all this rank's threads use while rank 0 is late."""
-    x = np.zeros(1, DTYPE)
-    comm.barrier()
-    wall, cpu = time.perf_counter(), time.process_time()
-    if comm.rank == 0:
-        time.sleep(WAIT_SECONDS)
-    comm.allreduce(x, out=x)
-    return (time.process_time() - cpu) / (time.perf_counter() - wall)
 
 
 class LargeCall:

@@ -106,14 +106,14 @@ class Carrier(Transport, Agreeing, Protocol):
     it makes the next for that peer and direction.
     """
 
-    def try_send(self, peer: int, envelope: bytes, data: Array) -> bool:
-        """Return whether the message has left, so that `data` may change."""
+    def try_send(self, peer: int, envelope: bytes, data: Array) -> int:
+        """Return how many parts of the message have yet to leave. At 0, `data` may change."""
 
     def probe(self, peer: int) -> bytes | None:
         """Return the envelope of the next message, once it has come."""
 
-    def try_recv(self, peer: int, data: Array) -> bool:
-        """Return whether `data`, which has the size of that message's, is filled."""
+    def try_recv(self, peer: int, data: Array) -> int:
+        """Return how many parts of `data`, which has the size of that message's, are missing."""
 
 
 class _Sharing(Protocol):

@@ -141,9 +141,10 @@ class Adapter final : public Transport {
                                  envelope.description);
       peer.data = packed({&data, 1}, DType::UInt8);
     }
-    if (!try_send(transport_, rank, peer.envelope, peer.data).is(Py_True)) return Progress::None;
-    peer.data.reset();
-    return Progress::Done;
+    const Progress progress =
+        progress_of(try_send(transport_, rank, peer.envelope, peer.data), peer.unsent);
+    if (progress == Progress::Done) peer.data.reset();
+    return progress;
   }
 
   Progress probe(int rank, Envelope& envelope, Caller& caller) override {
@@ -163,9 +164,10 @@ class Adapter final : public Transport {
     hold_gil(caller);
     Room& room = peers_[rank].room;
     if (!room.array) room = Room({&data, 1}, DType::UInt8);
-    if (!try_recv(transport_, rank, room.array).is(Py_True)) return Progress::None;
-    std::exchange(room, {}).unpack({&data, 1});
-    return Progress::Done;
+    const Progress progress =
+        progress_of(try_recv(transport_, rank, room.array), peers_[rank].unreceived);
+    if (progress == Progress::Done) std::exchange(room, {}).unpack({&data, 1});
+    return progress;
   }
 
   Block allocate(size_t bytes, Caller& caller) override {
@@ -185,13 +187,13 @@ class Adapter final : public Transport {
   void wait(FunctionRef<bool()> ready, bool spins, Caller& caller) override {
     const Clock::time_point start = Clock::now();
     if (spins) quiet_since_ = start;
-    for (Clock::time_point now = start; now - start < kTick / 2 && !ready(); now = Clock::now()) {
+    for (Clock::time_point now = start; now - start < kTick && !ready(); now = Clock::now()) {
       const Clock::duration quiet = now - quiet_since_.load();
       caller.before_long_work();
-      if (quiet < kTick) {
+      if (quiet < kTick / 2) {
         std::this_thread::yield();
       } else {
-        std::this_thread::sleep_for(std::min<Clock::duration>(quiet / 200, kTick / 5));
+        std::this_thread::sleep_for(std::min<Clock::duration>(quiet / 50, kTick / 2));
       }
     }
   }
@@ -204,9 +206,15 @@ class Adapter final : public Transport {
     uint64_t bytes, content;
   };
   struct Peer {
-    nb::object envelope, data;  // of the message on its way there
-    Room room;                  // for the message on its way here
+    nb::object envelope, data;          // of the message on its way there
+    Room room;                          // for the message on its way here
+    size_t unsent = 0, unreceived = 0;  // parts of those
   };
+
+  static Progress progress_of(nb::handle parts_left, size_t& known) {
+    const size_t before = std::exchange(known, nb::cast<size_t>(parts_left));
+    return !known ? Progress::Done : known < before ? Progress::Some : Progress::None;
+  }
 
   Status run(Collective collective, Exchange& exchange, Caller& caller) {
     static Name share_records("exchange");

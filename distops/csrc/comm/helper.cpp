@@ -52,7 +52,7 @@ void Helper::alert(bool is_urgent) {
 }
 
 void Helper::wake() {
-  is_parked_ = false;
+  is_parked_ = is_dozing_ = false;
   ++wakes_;
   wake_all(wakes_);
 }
@@ -90,9 +90,9 @@ bool Helper::await_work() {
     const uint64_t attention = attention_.load(std::memory_order_relaxed);
     const bool is_urgent = is_urgent_.exchange(false);
     if (has_work_.load(std::memory_order_relaxed)) {
-      idle_looks = 0;
       const bool is_untouched = attention_seen_.exchange(attention) == attention;
       if (attention % 2 == 0 && (is_untouched || is_urgent)) return true;
+      if (!is_untouched) idle_looks = 0;
     } else {
       if (is_retired_) return false;
       // A stream of calls that their callers finish themselves is no reason to park.
@@ -101,6 +101,12 @@ bool Helper::await_work() {
     caller.before_long_work();
     if (++idle_looks <= kLooksBeforeParking) {
       sleep_on(wakes_, wakes, kLookEvery);
+      continue;
+    }
+    if (attention % 2 && has_work_) {
+      is_dozing_ = true;
+      if (attention_ == attention) sleep_on(wakes_, wakes, kTick);
+      is_dozing_ = false;
       continue;
     }
     is_parked_ = true;

@@ -2,7 +2,8 @@
 //
 // Waking a thread costs more than a small call, and whoever submits one usually soon waits for it
 // and does the work. So a helper looks every millisecond, without the GIL, and takes only what has
-// lain untouched since its last look. With nothing to do it parks, and in the end exits.
+// lain untouched since its last look. While another thread is long at the work it dozes. With
+// nothing to do it parks, and in the end exits.
 #pragma once
 
 #include <atomic>
@@ -26,6 +27,8 @@ class Helper : public std::enable_shared_from_this<Helper> {
   void set_attended(bool is_attended) {
     const uint64_t visits = attention_.load(std::memory_order_relaxed) / 2 + 1;
     attention_.store(2 * visits + is_attended, std::memory_order_relaxed);
+    // No fence: a helper that misses this looks again within a tick.
+    if (is_dozing_.load(std::memory_order_relaxed)) wake();
   }
   // There is new work. If it is urgent, the helper takes it at once.
   void alert(bool is_urgent);
@@ -55,6 +58,7 @@ class Helper : public std::enable_shared_from_this<Helper> {
   std::vector<nb::object> threads_;
   int available_ = 0;
   std::atomic<bool> has_work_ = false, is_urgent_ = false, is_parked_ = false, is_retired_ = false;
+  std::atomic<bool> is_dozing_ = false;
   std::atomic<uint32_t> wakes_ = 0;
   std::atomic<uint64_t> attention_ = 0;  // odd while attended
   std::atomic<uint64_t> attention_seen_ = 1;

@@ -20,6 +20,7 @@ Reader = Callable[[int, str, Any], None]  # takes the sender, the kind and the c
 
 _NEIGHBOURS = 16
 _POLL_SECONDS, _PAUSE_SECONDS = 0.02, 0.002
+_COLLECT_SECONDS = 0.015
 
 
 class ControlChannel:
@@ -48,6 +49,7 @@ class ControlChannel:
         self._far: dict[str, int] = {}  # the ranks on other hosts, by address
         self._packets: deque[tuple[int, bytes]] = deque()
         self._arriving: list[tuple[int, Any, bytearray]] = []
+        self._collected_at = 0.0
         self._lock = threading.RLock()  # a reader may send
         self._context = Context(self.comm)
         self._outgoing = self._context.sends.setdefault("control messages", [])
@@ -105,10 +107,15 @@ class ControlChannel:
 
     def pump(self) -> None:
         if library.is_running() and self.takes_this_thread():
+            self.collect_if_due()
+
+    def collect_if_due(self) -> None:
+        if self._packets or time.monotonic() > self._collected_at + _COLLECT_SECONDS:
             self.collect()
 
     def collect(self) -> None:
         """Hand the control messages that have come to their readers."""
+        self._collected_at = time.monotonic()
         with self._lock:
             while self._packets:
                 rank, packet = self._packets.popleft()

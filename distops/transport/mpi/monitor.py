@@ -8,7 +8,7 @@ import os
 import time
 from collections.abc import Callable, Iterable, Sequence
 from copy import copy
-from typing import Any
+from typing import Any, NoReturn
 
 from distops._core import Presence
 from distops.errors import CollectiveTimeout, PeerLostError
@@ -20,9 +20,8 @@ from distops.waits import watch
 Failure = PeerLostError | CollectiveTimeout
 
 _QUICK_POLLS = range(64)
-_POLL_SECONDS = 0.02  # without sleeping, since even short sleeps cost a transfer dearly
-_LONGEST_PAUSE_SECONDS = 0.004
-_COLLECT_SECONDS = 0.01
+_POLL_SECONDS = 0.01  # without sleeping, since even short sleeps cost a transfer dearly
+_LONGEST_PAUSE_SECONDS = 0.01
 _TICK_SECONDS = 0.02
 _LAST_MESSAGE_SECONDS = 0.2  # a goodbye may overtake what its sender sent before
 
@@ -38,7 +37,6 @@ class Monitor:
         self.ready: set[int] = set()  # the ranks that have sent "ready"
         self.owner = ""  # the key of the transport that it serves
         self.failure: Failure | None = None
-        self._collected_at = 0.0
         self._left: dict[int, int] = {}  # how many exchanges each had made
         self._gone_since: dict[int, float] = {}
         self._watchers = set(neighbours(self.rank, self.size))  # whom it tells when it leaves
@@ -47,13 +45,11 @@ class Monitor:
 
     def enter(self) -> None:
         library.check_running()
-        if time.monotonic() > self._collected_at + _COLLECT_SECONDS:
-            self._collect()
+        self.control.collect_if_due()
 
     def check(self) -> None:
-        """Raise a fresh copy of the failure, if there is one."""
         if self.failure:
-            raise watch.own_error(self.owner, copy(self.failure))
+            self._raise()
 
     def has_left(self, rank: int) -> bool:
         self.check()
@@ -61,7 +57,7 @@ class Monitor:
 
     def gone(self, peers: Iterable[int]) -> list[int]:
         """Take in the control messages, and return those of `peers` that can send nothing more."""
-        self._collect()
+        self.control.collect()
         self._ask_to_be_told(peers := list(peers))
         now = time.monotonic()
         since = {rank: self._gone_since.setdefault(rank, now) for rank in self._lost(peers)}
@@ -84,9 +80,9 @@ class Monitor:
             self.fail(failures.abandoned([self.rank]))
             raise
 
-    def fail_in_mpi(self, error: Exception, peers: Sequence[int]) -> None:
+    def fail_in_mpi(self, error: Exception, peers: Sequence[int]) -> NoReturn:
         self.fail(PeerLostError(f"MPI lost a rank or a link: {error}", peers))
-        self.check()
+        self._raise()
 
     def fail(self, error: Failure) -> None:
         """Break the transport for all members, unless it is broken already."""
@@ -104,13 +100,16 @@ class Monitor:
                 farewell = self.exchanges
         self.control.forget(self.key, farewell)
 
+    def _raise(self) -> NoReturn:
+        assert self.failure is not None
+        raise watch.own_error(self.owner, copy(self.failure))
+
     def _wait_long(self, done: Callable[[], bool]) -> None:
         start = ticked_at = time.monotonic()
         hope_until = float("inf")
         while not done():
             now = time.monotonic()
-            if now > self._collected_at + _COLLECT_SECONDS:
-                self._collect()
+            self.control.collect_if_due()
             if (self._left or self.control.exiting) and (lost := self._lost(None)):
                 hope_until = min(hope_until, now + _LAST_MESSAGE_SECONDS)
                 if now > hope_until:
@@ -124,7 +123,7 @@ class Monitor:
             if now - start < _POLL_SECONDS:
                 os.sched_yield()
             else:
-                time.sleep(min((now - start) / 200, _LONGEST_PAUSE_SECONDS))
+                time.sleep(min((now - start) / 50, _LONGEST_PAUSE_SECONDS))
 
     def _ask_to_be_told(self, peers: Sequence[int]) -> None:
         for rank in set(peers) - self._watched:
@@ -161,7 +160,3 @@ class Monitor:
         for rank in range(self.size):
             if rank != self.rank:
                 self.tell(rank, kind, content)
-
-    def _collect(self) -> None:
-        self._collected_at = time.monotonic()
-        self.control.collect()

@@ -86,14 +86,14 @@ class Mpi:
         receives.pop(self.rank)[:] = sends.pop(self.rank)
         self.over.swap(sends, receives)
 
-    def try_send(self, peer: int, envelope: bytes, data: Array) -> bool:
-        return bool(self._transfer(self._mailbox.try_send, peer, envelope, data))
+    def try_send(self, peer: int, envelope: bytes, data: Array) -> int:
+        return self._transfer(self._mailbox.try_send, peer, envelope, data)
 
     def probe(self, peer: int) -> bytes | None:
         return self._transfer(self._mailbox.probe, peer)
 
-    def try_recv(self, peer: int, data: Array) -> bool:
-        return bool(self._transfer(self._mailbox.try_recv, peer, data))
+    def try_recv(self, peer: int, data: Array) -> int:
+        return self._transfer(self._mailbox.try_recv, peer, data)
 
     def poll(self, peers: Iterable[int]) -> dict[int, Presence]:
         may_ask = library.is_running() and self._monitor.control.takes_this_thread()
@@ -124,14 +124,13 @@ class Mpi:
     def close(self) -> None:
         self._release()
 
-    def _transfer(self, move: Callable[..., T], peer: int, *arguments: Any) -> T | None:
+    def _transfer(self, move: Callable[..., T], peer: int, *arguments: Any) -> T:
         library.check_running()
         self._monitor.check()
         try:
             return move(peer, *arguments)
         except self.over.mpi.Exception as error:
             self._monitor.fail_in_mpi(error, [peer])
-            return None
 
 
 def _release(monitor: Monitor, retirement: Retirement) -> None:
