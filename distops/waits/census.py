@@ -101,11 +101,20 @@ class Census:
         elif facts.version == before.facts.version and asked_at >= before.asked_at:
             self.heard[address] = _again(before, facts, asked_at, now)
         self._known |= circles.keys()
-        strangers = {each for circle in circles.values() for each in circle} - self.paths.keys()
+        members = {each for circle in circles.values() for each in circle}
+        strangers = members - self.paths.keys()
+        if facts.awaited:
+            strangers.update(filter(self._is_behind_an_idler, members - strangers))
         for each in strangers:
             self.paths[each] = [each] if self._messenger.is_neighbour(each) else [*back, each]
         if self._latest:
             self._put(self._latest, strangers)
+
+    def _is_behind_an_idler(self, address: str) -> bool:
+        """Only a process that waits moves messages between hosts."""
+        path = self.paths[address]
+        relay = self.heard.get(path[-2]) if len(path) > 1 and address not in self.heard else None
+        return relay is not None and not relay.facts.awaited
 
     def is_complete(self, since: float, patience: float) -> bool:
         """Tell whether each has answered a question asked `since`, or had `patience` seconds."""
