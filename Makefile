@@ -13,6 +13,7 @@ ON_GPU := $(or $(GPU_PYTHON),$(BIN)/python)
 CXX_FILES := $(shell find distops/csrc tests -name '*.cpp' -o -name '*.h')
 SANITIZED := build/sanitize
 OPENMPI := build/openmpi
+MPI4PY := build/mpi4py
 SANITIZE_TESTS ?= kernels $(patsubst %,conformance/test_%.py,arithmetic layouts moves reductions) \
   $(patsubst %,conformance/test_%.py,empty nested transfers) \
   $(patsubst %,conformance/test_%.py,futures callbacks wildcards objects strides) shm/test_front_end.py
@@ -23,7 +24,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .venv/.examples .venv/.test .venv/.lint: private PIP += --no-compile
 
 .PHONY: run test test-gpu test-openmpi sanitize lint lint-docker format build clean
-.PHONY: test-install test-cpus test-minilm
+.PHONY: test-install test-cpus test-minilm test-mpi4py
 .PHONY: bench bench-gpu faults deadlocks gpt2 test-gpt2 bench-gpt2 test-torch bench-torch
 
 run: build .venv/.examples
@@ -39,6 +40,14 @@ test-gpu: $(GPU_SETUP)
 
 test-torch: build .venv/.test
 	$(BIN)/python tests/torch/pytorch_suite.py
+
+test-mpi4py: build .venv/.test $(MPI4PY)/sdist
+	$(BIN)/python tests/mpi4py_layer/suite.py
+
+$(MPI4PY)/sdist: | .venv/.pip
+	$(BIN)/pip download --quiet --no-deps --no-binary mpi4py --dest $(MPI4PY) mpi4py==4.1.2
+	tar -xzf $(MPI4PY)/mpi4py-4.1.2.tar.gz -C $(MPI4PY)
+	mv $(MPI4PY)/mpi4py-4.1.2 $@
 
 test-install: build .venv/.install
 	$(BIN)/pytest tests/install/packages.py tests/install/prerequisites.py
