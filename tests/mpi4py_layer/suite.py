@@ -68,14 +68,14 @@ def main():
     parser = ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("words", nargs="*", help="run only the tests with one of these in file.Class.testName")
-    add("--ranks", nargs="+", type=int, default=[2, 3], help="default: 2 3")
+    add("--ranks", type=int, help="default: 2, and then 3")
     add("--mpi", action="store_true", help="run the real mpi4py on a real MPI, as a control")
     add("--seconds", type=float, default=120, help="after which a test has hung (120)")
     add("--tests", type=Path, default=HOME / "sdist" / "test", help="mpi4py's folder of tests")
     add("--logs", type=Path, default=HOME, help="where the jobs' output goes (build/mpi4py)")
     args = parser.parse_args()
     complaint = None
-    for ranks in args.ranks:
+    for ranks in [args.ranks] if args.ranks else [2, 3]:
         print(f"Running on {ranks} ranks", flush=True)
         counts = Counter()
         for name, kind, reason in outcomes(args, ranks):
