@@ -147,14 +147,15 @@ class Exception(native.DistopsError, RuntimeError):
 
 
 def _unpickle(cls: type[Exception], args: tuple[Any, ...]) -> Exception:
-    error = cls.__new__(cls)
+    # A timeout has OSError's layout, which the __new__ that it inherits from RuntimeError refuses.
+    error = (OSError if issubclass(cls, OSError) else RuntimeError).__new__(cls)
     error.args = args
     return error
 
 
 class MismatchError(Exception, native.MismatchError):
     error_code = error_class = ERR_NOT_SAME
-    __init__ = native.MismatchError.__init__  # type: ignore[assignment]
+    __init__ = native.MismatchError.__init__
 
 
 class PeerLostError(Exception, native.PeerLostError):
@@ -186,6 +187,13 @@ def retype(error: BaseException) -> None:
     """Make an error of distops an `MPI.Exception` too. In place, so that it keeps its traceback."""
     if cls := _MPI_CLASSES.get(type(error)):
         error.__class__ = cls
+
+
+def at_least(least: int, value: SupportsIndex, call: str, argument: str, code: int) -> int:
+    """Return the integer `value`, or raise an error of class `code` if it is too small."""
+    if (number := operator.index(value)) < least:
+        raise Exception(code, f"{call}: {argument} is {number}. Pass {least} or more.")
+    return number
 
 
 def null_handle(code: int, call: str, handle: Handle) -> Exception:

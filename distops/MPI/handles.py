@@ -136,6 +136,12 @@ def expect(cls: type[T], value: object, call: str) -> T:
     return value
 
 
+def as_text(value: str | bytes, call: str) -> str:
+    if not isinstance(value, str | bytes):
+        raise TypeError(f"{call}: {value!r} is no string. Convert it with str().")
+    return value if isinstance(value, str) else value.decode()
+
+
 def _constant(family: type[Handle], name: str) -> Handle:
     return family._constants[name]
 

@@ -3,8 +3,9 @@
 import operator
 from typing import Any, NoReturn, Self
 
-from distops.MPI.constants import ANY_SOURCE, ANY_TAG
-from distops.MPI.errors import SUCCESS, refusal
+from distops.MPI.constants import ANY_SOURCE, ANY_TAG, UNDEFINED
+from distops.MPI.datatypes import BYTE, Datatype, definition_of
+from distops.MPI.errors import ERR_COUNT, SUCCESS, at_least, refusal
 from distops.MPI.handles import expect
 
 __all__ = ["Status"]
@@ -66,6 +67,21 @@ class Status:
 
     def Set_cancelled(self, flag: bool) -> None:
         self.cancelled = bool(flag)
+
+    def Get_count(self, datatype: Datatype = BYTE) -> int:
+        """Return how many of `datatype` came, or UNDEFINED if the last is incomplete."""
+        size = definition_of(datatype, "Status.Get_count").layout.size
+        if size == 0:
+            return UNDEFINED if self.count else 0
+        return UNDEFINED if self.count % size else self.count // size
+
+    def Get_elements(self, datatype: Datatype) -> int:
+        """Return how many basic elements came, or UNDEFINED if the last is incomplete."""
+        return definition_of(datatype, "Status.Get_elements").layout.elements.count_in(self.count)
+
+    def Set_elements(self, datatype: Datatype, count: int) -> None:
+        size = definition_of(datatype, "Status.Set_elements").layout.size  # of whole ones, as MPICH
+        self.count = size * at_least(0, count, "Status.Set_elements", "count", ERR_COUNT)
 
     def py2f(self) -> NoReturn:
         raise refusal("statuses for Fortran code, which Status.py2f makes")
