@@ -43,6 +43,7 @@ test-torch: build .venv/.test
 
 test-mpi4py: build .venv/.test $(MPI4PY)/sdist
 	$(BIN)/python tests/mpi4py_layer/suite.py
+	$(BIN)/python tests/mpi4py_layer/differential.py
 
 $(MPI4PY)/sdist: | .venv/.pip
 	$(BIN)/pip download --quiet --no-deps --no-binary mpi4py --dest $(MPI4PY) mpi4py==4.1.2
