@@ -8,7 +8,7 @@ import numpy as np
 from distops import _core
 from distops.MPI.constants import BOTTOM, BUFFER_AUTOMATIC, IN_PLACE
 from distops.MPI.errors import ERR_ARG, ERR_BASE, ERR_NO_MEM, Exception, at_least
-from distops.MPI.handles import expect
+from distops.MPI.handles import as_int, expect
 from distops.MPI.info import INFO_NULL, Info
 
 __all__ = ["Aint_add", "Aint_diff", "Alloc_mem", "Free_mem", "Get_address", "buffer", "memory"]
@@ -106,7 +106,7 @@ memory = buffer
 
 
 def _length(nbytes: int, call: str) -> int:
-    if (nbytes := operator.index(nbytes)) < 0:
+    if (nbytes := as_int(nbytes)) < 0:
         raise ValueError(f"buffer.{call}: nbytes is {nbytes}. Pass 0 or more.")
     return nbytes
 

@@ -29,7 +29,7 @@ from distops.MPI.errors import (
     null_handle,
     refusal,
 )
-from distops.MPI.handles import Handle, as_text, expect, predefine
+from distops.MPI.handles import Handle, as_int, as_text, expect, predefine
 from distops.MPI.signatures import element_name as element_name
 from distops.MPI.typemaps import Layout
 
@@ -166,9 +166,9 @@ class Datatype(Handle):
 
     def _vector(self, kind: str, count: int, blocklength: int, stride: int) -> Self:
         call = f"Datatype.Create_{kind}"
-        old, stride = definition_of(self, call), operator.index(stride)
+        old, stride = definition_of(self, call), as_int(stride)
         count = at_least(0, count, call, "count", ERR_COUNT)
-        blocklength = at_least(0, blocklength, call, "blocklength", ERR_ARG)
+        blocklength = at_least(0, blocklength, call, "blocklength", ERR_COUNT)
         layout = typemaps.repeated(old.layout, blocklength, old.layout.extent)
         layout = typemaps.repeated(layout, count if blocklength else 0, stride * _unit(kind, old))
         arguments = {"count": count, "blocklength": blocklength, "stride": stride}
@@ -192,7 +192,7 @@ class Datatype(Handle):
         arguments: dict[str, Any] = _lists(call, **sequences)
         offsets = np.array(arguments["displacements"], np.int64) * _unit(kind, old)
         if kind.endswith("block"):
-            blocklength = at_least(0, blocklength, call, "blocklength", ERR_ARG)
+            blocklength = at_least(0, blocklength, call, "blocklength", ERR_COUNT)
             arguments = {"blocklength": blocklength, **arguments}
         lengths = np.full(len(offsets), arguments.get("blocklengths", blocklength), np.int64)
         layout = typemaps.indexed(old.layout, lengths, offsets)
@@ -212,6 +212,9 @@ class Datatype(Handle):
         olds = [definition_of(datatype, call) for datatype in datatypes]
         _same_lengths(call, {**arguments, "datatypes": olds})
         layout = typemaps.struct([old.layout for old in olds], *arguments.values())
+        # MPICH takes blocks of one type, or of its duplicates, for an indexed type.
+        if any(old.layout is not olds[0].layout for old in olds):
+            layout = typemaps.padded(layout)
         return cls._of(Definition(layout, "STRUCT", arguments, olds))
 
     def Create_subarray(
@@ -223,7 +226,7 @@ class Datatype(Handle):
     ) -> Self:
         old = self._live("Create_subarray")
         lists = _lists("Datatype.Create_subarray", sizes=sizes, subsizes=subsizes, starts=starts)
-        arguments: dict[str, Any] = {**lists, "order": operator.index(order)}
+        arguments: dict[str, Any] = {**lists, "order": as_int(order)}
         layout = subarrays.subarray(old.layout, **arguments)
         return self._of(Definition(layout, "SUBARRAY", arguments, [old]))
 
@@ -239,7 +242,7 @@ class Datatype(Handle):
     ) -> Self:
         call = "Datatype.Create_darray"
         old = definition_of(self, call)
-        size, rank, order = map(operator.index, (size, rank, order))
+        size, rank, order = map(as_int, (size, rank, order))
         lists = _lists(call, gsizes=gsizes, distribs=distribs, dargs=dargs, psizes=psizes)
         arguments: dict[str, Any] = {"size": size, "rank": rank, **lists, "order": order}
         layout = subarrays.darray(old.layout, **arguments)
@@ -247,7 +250,7 @@ class Datatype(Handle):
 
     def Create_resized(self, lb: int, extent: int) -> Self:
         old = self._live("Create_resized")
-        arguments = {"lb": operator.index(lb), "extent": operator.index(extent)}
+        arguments = {"lb": as_int(lb), "extent": as_int(extent)}
         layout = typemaps.resized(old.layout, **arguments)
         return self._of(Definition(layout, "RESIZED", arguments, [old]))
 
@@ -271,7 +274,7 @@ class Datatype(Handle):
     ) -> Self:
         """Return the first choice that has the decimal digits: pairs of those wanted and had."""
         call = f"Datatype.Create_f90_{kind}"
-        arguments = {name: operator.index(wanted) for name, (wanted, _) in digits.items()}
+        arguments = {name: as_int(wanted) for name, (wanted, _) in digits.items()}
         for at, choice in enumerate(choices):
             if all(wanted <= had[at] for wanted, had in digits.values()):
                 old = definition_of(choice, call)
@@ -294,7 +297,7 @@ class Datatype(Handle):
             constants.TYPECLASS_REAL: (REAL4, REAL8, REAL16),
             constants.TYPECLASS_COMPLEX: (COMPLEX8, COMPLEX16, COMPLEX32),
             constants.TYPECLASS_LOGICAL: (LOGICAL,),
-        }.get(operator.index(typeclass), ())
+        }.get(as_int(typeclass), ())
         for choice in choices:
             if choice.size == size:
                 return cls._of(choice._definition)
@@ -398,18 +401,25 @@ class Datatype(Handle):
     def Pack(self, inbuf: Any, outbuf: Any, position: int, comm: Any) -> int:
         count, span = self._packed("Pack", inbuf, buffer.frombuffer(outbuf), position, comm)
         span[:] = _core.pack((inbuf, count, self))
-        return operator.index(position) + len(span)
+        return as_int(position) + len(span)
 
     def Unpack(self, inbuf: Any, position: int, outbuf: Any, comm: Any) -> int:
         count, span = self._packed("Unpack", outbuf, buffer(inbuf), position, comm)
         _core.unpack((outbuf, count, self), span)
-        return operator.index(position) + len(span)
+        return as_int(position) + len(span)
 
     def _packed(
         self, call: str, typed: Any, packed: buffer, position: int, comm: Any
     ) -> tuple[int, buffer]:
         """Return how many of this type `typed` holds, and their place in `packed`."""
-        count = len(buffer(typed)) // self._live(call).layout.extent
+        layout = self._live(call).layout
+        if layout.size and layout.extent <= 0:
+            raise Exception(
+                ERR_TYPE,
+                f"Datatype.{call}: an extent of {layout.extent} gives the buffer no count. Give "
+                "the datatype a positive one with Create_resized.",
+            )
+        count = len(buffer(typed)) // max(layout.extent, 1)
         start = at_least(0, position, f"Datatype.{call}", "position", ERR_ARG)
         end = start + self.Pack_size(count, comm)
         if end > len(packed):
@@ -486,7 +496,7 @@ def _unit(kind: str, old: Definition) -> int:
 def _lists(call: str, **sequences: Iterable[int]) -> dict[str, list[int]]:
     lists = {name: list(map(operator.index, values)) for name, values in sequences.items()}
     _same_lengths(call, lists)
-    at_least(0, min(lists.get("blocklengths") or [0]), call, "a block's length", ERR_ARG)
+    at_least(0, min(lists.get("blocklengths") or [0]), call, "a block's length", ERR_COUNT)
     return lists
 
 
@@ -547,6 +557,8 @@ def datatype_for(code: str | DType) -> Datatype:
         swapped = code.startswith((">", "!") if sys.byteorder == "little" else "<")
         key = code[1:] if code.startswith(("@", "=", "<", ">", "!", "|")) else code
     else:
+        if code.kind in "mM":
+            raise BufferError(f"No buffer format stands for {code}. Pass array.view('int64').")
         swapped = not code.isnative
         sized = code.kind in "SUV" or code.isbuiltin == 2  # 2: not NumPy's own
         key = {"|S1": "S1", "<U1": "U1"}.get(code.str, str(code)) if sized else code.char
@@ -582,7 +594,7 @@ _pairs: dict[tuple[Definition, Definition], Definition] = {}
 def _pair(name: str, value: Datatype) -> Datatype:
     first, second = definition_of(value, name), definition_of(INT, name)
     offsets = [0, max(first.layout.size, second.layout.alignment)]
-    layout = typemaps.struct([first.layout, second.layout], [1, 1], offsets)
+    layout = typemaps.padded(typemaps.struct([first.layout, second.layout], [1, 1], offsets))
     pair = _predefined(name, layout, Scalar("pair", None, None))
     _pairs[first, second] = definition_of(pair, name)
     return pair
@@ -620,7 +632,7 @@ UINT8_T = _named("UINT8_T", "integer", "u1")
 UINT16_T = _named("UINT16_T", "integer", "u2")
 UINT32_T = _named("UINT32_T", "integer", "u4")
 UINT64_T = _named("UINT64_T", "integer", "u8")
-C_BOOL = BOOL = _named("C_BOOL", "logical", "?")
+C_BOOL = BOOL = _named("C_BOOL", "logical", "b1")
 CXX_BOOL = _named("CXX_BOOL", "logical", "?")
 FLOAT = FLOAT32_T = _named("FLOAT", "real", "f")
 DOUBLE = FLOAT64_T = _named("DOUBLE", "real", "d")
@@ -643,19 +655,19 @@ DOUBLE_INT = _pair("DOUBLE_INT", DOUBLE)
 LONG_DOUBLE_INT = _pair("LONG_DOUBLE_INT", LONG_DOUBLE)
 
 CHARACTER = _named("CHARACTER", "text", "c", "bytes")
-LOGICAL = F_BOOL = _named("LOGICAL", "logical", "i4")
-INTEGER = F_INT = _named("INTEGER", "Fortran integer", "i4")
+LOGICAL = F_BOOL = _named("LOGICAL", "logical", "i")
+INTEGER = F_INT = _named("INTEGER", "Fortran integer", "i")
 INTEGER1 = _named("INTEGER1", "Fortran integer", "i1")
 INTEGER2 = _named("INTEGER2", "Fortran integer", "i2")
 INTEGER4 = _named("INTEGER4", "Fortran integer", "i4")
 INTEGER8 = _named("INTEGER8", "Fortran integer", "i8")
-REAL = F_FLOAT = _named("REAL", "real", "f4")
-DOUBLE_PRECISION = F_DOUBLE = _named("DOUBLE_PRECISION", "real", "f8")
+REAL = F_FLOAT = _named("REAL", "real", "f")
+DOUBLE_PRECISION = F_DOUBLE = _named("DOUBLE_PRECISION", "real", "d")
 REAL4 = _named("REAL4", "real", "f4")
 REAL8 = _named("REAL8", "real", "f8")
 REAL16 = _named("REAL16", "real", "f16")
-COMPLEX = F_COMPLEX = F_FLOAT_COMPLEX = _named("COMPLEX", "complex", "c8")
-DOUBLE_COMPLEX = F_DOUBLE_COMPLEX = _named("DOUBLE_COMPLEX", "complex", "c16")
+COMPLEX = F_COMPLEX = F_FLOAT_COMPLEX = _named("COMPLEX", "complex", "F")
+DOUBLE_COMPLEX = F_DOUBLE_COMPLEX = _named("DOUBLE_COMPLEX", "complex", "D")
 COMPLEX8 = _named("COMPLEX8", "complex", "c8")
 COMPLEX16 = _named("COMPLEX16", "complex", "c16")
 COMPLEX32 = _named("COMPLEX32", "complex", "c32")
@@ -674,7 +686,8 @@ _typedict_c = _by_code(
     C_LONG_DOUBLE_COMPLEX, INT8_T, INT16_T, INT32_T, INT64_T, UINT8_T, UINT16_T, UINT32_T, UINT64_T,
     FLOAT16_T,
 )  # fmt: skip
-_typedict_c |= {_typedict_c[code].typestr: _typedict_c[code] for code in "?fdgFDG"}
+_typedict_c |= {_typedict_c[code].typestr: _typedict_c[code] for code in "fdgFDG"}
+_typedict_c["?"] = C_BOOL
 _typedict = _typedict_c | {
     code: datatype
     for codes, datatype in [
@@ -694,8 +707,16 @@ _typedict = _typedict_c | {
 }
 _typedict_f = {
     **_by_code(INTEGER1, INTEGER2, INTEGER4, INTEGER8, COMPLEX8, COMPLEX16, COMPLEX32),
-    "l": LOGICAL, "i": INTEGER, "r": REAL, "s": REAL, "d": DOUBLE_PRECISION,
-    "c": COMPLEX, "z": DOUBLE_COMPLEX, "r4": REAL4, "r8": REAL8, "r16": REAL16,
+    "l": LOGICAL,
+    "i": INTEGER,
+    "r": REAL,
+    "s": REAL,
+    "d": DOUBLE_PRECISION,
+    "c": COMPLEX,
+    "z": DOUBLE_COMPLEX,
+    "r4": REAL4,
+    "r8": REAL8,
+    "r16": REAL16,
 }
 
 if not TYPE_CHECKING:  # a checker cannot compute this, and without it sees every public name

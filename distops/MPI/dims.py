@@ -15,9 +15,11 @@ def Compute_dims(nnodes: int, dims: int | Sequence[int]) -> list[int]:
     try:
         given = list(map(operator.index, dims))  # type: ignore[arg-type]
     except TypeError:
-        given = [0] * at_least(0, dims, "Compute_dims", "dims", ERR_ARG)  # type: ignore[arg-type]
+        if (ndims := operator.index(dims)) < 0:  # type: ignore[arg-type]
+            raise ValueError(f"Compute_dims: dims is {ndims}. Pass 0 or more.") from None
+        given = [0] * ndims
     rest, excess = divmod(nnodes, math.prod(filter(None, given)))
-    if min(given, default=0) < 0 or excess or (rest > 1 and 0 not in given):
+    if min(given, default=0) < 0 or excess:
         raise Exception(
             ERR_DIMS,
             f"Compute_dims: no grid of {nnodes} ranks has dims {given}. Pass lengths whose "
@@ -28,7 +30,7 @@ def Compute_dims(nnodes: int, dims: int | Sequence[int]) -> list[int]:
 
 
 def _balanced(product: int, count: int) -> tuple[int, ...]:
-    """Return the `count` falling factors whose largest and least are closest."""
+    """Return the `count` falling factors whose largest and least are closest, and then highest."""
     if count == 0:
         return ()
     small = [factor for factor in range(1, math.isqrt(product) + 1) if product % factor == 0]
@@ -42,4 +44,6 @@ def _balanced(product: int, count: int) -> tuple[int, ...]:
             if first <= most and rest % first == 0 and first**count >= rest:
                 yield from ((first, *tail) for tail in factorings(rest // first, count - 1, first))
 
-    return min(factorings(product, count, product), key=lambda grid: grid[0] - grid[-1])
+    return min(
+        factorings(product, count, product), key=lambda grid: (grid[0] - grid[-1], -grid[-1])
+    )

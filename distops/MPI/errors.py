@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, SupportsIndex
 
 from distops import errors as native
-from distops.MPI.handles import Handle, predefine
+from distops.MPI.handles import Handle, as_int, predefine
 from distops.MPI.handles import refusal as refusal
 
 _classes: dict[int, int] = {}  # by error code
@@ -191,7 +191,7 @@ def retype(error: BaseException) -> None:
 
 def at_least(least: int, value: SupportsIndex, call: str, argument: str, code: int) -> int:
     """Return the integer `value`, or raise an error of class `code` if it is too small."""
-    if (number := operator.index(value)) < least:
+    if (number := as_int(value)) < least:
         raise Exception(code, f"{call}: {argument} is {number}. Pass {least} or more.")
     return number
 

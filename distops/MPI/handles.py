@@ -1,5 +1,6 @@
 """What mpi4py's handle classes share: copies, equality, pickling, and the lack of a C handle."""
 
+import operator
 from collections.abc import Callable
 from typing import Any, ClassVar, NoReturn, Self, TypeVar
 
@@ -134,6 +135,11 @@ def expect(cls: type[T], value: object, call: str) -> T:
     if not isinstance(value, cls):
         raise TypeError(f"{call}: {value!r} is no {cls.__name__}. Pass an MPI.{cls.__name__}.")
     return value
+
+
+def as_int(value: Any) -> int:
+    """Return a lone integer argument. mpi4py truncates a float there, as of `n / 2`."""
+    return int(value) if isinstance(value, float) else operator.index(value)
 
 
 def as_text(value: str | bytes, call: str) -> str:

@@ -14,7 +14,7 @@ from distops.MPI.constants import (
     ORDER_C,
     ORDER_F,
 )
-from distops.MPI.errors import ERR_ARG, ERR_DIMS, ERR_RANK, Exception
+from distops.MPI.errors import ERR_ARG, ERR_COUNT, ERR_DIMS, ERR_RANK, Exception
 from distops.MPI.typemaps import Layout
 
 
@@ -25,7 +25,7 @@ def subarray(
         size, count, start = sizes[axis], subsizes[axis], starts[axis]
         if count < 0 or not 0 <= start <= size - count:
             raise Exception(
-                ERR_ARG,
+                ERR_COUNT if min(count, start) < 0 else ERR_ARG,
                 f"Datatype.Create_subarray: subsizes {subsizes} from starts {starts} do not lie "
                 f"within sizes {sizes}. Keep each start and its subsize between 0 and the size.",
             )

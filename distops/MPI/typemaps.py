@@ -99,10 +99,13 @@ def joined(blocks: Sequence[Layout]) -> Layout:
 
 
 def struct(olds: Sequence[Layout], lengths: Sequence[int], offsets: Sequence[int]) -> Layout:
-    """Return the blocks, padded as a C compiler pads a struct."""
     blocks = zip(olds, lengths, offsets, strict=True)
-    whole = joined([shifted(repeated(old, n, old.extent), at) for old, n, at in blocks if n])
-    return whole._replace(ub=whole.ub + -max(whole.extent, 0) % whole.alignment)
+    return joined([shifted(repeated(old, n, old.extent), at) for old, n, at in blocks if n])
+
+
+def padded(layout: Layout) -> Layout:
+    """Round the extent up, as a C compiler does a struct's."""
+    return layout._replace(ub=layout.ub + -max(layout.extent, 0) % layout.alignment)
 
 
 def expanded(layout: Layout) -> Array:
