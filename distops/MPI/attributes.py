@@ -3,6 +3,7 @@
 import builtins
 import itertools
 import operator
+import traceback
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -74,6 +75,7 @@ def _call(function: Callback, owner: object, keyval: int, value: object) -> obje
     except Exception:
         raise
     except builtins.Exception as error:
+        traceback.print_exception(error)  # as mpi4py does, for programs that catch what follows
         words = f"The callback of attribute {keyval} raised {error!r}."
         raise Exception(ERR_OTHER, words) from error
 

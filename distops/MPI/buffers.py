@@ -24,6 +24,8 @@ class buffer(_core.Memory):
         super().__init__(0, 0, False, None)
         if source:
             (self.obj,) = source
+            if self.obj is None:
+                raise TypeError("buffer: None has no memory. Call buffer() for an empty one.")
             self.address, self.nbytes, self.readonly, self._export = _core.memory_of(
                 self.obj, False
             )

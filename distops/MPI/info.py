@@ -30,7 +30,7 @@ class Info(Handle):
 
     def _live(self, call: str) -> dict[str, str]:
         if self._hints is None:
-            raise null_handle(ERR_INFO, f"Info.{call}", self)
+            raise null_handle(ERR_ARG, f"Info.{call}", self)
         return self._hints
 
     @classmethod
