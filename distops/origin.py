@@ -9,7 +9,7 @@ import os
 import re
 import sys
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import NamedTuple
 
@@ -85,7 +85,8 @@ class Origin:
     """The launchers above this process, as its variables are now."""
 
     def __init__(self) -> None:
-        self.present = [launcher for launcher in _LAUNCHERS if os.environ.get(launcher.sign)]
+        signs = _values(launcher.sign for launcher in _LAUNCHERS).keys() - imitated(os.environ)
+        self.present = [launcher for launcher in _LAUNCHERS if launcher.sign in signs]
 
     @cached_property
     def launcher(self) -> Launcher | None:
@@ -192,6 +193,34 @@ class Origin:
             if distance and process.name.startswith(SLURM.daemons):  # private, and never inherits
                 return distance
         return len(self._lineage)
+
+
+def is_without_mpi(variables: Mapping[str, str]) -> bool:
+    """Tell whether `variables` are those of a rank that our launcher has started itself."""
+    return variables.get("DISTOPS_UNDER_MPI") == "0"
+
+
+def imitation(variables: Mapping[str, str]) -> dict[str, str]:
+    """Return what to add to such a rank's `variables` for libraries to take it for MPI's.
+
+    Some import mpi4py only if they see an mpiexec. These two are safe to set, because without
+    PMI_FD a real MPI starts alone. They must not replace those of a real mpiexec around the job.
+    """
+    ours = _as_hydras(variables)
+    return {} if ours.keys() & variables.keys() else ours
+
+
+def imitated(variables: Mapping[str, str]) -> set[str]:
+    """Return the names among `variables` that `imitation` has added."""
+    ours = _as_hydras(variables)
+    return set(ours) if ours.items() <= variables.items() and "PMI_FD" not in variables else set()
+
+
+def _as_hydras(variables: Mapping[str, str]) -> dict[str, str]:
+    if not is_without_mpi(variables):
+        return {}
+    pairs = (HYDRA.rank, DISTOPS.rank), (HYDRA.size, DISTOPS.size)
+    return {theirs: variables.get(ours, "") for theirs, ours in pairs}
 
 
 def is_copy_of_parent() -> bool:

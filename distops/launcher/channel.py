@@ -1,9 +1,12 @@
 """Messages between the launcher and ranks that run our own code: a length, then the bytes."""
 
+import os
 import selectors
 import socket
 import sys
 from collections import deque
+
+from distops import mpi4py_alias
 
 DESCRIPTOR = 3  # where a rank finds its end
 
@@ -12,10 +15,12 @@ _READ_BYTES = 1 << 18
 _READS = 64  # at a time: more than a socket holds, yet a busy writer does not keep its reader
 
 
-def command_for(module: str) -> list[str]:
+def command_for(module: str, under_mpi: bool = False) -> list[str]:
     """Return the command that calls `main()` of `module`, with this process's import path."""
     start = f"import sys; sys.path[:] = sys.argv[1:]; del sys.argv[1:]; import {module} as m"
-    return [sys.executable, "-c", f"{start}; m.main()", *map(str, sys.path)]
+    has_alias = not under_mpi and mpi4py_alias.is_wanted(os.environ)
+    path = mpi4py_alias.import_path(map(str, sys.path), has_alias)
+    return [sys.executable, "-c", f"{start}; m.main()", *path]
 
 
 def _header(message: bytes) -> bytes:

@@ -136,6 +136,12 @@ def _parser() -> argparse.ArgumentParser:
         help="start the ranks with mpiexec: the one beside this Python, or else on PATH",
     )
     add(
+        "--mpi4py",
+        action=argparse.BooleanOptionalAction,
+        help="without --mpi, `import mpi4py` gives distops' own, which spans the job; "
+        "--no-mpi4py leaves the installed one alone",
+    )
+    add(
         "--hosts",
         type=_checked(str, parse_hosts, "a list of hosts"),
         metavar="A:N,B:N|FILE",

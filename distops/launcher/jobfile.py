@@ -120,6 +120,7 @@ _KEYS: dict[str, Callable[[Any], object]] = {
     "trace": _path,
     "python": _flag,
     "mpi": _flag,
+    "mpi4py": _flag,
     "hosts": _hosts,
     "environment": _environment,
 }

@@ -9,12 +9,12 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
 
+from distops import mpi4py_alias, origin
 from distops.launcher import channel, diagnostics
 from distops.launcher.events import Event, Exited, Message, Stopped, from_report
 from distops.launcher.output import STDERR, STDOUT, Pipe, Sink
 from distops.launcher.ranks import Ranks, allow_descriptors
 from distops.launcher.resources import Place
-from distops.origin import DISTOPS
 
 _SUBREAPER = os.path.join(os.path.dirname(__file__), "subreaper.py")
 _PACKET_BYTES = 1 << 16
@@ -46,13 +46,16 @@ class LocalRanks(Ranks):
         blocked: Iterable[int] = (),
     ) -> None:
         allow_descriptors(len(places) * _DESCRIPTORS_PER_RANK)
-        super().__init__(len(places), places[0].variables.get(DISTOPS.sign, ""))
+        # Unbuffered, so that output is live and a crash loses none.
+        environment = {"PYTHONUNBUFFERED": "1", **os.environ, **environment}
+        is_direct = origin.is_without_mpi(places[0].variables)
+        has_alias = is_direct and mpi4py_alias.is_wanted(environment)
+        environment = mpi4py_alias.environment_for(environment, has_alias)
+        super().__init__(len(places), places[0].variables.get(origin.DISTOPS.sign, ""))
         self._is_paused = False
         self._pipes: list[list[Pipe]] = []
         self._diagnostics: list[diagnostics.DiagnosticsPipe] = []
         self._channels: list[channel.LauncherEnd] = []
-        # Unbuffered, so that output is live and a crash loses none.
-        environment = {"PYTHONUNBUFFERED": "1", **os.environ, **environment}
         if with_diagnostics:
             environment |= diagnostics.variables(environment)
         with self._resources as ours, ExitStack() as theirs:
@@ -80,7 +83,9 @@ class LocalRanks(Ranks):
             theirs.close()
             self._link.send(marshal.dumps((self.size, patience, [*will], [*map(int, blocked)])))
             for place, ends in zip(places, far_ends, strict=True):
-                self._link.send(marshal.dumps((*place, ends)))
+                added = origin.imitation(environment | place.variables) if has_alias else {}
+                launched = place._replace(variables=place.variables | added)
+                self._link.send(marshal.dumps((*launched, ends)))
             self._resources = ours.pop_all()
 
     def _connect(

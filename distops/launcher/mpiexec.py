@@ -9,6 +9,7 @@ import sys
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
+from distops import mpi4py_alias
 from distops.errors import BackendUnavailable
 
 OPEN_MPI, INTEL_MPI, MPICH = "Open MPI", "Intel MPI", "MPICH"
@@ -51,7 +52,8 @@ class Mpiexec(NamedTuple):
     def exporting(self, added: Iterable[str]) -> list[str]:
         """Return the options that carry this process's variables, and `added`, to other hosts."""
         local = _OF_A_LOGIN + _OF_A_SLURM_NODE * ("SLURM_JOB_ID" in os.environ)
-        names = sorted({*added, *(name for name in os.environ if not name.startswith(local))})
+        own = mpi4py_alias.environment_for(os.environ, with_alias=False)
+        names = sorted({*added, *(name for name in own if not name.startswith(local))})
         if self.vendor != OPEN_MPI:
             return ["-genvlist", ",".join(names)]
         wanted = [n for n in names if n.isidentifier() and not n.startswith(("OMPI_", "PMIX_"))]

@@ -9,6 +9,7 @@ import time
 from contextlib import ExitStack
 from typing import Any
 
+from distops import mpi4py_alias
 from distops.errors import name_ranks
 from distops.job import ENDING
 from distops.launcher import resources
@@ -65,6 +66,8 @@ class Launch:
         """Run the ranks once, and tell whether that was the last time."""
         settings, is_final = self._settings, True
         environment = {**settings.environment, "DISTOPS_RESTART": str(restart)}
+        if settings.mpi4py is not None:
+            environment[mpi4py_alias.VARIABLE] = str(int(settings.mpi4py))
         with ExitStack() as cleanup:
             will: list[str] = []
             if settings.trace is not None:

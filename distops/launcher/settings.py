@@ -24,6 +24,7 @@ class Settings(NamedTuple):
     environment: Mapping[str, str] = {}
     directory: str | None = None  # where the ranks run
     mpi: bool = False
+    mpi4py: bool | None = None  # whether ours stands in, without MPI; None leaves it to a variable
     hosts: Mapping[str, int] | None = None  # each one's number of ranks
     python: bool = True  # if not, `command` starts with an absolute path
 

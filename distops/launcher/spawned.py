@@ -7,7 +7,7 @@ import traceback
 from typing import Any, NamedTuple
 
 import distops
-from distops import shipping
+from distops import mpi4py_alias, shipping
 from distops.errors import is_secondary
 from distops.launcher.channel import RankEnd
 from distops.launcher.events import Raised
@@ -29,8 +29,8 @@ def main() -> None:
     except BaseException as error:
         if os.getpid() != pid:  # a child that the function forked
             raise
-        kind = type(error).__name__
-        launcher.send(pickle.dumps(Raised(rank, traceback.format_exc(), kind, is_secondary(error))))
+        text, kind = mpi4py_alias.with_advice(traceback.format_exc()), type(error).__name__
+        launcher.send(pickle.dumps(Raised(rank, text, kind, is_secondary(error))))
         sys.exit(1)
     finally:
         launcher.close()

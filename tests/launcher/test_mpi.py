@@ -111,7 +111,7 @@ def test_no_orphans(start, sig):
 def test_a_job_file_with_hosts(tmp_path):
     (tmp_path / "job.py").write_text(
         "import os\nprint(os.environ['WORLD_SIZE'], os.environ['mpi'], os.getcwd(),"
-        "'PMI_SIZE' in os.environ or 'OMPI_COMM_WORLD_SIZE' in os.environ)"
+        "'PMI_FD' in os.environ or 'OMPI_COMM_WORLD_SIZE' in os.environ)"
     )
     file = tmp_path / "job.toml"
     file.write_text('command = "job.py"\nhosts = ["localhost:2"]\n[environment]\nmpi = "x"')

@@ -260,7 +260,7 @@ def test_program_starts_as_under_plain_python(tmp_path, has_customisation):
     script = tmp_path / "show.py"
     script.write_text("import os, sys; print(sys.path, os.getenv('PYTHONPATH'), sorted(globals()))")
     plain = subprocess.check_output([sys.executable, script], env=env, text=True)
-    result = distops("run", "-n", "1", script, env=env)
+    result = distops("run", "-n", "1", "--no-mpi4py", script, env=env)
     assert result.stdout == "customised\n" * has_customisation + plain  # first, the launcher's own
     assert result.stderr == ""
 

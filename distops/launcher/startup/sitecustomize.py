@@ -23,6 +23,7 @@ else:  # these two would slow every rank's start
 
 _KEPT_CHARACTERS = 1 << 18  # of each end of a traceback
 _RANK_PID = os.getpid()
+_SIZE = int(os.environ.get("DISTOPS_SIZE", 1))
 _DIAGNOSTICS, _STACK_SIGNAL = map(int, os.environ.pop("DISTOPS_DIAGNOSTICS").split())
 
 
@@ -47,6 +48,8 @@ def _send(error: BaseException) -> bool:
         import json
 
         report = text.getvalue()
+        if alias := sys.modules.get("distops.mpi4py_alias"):
+            report = alias.with_advice(report)
         if len(report) > 2 * _KEPT_CHARACTERS:
             report = f"{report[:_KEPT_CHARACTERS]}\n[cut]\n{report[-_KEPT_CHARACTERS:]}"
         body = json.dumps([report, type(error).__name__, is_secondary]).encode()
@@ -113,6 +116,21 @@ class _MpiWatch:
         return finalize.watch_import(name, _last_handlers.append)
 
 
+class _LoneWorldWatch:
+    """Sees the real mpi4py in a job without MPI. Ours is found before this is asked."""
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> None:
+        if name != "mpi4py.MPI":
+            return
+        sys.meta_path = [each for each in sys.meta_path if each is not self]  # it is being iterated
+        try:
+            from distops.mpi4py_alias import explain_lone_worlds
+        except ImportError:  # a wrapper has started another Python
+            print("distops: this Python lacks distops, so COMM_WORLD has size 1", file=sys.stderr)
+        else:
+            print(f"distops: {explain_lone_worlds(_SIZE)}", file=sys.stderr)
+
+
 def _at_the_very_end() -> None:
     # Python is about to drop their handlers, and they ask nothing of a rank that has finished.
     for sig in (signal.SIGUSR1, signal.SIGUSR2):
@@ -140,3 +158,5 @@ finally:
         sys.excepthook = _on_exception
     if os.environ.pop("DISTOPS_WATCH_MPI", None):
         sys.meta_path.insert(0, _MpiWatch())
+    elif _SIZE > 1 and os.environ.get("DISTOPS_RANK") == "0":
+        sys.meta_path.insert(0, _LoneWorldWatch())

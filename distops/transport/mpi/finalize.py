@@ -19,7 +19,7 @@ from functools import wraps
 from importlib.util import find_spec
 from typing import Any, NoReturn
 
-from distops import exit_status, job
+from distops import exit_status, job, mpi4py_alias
 from distops.transport.mpi import library
 
 _NOTICE_SECONDS = 1.0  # for the peers to hear why the job ends, and clean up
@@ -111,7 +111,7 @@ def abort(code: int, *, with_notice: bool = False) -> NoReturn:
 
 
 def _running() -> Any:
-    mpi = sys.modules.get("mpi4py.MPI")
+    mpi = mpi4py_alias.real_mpi()
     return mpi if mpi and mpi.Is_initialized() and not mpi.Is_finalized() else None
 
 
@@ -141,11 +141,9 @@ def _finish() -> None:
         if has_failed or not _meet_unless_stopped():
             _skip_finalize(code)
     elif has_failed or exit_status.uncaught() or not _meet(_timeout if code else math.inf):
-        from mpi4py.run import set_abort_status
-
         _give_notice(mpi)
         _prepare_abort(code)
-        set_abort_status(code)
+        library.abort_at_exit(code)
 
 
 def _meet(seconds: float) -> bool:

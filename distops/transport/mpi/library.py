@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
-from distops import job, mpi_host
+from distops import job, mpi4py_alias, mpi_host, origin
 from distops.errors import BackendUnavailable, DistopsError
 
 _CURE = (
@@ -30,6 +30,8 @@ def load(timeout: float = 600.0) -> Any:
     if mpi.Is_finalized():
         raise BackendUnavailable("MPI has been finalised. Call MPI.Finalize() last, or not at all.")
     if not mpi.Is_initialized():
+        for name in origin.imitated(os.environ):  # a real MPI is not to be misled
+            del os.environ[name]
         _check_launcher(vendor(), os.environ)
         _initialize(mpi, timeout)
     _user = os.getpid()
@@ -77,6 +79,14 @@ def check_running() -> None:
         )
 
 
+def abort_at_exit(code: int) -> None:
+    """Have mpi4py call MPI_Abort in place of MPI_Finalize."""
+    with mpi4py_alias.set_aside():
+        from mpi4py.run import set_abort_status
+
+        set_abort_status(code)
+
+
 def note_failure() -> None:
     """From now on MPI_Finalize could wait for ever, so the process must leave without it."""
     global _has_failed
@@ -89,6 +99,11 @@ def has_failed() -> bool:
 
 @cache
 def _module() -> Any:
+    with mpi4py_alias.set_aside():
+        return _import()
+
+
+def _import() -> Any:
     try:
         import mpi4py
     except ImportError:

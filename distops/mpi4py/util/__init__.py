@@ -1,0 +1,1 @@
+"""The utilities that come with mpi4py."""
