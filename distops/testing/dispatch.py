@@ -5,13 +5,14 @@ import re
 import warnings
 from collections import defaultdict
 from contextlib import ExitStack, suppress
+from functools import cached_property
 from pathlib import Path
 
 import pytest
 
 from distops.errors import DistopsError
-from distops.testing import marks, verdict
-from distops.testing.messages import Task, Warned, address_of
+from distops.testing import listing, marks, verdict
+from distops.testing.messages import START_SECONDS, Listing, Task, Warned, address_of
 from distops.testing.pool import Pool
 
 _NAME_LENGTH = 30  # of a test's name in its temporary directory, as in pytest
@@ -32,19 +33,66 @@ def _refusal(item: pytest.Item, error: Exception) -> list[pytest.TestReport]:
     return [verdict.new_report(item, "setup", reason), verdict.new_report(item, "teardown")]
 
 
+def _pass_on_warnings(
+    node: pytest.Item | pytest.File, record: verdict.Record, losses: list[str]
+) -> None:
+    line = (node.location[1] or 0) + 1 if isinstance(node, pytest.Item) else 1
+    when = "runtest" if isinstance(node, pytest.Item) else "collect"
+    planned = [Warned(text, UserWarning, str(node.path), line) for text in losses]
+    for text, category, filename, lineno in [*record.warnings, *planned]:
+        message = warnings.WarningMessage(category(text), category, filename, lineno)
+        node.ihook.pytest_warning_recorded.call_historic(
+            kwargs={
+                "warning_message": message,
+                "nodeid": node.nodeid,
+                "when": when,
+                "location": None,
+            }
+        )
+
+
 class Dispatcher:
     """Keeps a pool of ranks for each crew, from the first test that needs it to the last."""
 
     def __init__(self, session: pytest.Session) -> None:
         self._config = session.config
-        self._successors = _successors(session.items)
+        self._session = session
         self._pools: dict[marks.Crew, Pool] = {}
         factory: pytest.TempPathFactory = session.config._tmp_path_factory  # type: ignore[attr-defined]
         self._temporary = factory.mktemp("ranks")
         self._numbers = itertools.count()
 
+    @cached_property
+    def _successors(self) -> dict[pytest.Item, pytest.Item]:
+        return _successors(self._session.items)
+
+    def collect(self, file: pytest.File) -> pytest.CollectReport:
+        """Have the ranks of `--ranks` import `file`, and stand proxies for its tests."""
+        crew = marks.of_option(self._config.option).crew
+        try:
+            losses = self._prepare(crew)
+        except DistopsError as error:
+            raise pytest.UsageError(f"--ranks: {error}") from None
+        record = self._pools[crew].list_tests(Listing(file.path, type(file).__name__))
+        report = verdict.collection(file, record, START_SECONDS)
+        if report.failed or not record.is_intact():
+            self._pools.pop(crew).close()
+        if report.passed:
+            report.result = list(listing.proxies(file, record.listed[0].tests))
+        _pass_on_warnings(file, record, losses)
+        return report
+
+    def _prepare(self, crew: marks.Crew) -> list[str]:
+        """See that `crew` has a pool that is ready, and describe the ranks lost from its last."""
+        losses = self._pools[crew].prepare() if crew in self._pools else []
+        if losses:
+            self._pools.pop(crew).close()
+        if crew not in self._pools:
+            self._pools[crew] = Pool(self._config, crew, self._temporary)
+        return losses
+
     def run(self, item: pytest.Item, nextitem: pytest.Item | None) -> None:
-        hook = item.ihook
+        hook = item.session.gethookproxy(item.path)
         hook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
         try:
             settings = marks.settings(item)
@@ -65,14 +113,10 @@ class Dispatcher:
 
     def _run_on_ranks(self, item: pytest.Item, settings: marks.Settings) -> list[pytest.TestReport]:
         crew = settings.crew
-        losses = self._pools[crew].prepare() if crew in self._pools else []
-        if losses:
-            self._pools.pop(crew).close()
-        if crew not in self._pools:
-            try:
-                self._pools[crew] = Pool(self._config, crew, self._temporary)
-            except DistopsError as error:
-                return _refusal(item, error)
+        try:
+            losses = self._prepare(crew)
+        except DistopsError as error:
+            return _refusal(item, error)
         successor = self._successors.get(item)
         following = address_of(successor) if successor else None
         record = self._pools[crew].run(
@@ -81,18 +125,7 @@ class Dispatcher:
         reports = verdict.reports(item, record, settings.timeout)
         if following is None or not record.is_intact() or any(report.failed for report in reports):
             self._pools.pop(crew).close()
-        line = (item.location[1] or 0) + 1
-        planned = [Warned(text, UserWarning, str(item.path), line) for text in losses]
-        for text, category, filename, lineno in [*record.warnings, *planned]:
-            message = warnings.WarningMessage(category(text), category, filename, lineno)
-            item.ihook.pytest_warning_recorded.call_historic(
-                kwargs={
-                    "warning_message": message,
-                    "nodeid": item.nodeid,
-                    "when": "runtest",
-                    "location": None,
-                }
-            )
+        _pass_on_warnings(item, record, losses)
         return reports
 
     def _name_tmp_path(self, item: pytest.Item) -> Path:

@@ -13,8 +13,11 @@ HELP = (
     "a distops job, once for each size"
 )
 
+DEFAULT_TIMEOUT = 60.0
+# What the ranks have read of a test that only they have collected.
+LISTED: "pytest.StashKey[Settings | TypeError | ValueError]" = pytest.StashKey()
+
 _DEFAULT_SIZE = 2
-_DEFAULT_OPTIONS: dict[str, Any] = {"timeout": 60.0, "transport": "auto"}
 _SIZE_PARAMETER = "_distops_size"
 
 
@@ -23,21 +26,39 @@ class Crew(NamedTuple):
 
     size: int
     under_mpi: bool
+    is_bare: bool
 
 
 class Settings(NamedTuple):
     size: int
     timeout: float
     transport: str
+    is_bare: bool = False  # only `--ranks` puts it on ranks, so it gets no communicator
 
     @property
     def crew(self) -> Crew:
         is_auto = self.transport == "auto"
         transport = os.environ.get("DISTOPS_TRANSPORT") if is_auto else self.transport
-        return Crew(self.size, transport == "mpi")
+        return Crew(self.size, transport == "mpi", self.is_bare)
+
+
+def option(config: pytest.Config) -> int | None:
+    """Return the N of `--ranks N`."""
+    size: int | None = config.getoption("distops_ranks")
+    return size
+
+
+def of_option(options: Any) -> Settings:
+    """Return how the tests run that ask for nothing, given pytest's parsed options."""
+    size = options.distops_ranks or _DEFAULT_SIZE
+    return Settings(size, options.distops_timeout, "auto", is_bare=True)
 
 
 def needs_ranks(item: pytest.Item) -> bool:
+    return option(item.config) is not None or _asks_for_ranks(item)
+
+
+def _asks_for_ranks(item: pytest.Item) -> bool:
     return isinstance(item, pytest.Function) and (
         item.get_closest_marker("ranks") is not None or _uses_our_comm(item)
     )
@@ -53,18 +74,18 @@ def _uses_our_comm(item: pytest.Function) -> bool:
     return False
 
 
-def _read(mark: pytest.Mark | None) -> list[Settings]:
+def _read(mark: pytest.Mark | None, usual: Settings) -> list[Settings]:
     """Return the settings of each run that `mark` asks for."""
     from distops.launcher.settings import check_size, check_timeout
 
     sizes, options = (mark.args, mark.kwargs) if mark else ((), {})
-    for name in options.keys() - _DEFAULT_OPTIONS.keys():
+    defaults: dict[str, Any] = {"timeout": usual.timeout, "transport": usual.transport}
+    for name in options.keys() - defaults.keys():
         raise TypeError(f"there is no option {name!r}. It takes sizes, timeout= and transport=.")
-    chosen = _DEFAULT_OPTIONS | dict(options)
+    chosen = defaults | dict(options)
     timeout = check_timeout(chosen["timeout"])
     return [
-        Settings(check_size(size), timeout, chosen["transport"])
-        for size in sizes or [_DEFAULT_SIZE]
+        Settings(check_size(size), timeout, chosen["transport"]) for size in sizes or [usual.size]
     ]
 
 
@@ -94,9 +115,16 @@ def repeat_by_size(
 
 def settings(item: pytest.Item) -> Settings:
     """Return how to run `item`. A bad mark is a `ValueError` or a `TypeError`."""
+    if isinstance(listed := item.stash.get(LISTED, None), Exception):
+        raise listed
+    if listed:
+        return listed
+    usual = of_option(item.config.option)
+    if not _asks_for_ranks(item):
+        return usual
     parameters = item.callspec.params if hasattr(item, "callspec") else {}
     try:
-        runs = _read(item.get_closest_marker("ranks"))
+        runs = _read(item.get_closest_marker("ranks"), usual)
         if _SIZE_PARAMETER in parameters:
             index: int = parameters[_SIZE_PARAMETER]
             return runs[index]

@@ -19,13 +19,27 @@ class Invocation(NamedTuple):
     temporary: Path  # holds each rank's own base directory
 
 
+class Position(NamedTuple):
+    """Finds a test whose id differs by rank, as mpiexec would pair it: by its place in the file."""
+
+    checksum: int  # of all ids in the file
+    total: int
+    number: int
+
+
 class Address(NamedTuple):
     file: Path
     nodeid: str
+    position: Position | None = None
+
+
+ADDRESS = pytest.StashKey[Address]()  # of a test that only the ranks have collected
 
 
 def address_of(item: pytest.Item) -> Address:
-    file = item.getparent(pytest.Module) or item
+    if ADDRESS in item.stash:
+        return item.stash[ADDRESS]
+    file = next((it for it in item.iter_parents() if isinstance(it, pytest.File)), item)
     # Not the item's own id, to which xdist adds its group.
     return Address(file.path, f"{(item.parent or file).nodeid}::{item.name}")
 
@@ -37,6 +51,27 @@ class Task(NamedTuple):
     following: Address | None  # tells which fixtures of wider scope to keep
     settings: Settings
     tmp_path: Path
+
+
+class Listing(NamedTuple):
+    """Import a file, and answer with `Listed`."""
+
+    file: Path
+    collector: str  # the name of its class, since a file may have doctests too
+
+
+class Described(NamedTuple):
+    address: Address
+    names: list[str]  # of its classes, and its own
+    place: tuple[str, int | None, str]  # as `reportinfo` gives it
+    marks: list[tuple[str, tuple[object, ...], dict[str, object]]]
+    keywords: set[str]
+    settings: Settings | TypeError | ValueError
+
+
+class Listed(NamedTuple):
+    tests: list[Described]
+    skip: tuple[str, int, str] | None  # where and why, if the whole file is skipped
 
 
 class Started(NamedTuple):
@@ -64,3 +99,5 @@ class Struck(NamedTuple):
 
 class Finished(NamedTuple):
     """The rank has closed the test's communicator and waits for a task."""
+
+    is_spent: bool  # MPI has been finalised, or a communicator that outlives the test is broken

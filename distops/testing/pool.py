@@ -34,7 +34,7 @@ class Pool:
         self._last_test = ""
         self._lines = lines = output.Lines(self._take_output)
         self._ranks: Ranks
-        command = channel.command_for("distops.testing.worker")
+        command = channel.command_for("distops.testing.worker", crew.under_mpi)
         options: dict[str, Any] = {"channels": True, "directory": config.invocation_params.dir}
         if crew.under_mpi:
             self._ranks = MpiRanks(command, size, lines.take, self._quote_mpiexec, **options)
@@ -72,12 +72,20 @@ class Pool:
 
         After a skip the other ranks run on, since one of them may yet fail.
         """
-        record = self._record
         self._last_test = task.test.nodeid
+        return self._follow(task, task.settings.timeout)
+
+    def list_tests(self, listing: messages.Listing) -> Record:
+        """Have the ranks import a file, on the same terms."""
+        self._last_test = f"the import of {listing.file.name}"
+        return self._follow(listing, messages.START_SECONDS)
+
+    def _follow(self, task: messages.Task | messages.Listing, timeout: float) -> Record:
+        record = self._record
         self._busy = set(range(self._size))
         self._ranks.send(pickle.dumps(task))
         # The ranks' own waits end at the timeout, and their errors name the absent rank.
-        allowance = task.settings.timeout + STEP_SECONDS
+        allowance = timeout + STEP_SECONDS
         deadline, give_up = time.monotonic() + messages.START_SECONDS, math.inf
         while self._busy and (left := min(deadline, give_up) - time.monotonic()) > 0:
             for event in self._ranks.poll(left):
@@ -112,9 +120,13 @@ class Pool:
             record.add(rank, report, message.is_secondary, message.is_mismatch)
         elif isinstance(message, messages.Warned):
             record.warnings[message] = None
+        elif isinstance(message, messages.Listed):
+            record.listed[rank] = message
         else:
             if isinstance(message, messages.Struck):
                 record.struck.add(rank)
+            elif isinstance(message, messages.Finished):
+                record.is_spent |= message.is_spent
             self._busy.discard(rank)
 
     def _wait(self, seconds: float) -> None:

@@ -47,6 +47,8 @@ class Record:
         self.collapse = ""  # how mpiexec ended, if it did
         self.struck: set[int] = set()  # killed or frozen on purpose
         self.unfinished: list[int] = []
+        self.is_spent = False
+        self.listed: dict[int, messages.Listed] = {}
         self.output: dict[tuple[int, int], bytearray] = defaultdict(bytearray)
         self.warnings: dict[messages.Warned, None] = {}  # in order, each once
 
@@ -58,7 +60,7 @@ class Record:
     def is_intact(self) -> bool:
         """Tell whether every rank is waiting for another test."""
         is_broken = self.exits or self.collapse or self.struck or self.unfinished
-        return bool(self.started) and not is_broken
+        return bool(self.started) and not (is_broken or self.is_spent)
 
     def failed_ranks(self) -> set[int]:
         """Return the ranks whose end fails the test, whatever the others do."""
@@ -167,6 +169,21 @@ def new_report(item: pytest.Item, when: When, failure: str | None = None) -> pyt
     return pytest.TestReport(
         item.nodeid, item.location, keywords, outcome, failure, when, start=now, stop=now
     )
+
+
+def collection(file: pytest.File, record: Record, timeout: float) -> pytest.CollectReport:
+    """Return the report, as yet without tests, of the ranks' import of `file`."""
+    if failures := _failures(record, timeout):
+        return pytest.CollectReport(file.nodeid, "failed", _join(failures), [], _sections(record))
+    counts = [len(record.listed[rank].tests) for rank in range(record.size)]
+    if len(set(counts)) > 1:
+        reason = (
+            f"The ranks collected different numbers of tests: {counts}. Each test runs in all "
+            "ranks at once, so define it on all, and skip it where it does not apply."
+        )
+        return pytest.CollectReport(file.nodeid, "failed", reason, [])
+    skip = record.listed[0].skip
+    return pytest.CollectReport(file.nodeid, "skipped" if skip else "passed", skip, [])
 
 
 def reports(item: pytest.Item, record: Record, timeout: float) -> list[pytest.TestReport]:

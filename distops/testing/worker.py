@@ -4,6 +4,7 @@ import faulthandler
 import os
 import pickle
 import sys
+import time
 import warnings
 from collections.abc import Generator
 from pathlib import Path
@@ -12,17 +13,19 @@ import pytest
 from _pytest.config import create_terminal_writer
 
 import distops
-from distops import job
+from distops import job, mpi4py_alias
 from distops.comm import shutdown, world
-from distops.errors import secondary_roots
+from distops.errors import BROKEN, secondary_roots
 from distops.launcher.channel import RankEnd
-from distops.testing import faults, messages, neighbours, plugin
-from distops.testing.messages import Address, Invocation, Task
+from distops.testing import faults, listing, messages, neighbours, plugin
+from distops.testing.collection import Collection
+from distops.testing.messages import Invocation, Listing, Task
 
 # Choosing tests and reporting on them is the business of the session that started this one.
 _OPTIONS = {
     "capture": "no",  # the launcher reads the streams, so that a crash loses nothing
     "cacheclear": False,
+    "deselect": None,
     "dist": "no",
     "distload": False,
     "keyword": "",
@@ -42,62 +45,39 @@ _OPTIONS = {
 _CACHE_WRITERS = ("lfplugin", "nfplugin")
 
 
-class _Collection:
-    """Finds the session's files at once, and imports each when a test of it is first wanted."""
-
-    def __init__(self) -> None:
-        self._files: dict[Path, list[pytest.Collector]] = {}
-        self._items: dict[Address, pytest.Item] = {}
-        self._errors: dict[str, str] = {}
-        self._is_listing = True
-
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_collection(self, session: pytest.Session) -> bool:
-        self._session = session
-        session.perform_collect([argument.partition("::")[0] for argument in session.config.args])
-        self._is_listing = False
+def _is_broken(comm: distops.Communicator) -> bool:
+    try:
+        comm.probe(wait=False)
+    except BROKEN:
         return True
+    return False
 
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_make_collect_report(
-        self, collector: pytest.Collector
-    ) -> pytest.CollectReport | None:
-        if not (self._is_listing and isinstance(collector, pytest.File)):
-            return None
-        self._files.setdefault(collector.path, []).append(collector)
-        return pytest.CollectReport(collector.nodeid, "passed", None, [])
 
-    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
-        if not report.passed:
-            self._errors[report.nodeid] = report.longreprtext
+def _open_communicators() -> set[distops.Communicator]:
+    known = (comm for comm in list(shutdown.enrolled) if isinstance(comm, distops.Communicator))
+    return {comm for comm in known if comm.size > 1 and not comm.closed}
 
-    def find(self, address: Address) -> pytest.Item | None:
-        session = self._session
-        for file in self._files.pop(address.file, []):
-            items = list(session.genitems(file))
-            # On a copy: hooks may add marks here, but the choice of tests has been made.
-            session.config.hook.pytest_collection_modifyitems(
-                session=session, config=session.config, items=list(items)
-            )
-            self._items |= {messages.address_of(item): item for item in items}
-        return self._items.get(address)
 
-    def explain_absence(self, address: Address) -> str:
-        causes = [text for node, text in self._errors.items() if address.nodeid.startswith(node)]
-        return "\n".join(causes) or (
-            f"This rank did not collect {address.nodeid}. A test's name and parameter ids must "
-            "be the same in every process."
-        )
+def _is_unusable(is_bare: bool) -> bool:
+    """Tell whether the next test needs fresh ranks: COMM_WORLD cannot be made anew."""
+    ours = sys.modules.get("distops.MPI")
+    if any(mpi and mpi.Is_finalized() for mpi in (ours, mpi4py_alias.real_mpi())):
+        return True
+    return bool(ours or is_bare) and any(map(_is_broken, _open_communicators()))
 
 
 class _Worker:
-    def __init__(self, launcher: RankEnd, invocation: Invocation, tests: _Collection) -> None:
+    def __init__(self, launcher: RankEnd, invocation: Invocation, tests: Collection) -> None:
         self._launcher = launcher
         self._invocation = invocation
         self._tests = tests
         self._task: Task | None = None
         self._error: BaseException | None = None  # of the phase that is being reported
-        self._made_by_test: list[distops.Communicator] = []
+        self._made_by_test: set[distops.Communicator] = set()
+        self._has_passed = True
+        self._is_spent = False
+        self._has_warned = False
+        self._is_listing = False
 
     def _send(self, message: object) -> None:
         self._launcher.send(pickle.dumps(message))
@@ -106,12 +86,12 @@ class _Worker:
     def pytest_load_initial_conftests(
         self, early_config: pytest.Config
     ) -> Generator[None, None, None]:
+        early_config.stash[plugin.IS_RANK] = True
         vars(early_config.known_args_namespace).update(_OPTIONS)
         return (yield)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, object, object]:
-        config.stash[plugin.IS_RANK] = True
         vars(config.option).update(_OPTIONS)
         config.option.basetemp = self._invocation.temporary / f"rank{job.current().rank}"
         return (yield)
@@ -135,51 +115,87 @@ class _Worker:
         coverage = neighbours.RankCoverage(session.config)
         faults.before_loss += coverage.save, lambda: self._send(messages.Struck())
         while task := pickle.loads(self._launcher.receive()):
-            self._task = task
-            self._run(session, task)
-            self._task = None
+            if isinstance(task, Listing):
+                self._list(task)
+            else:
+                self._task = task
+                self._run(session, task)
+                self._task = None
+            self._warn_of_lone_worlds()
             faults.pending.clear()
             coverage.save()  # now, since the next test may crash
-            self._send(messages.Finished())
+            is_bare = isinstance(task, Listing) or task.settings.is_bare
+            self._send(messages.Finished(self._is_spent or _is_unusable(is_bare)))
         return True
+
+    def _list(self, wanted: Listing) -> None:
+        self._send(messages.Started())
+        self._is_listing = True
+        tests = [listing.describe(*pair) for pair in self._tests.tests_of(wanted).items()]
+        self._is_listing, skip = False, None
+        for report in self._tests.problems_of(wanted.file):
+            if report.failed:
+                self._refuse(report.nodeid, report.longreprtext)
+            elif isinstance(report.longrepr, tuple) and not tests:
+                skip = report.longrepr
+        self._send(messages.Listed(tests, skip))
+
+    def _warn_of_lone_worlds(self) -> None:
+        if self._has_warned or not mpi4py_alias.real_mpi():
+            return
+        self._has_warned, place = True, job.current()
+        if place.size > 1 and not place.under_mpi:
+            text = mpi4py_alias.explain_lone_worlds(place.size)
+            self._send(messages.Warned(text, RuntimeWarning, "mpi4py", 0))
 
     def _run(self, session: pytest.Session, task: Task) -> None:
         item = self._tests.find(task.test)
         if item is None:
-            return self._refuse(task, self._tests.explain_absence(task.test))
+            return self._refuse(task.test.nodeid, self._tests.explain_absence(task.test))
         following = task.following and self._tests.find(task.following)
         session._setupstate.teardown_exact(item)  # in case another test was foretold
+        self._has_passed = True
+        if task.settings.is_bare:  # as under mpiexec, communicators are the suite's own business
+            self._send(messages.Started())
+            item.ihook.pytest_runtest_protocol(item=item, nextitem=following)
+            self._made_by_test.clear()
+            return None
         world.leave()  # the test's file may have called init() as it was imported
         try:
             comm = distops.init(task.settings.transport, timeout=messages.START_SECONDS)
         except (distops.DistopsError, TypeError, ValueError) as error:
             self._error = error
-            return self._refuse(task, f"{type(error).__name__}: {error}")
+            return self._refuse(task.test.nodeid, f"{type(error).__name__}: {error}")
         comm.timeout = task.settings.timeout
         self._send(messages.Started())
         item.ihook.pytest_runtest_protocol(item=item, nextitem=following)
         world.leave()  # the test may have replaced its communicator
-        while self._made_by_test:  # a traceback keeps them open, and peers may be waiting in them
-            self._made_by_test.pop().close()
+        self._close_leftovers()
         return None
+
+    def _close_leftovers(self) -> None:
+        """A traceback keeps the test's groups open, and peers may be waiting in them."""
+        leftovers, self._made_by_test = self._made_by_test, set()
+        if "distops.MPI" in sys.modules:  # some may be its own, such as COMM_WORLD's
+            if self._has_passed:
+                return
+            self._is_spent |= any(not comm.closed for comm in leftovers)
+        for comm in leftovers:
+            comm.close()
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self) -> Generator[None, None, None]:
-        earlier = set(shutdown.enrolled)
+        earlier = _open_communicators()
         try:
             yield
         finally:
-            self._made_by_test += (
-                comm
-                for comm in set(shutdown.enrolled) - earlier
-                if isinstance(comm, distops.Communicator) and comm.size > 1
-            )
+            self._made_by_test |= _open_communicators() - earlier
         if faults.pending:
             pytest.fail(faults.pending[0].explain_absence(), pytrace=False)
 
-    def _refuse(self, task: Task, reason: str) -> None:
-        nodeid = task.test.nodeid
-        report = pytest.TestReport(nodeid, (nodeid, None, nodeid), {}, "failed", reason, "setup")
+    def _refuse(self, nodeid: str, reason: str) -> None:
+        place, now = (nodeid, None, nodeid), time.time()
+        report = pytest.TestReport(nodeid, place, {}, "failed", reason, "setup", stop=now)
         self.pytest_runtest_logreport(report)
 
     def pytest_configure(self, config: pytest.Config) -> None:
@@ -196,6 +212,11 @@ class _Worker:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if hasattr(report, "context") and not report.failed:
             return  # a subtest's pass or skip is not the test's
+        self._has_passed &= report.passed
+        if report.failed and "mpi4py" in sys.modules:
+            text = report.longreprtext
+            if (advised := mpi4py_alias.with_advice(text)) != text:
+                report.longrepr = advised
         data = self._config.hook.pytest_report_to_serializable(config=self._config, report=report)
         error, self._error = self._error, None
         roots = secondary_roots(error) if error else []
@@ -203,7 +224,7 @@ class _Worker:
         self._send(messages.Phase(data, bool(roots), is_mismatch))
 
     def pytest_warning_recorded(self, warning_message: warnings.WarningMessage, when: str) -> None:
-        if when == "runtest":
+        if when == "runtest" or self._is_listing:
             category = warning_message.category
             # The other side may be unable to import the category, or slow to.
             builtin = next(base for base in category.__mro__ if base.__module__ == "builtins")
@@ -214,8 +235,10 @@ class _Worker:
     def pytest_internalerror(self, excrepr: object) -> None:
         print(excrepr, file=sys.stderr)
 
-    def shared_directory(self) -> Path:
+    def shared_directory(self) -> Path | None:
         assert self._task is not None
+        if self._task.settings.is_bare:
+            return None
         self._task.tmp_path.mkdir(mode=0o700, exist_ok=True)
         return self._task.tmp_path
 
@@ -227,16 +250,16 @@ class _SharedFixtures:
         self._worker = worker
 
     @pytest.fixture
-    def tmp_path(self) -> Path:
-        """The test's temporary directory, the same on every rank."""
-        return self._worker.shared_directory()
+    def tmp_path(self, request: pytest.FixtureRequest) -> Path:
+        """The test's temporary directory: one for all ranks, but each one's own by --ranks."""
+        return self._worker.shared_directory() or request.getfixturevalue("tmp_path")
 
 
 def main() -> None:
     faulthandler.register(messages.STACK_SIGNAL, all_threads=False)
     launcher = RankEnd()
     invocation: Invocation = pickle.loads(launcher.receive())
-    tests = _Collection()
+    tests = Collection()
     code = pytest.main(invocation.arguments, [tests, _Worker(launcher, invocation, tests)])
     launcher.close()
     sys.exit(code)
