@@ -21,7 +21,8 @@ if(NOT Python_Development.Module_FOUND)
 endif()
 find_package(nanobind CONFIG REQUIRED)
 
-file(GLOB binding_sources CONFIGURE_DEPENDS distops/csrc/python/*.cpp distops/csrc/comm/*.cpp)
+file(GLOB binding_sources CONFIGURE_DEPENDS distops/csrc/python/*.cpp distops/csrc/comm/*.cpp
+  distops/csrc/mpi4py/*.cpp)
 nanobind_add_module(_core NOMINSIZE LTO NB_SUPPRESS_WARNINGS ${binding_sources})
 target_link_libraries(_core PRIVATE distops_core Python::NumPy)
 install(TARGETS _core LIBRARY DESTINATION distops)

@@ -92,6 +92,8 @@ else:
     }
 
     def __getattr__(name: str) -> object:
+        if name == "MPI":  # not in __all__, since importing it joins the job
+            return import_module("distops.MPI")
         if name not in _HOMES:
             raise AttributeError(f"module 'distops' has no attribute {name!r}")
         globals()[name] = value = getattr(import_module(_HOMES[name]), name)

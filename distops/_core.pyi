@@ -103,6 +103,8 @@ class InnerCalls:
         """State, as plain data, what must be equal on all ranks."""
     def agree(self, data: Any = None, /) -> list[Any]:
         """Return every rank's plain data."""
+    def show_root(self, root: int, /) -> None:
+        """Have the report of a mismatch show it."""
     def disagree(self) -> None:
         """Raise MismatchError. All ranks must have reached this verdict."""
     def finish(self) -> None:
@@ -116,7 +118,10 @@ class Request:
     src: int | None
     tag: int | None
     _error: BaseException | None
+    _result: Any
+    _nbytes: int
     _is_done: bool
+    _is_hopeless: bool  # it waits only for ranks that have left
     def _add_callback(self, function: Callable[[Any], object], /) -> None: ...
     def _share(self) -> None: ...
     def _watch(self, change: int, /) -> None: ...
@@ -143,6 +148,7 @@ class Communicator:
     def _finish_earlier(self) -> None: ...
     def _finish_submitted(self) -> bool: ...
     def _has_unfinished(self) -> bool: ...
+    def _is_idle(self) -> bool: ...
     def _disconnect(self, seconds: float, /) -> list[threading.Thread]: ...
     def _forget_submitted(self) -> None: ...
     def _send_control(self, x: Any, dst: int, tag: int, /) -> Future[Any]: ...
@@ -165,10 +171,10 @@ class TransferFacts:
     has_work: bool  # a result or a callback is due
     calling_back: list[int]
     followers: list[int]  # the threads that wait for those
-    # The call, whether it sends, its peer and tag, the line of its submit, the thread that waits
-    # and the number of that wait, whether it has a callback, and the seconds of its deadline that
-    # have run, or -1.
-    pending: list[tuple[str, bool, int, int, str, int, int, bool, float]]
+    # The call, whether it sends, whether it awaits a receipt, its peer and tag, the line of its
+    # submit, the thread that waits and the number of that wait, whether it has a callback, and the
+    # seconds of its deadline that have run, or -1.
+    pending: list[tuple[str, bool, bool, int, int, str, int, int, bool, float]]
     gone: list[int]
     sent: list[tuple[int, int]]  # counts, by peer
     finished: list[tuple[int, int]]
@@ -188,6 +194,51 @@ def current_frames() -> dict[int, FrameType]: ...
 def facts_of(comm: Communicator, in_detail: bool, /) -> CommunicatorFacts | None: ...
 def unreceived(comm: Communicator, /) -> tuple[list[_Message], list[_Message]] | None: ...
 def declare_method(declaration: Callable[..., Any], doc: str, /) -> Any: ...
+
+class TypeMap:
+    name: str
+    def __init__(
+        self,
+        name: str,
+        size: int,
+        extent: int,
+        runs: Array,
+        dims: Sequence[tuple[int, int]],
+        signature: int | Callable[[int], int],
+        dtype: Any,
+        /,
+    ) -> None: ...
+    def type(self, nbytes: int, /) -> int: ...
+
+class Memory:
+    address: int
+    nbytes: int
+    readonly: bool
+    obj: Any
+    def __init__(self, address: int, nbytes: int, readonly: bool, obj: object, /) -> None: ...
+    def __buffer__(self, flags: int, /) -> memoryview: ...
+
+class MpiRequest:
+    # What an active one waits for. True for a send that is over, False for a receive from nobody.
+    _future: Any
+    _plan: Callable[[], Any] | None  # gives a persistent one its next future
+    _loads: Callable[[Any], Any] | None  # of a receive of an object
+    def Wait(self, status: Any = None) -> bool: ...
+    @classmethod
+    def Waitall(cls, requests: Sequence[Any], statuses: list[Any] | None = None) -> bool: ...
+    def _start(self) -> None: ...
+    @staticmethod
+    def _start_all(requests: Sequence[Any], /) -> None: ...
+
+def memory_of(x: Any, writable: bool, /) -> tuple[int, int, bool, Any]: ...
+def pack(spec: Any, /) -> Array: ...
+def unpack(
+    spec: Any, data: Any, judge: Callable[[TypeMap, int], None] | None = None, /
+) -> None: ...
+def yield_core() -> None: ...
+def declare_mpi_method(
+    declaration: Callable[..., Any], verb: int, timing: int, form: int, pickles: bool, /
+) -> Any: ...
 
 # Each kernel's entries are bound in csrc/python, and called only by its module in kernels/.
 Reductions: Any

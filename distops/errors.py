@@ -77,14 +77,15 @@ def secondary_roots(error: BaseException) -> list[BaseException]:
     return roots
 
 
+_OF_ARGUMENTS = (ValueError, TypeError, OverflowError, MemoryError, BufferError)
+
+
 def in_call(error: Exception, call: str, rank: int | None = None) -> Exception:
     """Return `error`, naming the call and the rank if it is ours or about a bad argument.
 
     Checks describe only the value and the rule, so that any call can share them.
     """
-    if type(error) in (ValueError, TypeError, OverflowError, MemoryError) or isinstance(
-        error, DistopsError
-    ):
+    if type(error) in _OF_ARGUMENTS or isinstance(error, DistopsError):
         place = call if rank is None else f"{call} on rank {rank}"
         error.args = (f"{place}: {error}",)
     return error

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 from weakref import WeakSet, proxy
 
@@ -41,6 +41,7 @@ class Communicator(_core.Communicator):
 
     _successor: "Communicator | None" = None  # what shrink() made of it
     _inner_groups: "WeakSet[Communicator] | None" = None  # which end with this one
+    _on_error: Callable[[Exception], None] | None = None  # of the interface that it serves
 
     def __init__(
         self, transport: Transport, world_ranks: Iterable[int], exact_order: bool = False
@@ -227,12 +228,9 @@ class Communicator(_core.Communicator):
         """Return a communicator of `ranks`, numbered in that order. Only they call this."""
         try:
             members = groups.as_members(ranks, self.rank, self.size)
-            self._await_turn()
-            return self._child(self._open().subgroup(members), members)
         except Exception as error:
-            self._attribute(error, "group")
-            self._note_given(error)
-            raise
+            raise in_call(error, "group", self.rank) from None
+        return self._group(members, "group")
 
     def shrink(self) -> "Communicator":
         """After a PeerLostError, return a communicator of the survivors in their old order.
@@ -331,6 +329,15 @@ class Communicator(_core.Communicator):
             if thread is not threading.current_thread():
                 thread.join(_STOP_SECONDS)
 
+    def _group(self, members: Sequence[int], call: str) -> "Communicator":
+        try:
+            self._await_turn()
+            return self._child(self._open().subgroup(members), members)
+        except Exception as error:
+            self._attribute(error, call)
+            self._note_given(error)
+            raise
+
     def _adopt(self, group: "Communicator") -> None:
         if self._inner_groups is None:
             self._inner_groups = WeakSet()
@@ -353,6 +360,8 @@ class Communicator(_core.Communicator):
 
     def _attribute(self, error: Exception, call: str) -> None:
         attribute(error, call, self.rank, self._world_ranks, self._gpus.explain)
+        if self._on_error:
+            self._on_error(error)
 
     def _child(self, transport: Transport, members: Iterable[int]) -> "Communicator":
         world_ranks = [self._world_ranks[rank] for rank in members]

@@ -1,10 +1,11 @@
-"""What engines, the PyTorch backend and the test tools need of a communicator, beyond its calls."""
+"""What engines, other interfaces and the test tools need of a communicator, beyond its calls."""
 
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, TypeVar
 
 from distops._core import InnerCalls as InnerCalls
+from distops.comm import shutdown
 from distops.comm.communicator import Communicator
 from distops.comm.observers import Observer
 from distops.transport.alone import Alone
@@ -75,11 +76,40 @@ def drop(comm: Communicator, *, waits_for_gpus: bool = False) -> None:
     comm._drop(math.inf) if waits_for_gpus else comm._drop()
 
 
+def light_group(comm: Communicator, ranks: Sequence[int], call: str = "group") -> Communicator:
+    """Return a group of checked `ranks`, which takes no shared memory if there is only one."""
+    if len(ranks) == 1:
+        return comm._child(Alone(comm.timeout), ranks)
+    return comm._group(ranks, call)
+
+
 def inner_group(comm: Communicator, ranks: Sequence[int]) -> Communicator:
     """Return a group that ends with `comm`."""
-    group = comm.group(ranks) if len(ranks) > 1 else comm._child(Alone(comm.timeout), ranks)
-    comm._adopt(group)
+    comm._adopt(group := light_group(comm, ranks))
     return group
+
+
+def first_on_host(comm: Communicator) -> int:
+    return min(comm._open().local_peers, default=comm.rank)
+
+
+def serve(comm: Communicator, on_error: Callable[[Exception], None]) -> None:
+    """Keep `comm` for an interface whose programs may abandon requests, errors and all."""
+    comm._on_error, comm._is_ending = on_error, True
+
+
+def served() -> list[Communicator]:
+    return [it for it in list(shutdown.enrolled) if isinstance(it, Communicator) and it._on_error]
+
+
+def let_go(comm: Communicator) -> None:
+    """Close it now, or else leave it to its unfinished requests."""
+    if comm._is_idle():
+        comm._drop()
+
+
+def finish_submitted(comm: Communicator) -> None:
+    comm._finish_submitted()
 
 
 def sums_in_rank_order(comm: Communicator, on_gpu: bool) -> bool:

@@ -5,7 +5,7 @@ import math
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent import futures
 from concurrent.futures import _base
 from types import BuiltinMethodType, MethodType
@@ -17,7 +17,7 @@ from distops.waits import own, watch
 
 shutdown.finish_at_exit()
 
-_TICK_SECONDS = 0.02
+_TICK_SECONDS, _POLL_SECONDS = 0.02, 0.002
 
 
 class _WatchedEvent:
@@ -148,6 +148,28 @@ def wait_at_most(request: Request, timeout: float | None = None) -> None:
     """Leave the work to the helper, since a call that has begun cannot be left at a deadline."""
     if timeout is not None and not request._is_done and futures.wait([request], timeout).not_done:
         raise TimeoutError(f"the call has not finished within {timeout:g} s. It goes on.")
+
+
+def wait_for_any(requests: Sequence[Request]) -> None:
+    """Move them in this thread for a while, and then look at them less and less often."""
+    start = ticked_at = time.monotonic()
+    for request in requests:
+        request._watch(1)
+        request._show_waiter(id(request))
+    try:
+        while not any(request.done() for request in requests):
+            if (now := time.monotonic()) > ticked_at + _TICK_SECONDS:
+                watch.tick((ticked_at := now) - start)
+                if all(request._is_hopeless for request in requests):
+                    requests[0].exception()
+            if now < start + _POLL_SECONDS:
+                _core.yield_core()
+            else:
+                time.sleep(min((now - start) / 50, _TICK_SECONDS / 4))
+    finally:
+        for request in requests:
+            request._watch(-1)
+            request._show_waiter(-id(request))
 
 
 def call_back(function: Callable[[Any], object], request: Request) -> None:

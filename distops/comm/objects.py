@@ -91,6 +91,12 @@ def loads(data: Any) -> Any:
     return pickle.loads(parts[0], buffers=parts[1:])
 
 
+def loads_parts(parts: list[Any]) -> Any:
+    """Of the list that `dumps` gave. Large arrays of the result are views of the original's."""
+    _table, data, *buffers = parts[::2]
+    return pickle.loads(data, buffers=buffers)
+
+
 def broadcast(call: InnerCalls, obj: Any, root: Any) -> Any:
     root = as_rank(root, call.size)
     is_root = call.rank == root

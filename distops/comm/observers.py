@@ -1,6 +1,7 @@
 """Watching a communicator's calls, at no cost to one that nobody watches."""
 
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
 COLLECTIVES = (
@@ -14,6 +15,12 @@ End = Callable[[BaseException | None], None]
 # It is given a call's name and first argument as the call begins, and may return what to call with
 # its error at the end. Collectives come one at a time and in order; transfers, as they are made.
 Observer = Callable[[str, Any], End | None]
+
+
+@cache
+def is_transfer(call: str) -> bool:
+    """Of MPI's names too, whose Ibarrier is made of messages."""
+    return call == "Ibarrier" or any(each in call.lower() for each in TRANSFERS)
 
 
 def begin(observers: Sequence[Observer], call: str, first: Any) -> End:

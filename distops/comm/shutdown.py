@@ -4,6 +4,7 @@ import atexit
 import math
 import os
 import sys
+from collections.abc import Callable, Iterable
 from functools import cache
 from types import TracebackType
 from typing import NoReturn, Protocol
@@ -34,6 +35,7 @@ class _Closable(Protocol):
 HASTY_SECONDS = 0.5  # that a failing rank gives its GPU work, since its peers must hear within 1 s
 
 enrolled: WeakSet[_Closable] = WeakSet()
+last_calls: list[Callable[[], None]] = []  # of a program that ends well, after its exit handlers
 
 
 def enrol(comm: _Closable) -> None:
@@ -74,7 +76,7 @@ class _AfterAllHandlers:
     """Exit handlers may submit too. `atexit` lets go of their arguments once all have run."""
 
     def __del__(self) -> None:
-        _finish_or_fail()
+        _finish_or_fail(last_calls)
 
 
 @cache
@@ -83,9 +85,11 @@ def finish_at_exit() -> None:
     atexit.register(lambda _: _finish_or_fail(), _AfterAllHandlers())
 
 
-def _finish_or_fail() -> None:
+def _finish_or_fail(first: Iterable[Callable[[], None]] = ()) -> None:
     try:
         if exit_status.code() == 0:
+            for call in first:
+                call()
             finish_submitted()
     except BaseException as error:
         import traceback
@@ -121,7 +125,7 @@ def guard_mpi() -> None:
 
     def close() -> None:
         if library.is_running():
-            _finish_or_fail()
+            _finish_or_fail(last_calls)
             timeout = max((comm.timeout for comm in enrolled), default=default_timeout())
             finalize.meet_at_the_end(contexts.retire_all, timeout)
             close_all(math.inf)

@@ -16,7 +16,7 @@ from time import monotonic_ns
 from typing import Any, NamedTuple
 
 from distops import job
-from distops.comm.observers import TRANSFERS, End
+from distops.comm.observers import End, is_transfer
 
 KEPT_CALLS = 50_000  # by each process; later calls overwrite the oldest
 
@@ -89,13 +89,13 @@ class Tracer:
         # The communicator turns away a forked child, unseen by the peers.
         if os.getpid() != writer.pid:
             return None
-        if name == "probe":  # polling would push all else out of the ring
+        if name in ("probe", "iprobe", "Iprobe", "improbe", "Improbe"):  # they would fill the ring
             return None
         intern, slot = writer.intern, writer.take_slot()
         nbytes = 0 if name.startswith("recv") else getattr(first, "nbytes", 0)
         facts = (
             self._member,
-            _UNORDERED if name in TRANSFERS else next(self._order),
+            _UNORDERED if is_transfer(name) else next(self._order),
             intern((name, self._call_site())),
             threading.get_native_id(),
             nbytes if isinstance(nbytes, int) else 0,

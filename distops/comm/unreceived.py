@@ -28,6 +28,6 @@ def find(comm: _core.Communicator) -> str | None:
 
 
 def warn(rank: int, found: str) -> None:
-    file, _, line = _core.call_site().rpartition(":")
+    file, _, line = _core.call_site().partition(" (from ")[0].rpartition(":")
     text = f"close on rank {rank}: {found} Give every send a receive with its tag."
     warnings.warn_explicit(text, RuntimeWarning, file, int(line) if line.isdigit() else 0)

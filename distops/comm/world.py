@@ -3,8 +3,9 @@
 import os
 import sys
 import threading
+import warnings
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -79,14 +80,18 @@ def from_mpi(
     """
     from distops.transport.mpi import library
 
-    rank = job.current().rank
+    rank, world_ranks = job.current().rank, []
     try:
         settings = _settings(transport, timeout, exact_order)
         mpi = sys.modules.get("mpi4py.MPI")
-        if mpi is None or not isinstance(comm, mpi.Intracomm) or not comm:
+        is_ours = hasattr(comm, "_connect")  # of distops.MPI
+        if not (is_ours or (mpi and isinstance(comm, mpi.Intracomm))) or not comm:
             raise TypeError(f"comm is {comm!r}. Pass an mpi4py intracommunicator, not COMM_NULL.")
-        world = library.load().COMM_WORLD
         rank = comm.rank
+        if is_ours:
+            return _duplicate(comm._connect("from_mpi"), settings)
+        world = library.load().COMM_WORLD
+        _warn_if_apart(world.size)
         groups = comm.Get_group(), world.Get_group()
         world_ranks = groups[0].Translate_ranks(None, groups[1])
         for group in groups:
@@ -96,7 +101,7 @@ def from_mpi(
         with _joining_over_mpi("from_mpi", place, world_ranks, settings):
             return _over_mpi(comm, settings, world_ranks)
     except Exception as error:
-        if isinstance(error, CollectiveTimeout) and error.held_up_by is not None:
+        if isinstance(error, CollectiveTimeout) and error.held_up_by is not None and world_ranks:
             error.ranks = [world_ranks.index(each) for each in error.ranks]
         in_call(error, "from_mpi", rank)
         raise
@@ -106,6 +111,15 @@ def join_apart(timeout: float) -> Communicator:
     """Return a new communicator of the job, which has nothing to do with the one of `init()`."""
     with _lock:
         return _join(job.joinable(), _settings("auto", timeout, exact_order=False))
+
+
+def prepare_join(name: str, timeout: float) -> Callable[[float], Communicator]:
+    """As `join_apart`, under a name of its own. All that waits is left to the function.
+
+    Any thread may call that, with the seconds that it may wait.
+    """
+    place, settings = job.joinable(), _settings("auto", timeout, exact_order=False)
+    return _prepare(place, settings, name)
 
 
 def answer_for(place: job.Job) -> None:
@@ -148,29 +162,70 @@ def _joining_over_mpi(
     return watch.joining_job(call, key, "mpi", place.rank, place.size, members, settings.timeout)
 
 
+def _duplicate(comm: Communicator, settings: _Settings) -> Communicator:
+    transport = comm._open().subgroup(range(comm.size))
+    try:
+        if comm.size > 1:
+            agree_on_settings(partial(share, transport), settings.transport, settings.exact_order)
+        if settings.transport == "mpi" and not job.current().under_mpi:
+            raise _no_mpiexec()
+        if settings.exact_order and comm.local_size < comm.size:
+            raise ValueError(
+                "exact_order is True, which distops.MPI's communicators do not keep between "
+                "hosts. Use distops.init(exact_order=True) and its groups."
+            )
+    except BaseException:
+        transport.close()
+        raise
+    transport.timeout = settings.timeout
+    return Communicator(transport, comm.world_ranks, settings.exact_order)
+
+
+def _warn_if_apart(mpi_size: int) -> None:
+    if mpi_size < (place := job.current()).size and not place.under_mpi:
+        warnings.warn(
+            f"from_mpi on rank {place.rank}: the job has {place.size} ranks, but MPI sees "
+            f"{mpi_size}, since no mpiexec started it. Use `distops run --mpi`, or leave out "
+            "--no-mpi4py.",
+            RuntimeWarning,
+            stacklevel=3,
+        )
+
+
 def _join(place: job.Job, settings: _Settings) -> Communicator:
+    return _prepare(place, settings, "")(settings.timeout)
+
+
+def _prepare(place: job.Job, settings: _Settings, name: str) -> Callable[[float], Communicator]:
     wants_mpi = settings.transport == "mpi"
     if (place.size > 1 or wants_mpi) and (
         stand_in := children.stand_in(place, _parents, settings.timeout)
     ):
-        return stand_in
+        return lambda _: stand_in
     answer_for(place)
     if place.under_mpi and place.size > 1:
-        return _over_world(place, settings)
+        return lambda _: _over_world(place, settings)
     if wants_mpi and place.size == 1:
         if not place.under_mpi and (outer := Origin().mpiexec) and outer is not SLURM:
             raise _no_mpiexec()  # MPI_Init would join the job around this one
-        return _over_world(place, settings)
+        return lambda _: _over_world(place, settings)
     children.occupy(place)
-    _joins[place.nonce] += 1
-    key = f"{place.nonce}#{_joins[place.nonce]}"
-    bootstrap = Bootstrap(key, place.rank, place.size, settings.timeout, place.is_lost)
+    _joins[place.nonce + name] += 1
+    key = f"{place.nonce}{name}#{_joins[place.nonce + name]}"
+    return partial(_over_shared_memory, place, settings, key)
+
+
+def _over_shared_memory(
+    place: job.Job, settings: _Settings, key: str, seconds: float
+) -> Communicator:
+    bootstrap = Bootstrap(key, place.rank, place.size, seconds, place.is_lost)
     members, name = range(place.size), place.nonce if place.size > 1 else "alone"
-    with watch.joining_job("init", key, name, place.rank, place.size, members, settings.timeout):
+    with watch.joining_job("init", key, name, place.rank, place.size, members, seconds):
         shared = SharedMemory.join(bootstrap)
+    shared.timeout = settings.timeout
     try:
         agree_on_settings(partial(share, shared), settings.transport, settings.exact_order)
-        if wants_mpi:
+        if settings.transport == "mpi":
             raise _no_mpiexec()
     except BaseException:
         shared.close()

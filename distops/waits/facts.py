@@ -44,6 +44,7 @@ class Wait(NamedTuple):
     number: int | None
     is_awaited: bool  # a thread of the program is blocked until it ends
     awaited_at: str = ""
+    is_receipt: bool = False  # the receive by which a synchronous send hears that it is over
 
 
 class Message(NamedTuple):

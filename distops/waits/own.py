@@ -211,22 +211,35 @@ class Observation:
         self._unexpected.extend(Message(number, *each) for each in transfers.unexpected)
         if pending := transfers.pending:
             self._facts.polls[number] = transfers.looks
-        for call, sends, peer, tag, site, thread, waiter, calls_back, watched in pending:
+        for (
+            call,
+            sends,
+            is_receipt,
+            peer,
+            tag,
+            site,
+            thread,
+            waiter,
+            calls_back,
+            watched,
+        ) in pending:
             peers = [peer]
             if peer == _ANY_SOURCE:
                 peers = sorted(set(range(comm.size)) - set(transfers.gone))
             here = self._times(thread)[0]
             src = "ANY_SOURCE" if peer == _ANY_SOURCE else peer
             shown = "ANY_TAG" if tag == _ANY_TAG else tag_text(tag)
+            where = f"{'dst' if sends or is_receipt else 'src'}={src}"
             wait = Wait(
                 SEND if sends else RECEIVE,
-                f"{call or 'a GPU transfer'}({'dst' if sends else 'src'}={src}, tag={shown})",
+                f"{call or 'a GPU transfer'}({where}{f', tag={shown}' * (call != 'Ibarrier')})",
                 site or here,
                 number,
                 peers,
-                None if tag == _ANY_TAG else tag,
+                None if tag == _ANY_TAG or is_receipt else tag,
                 self._is_awaited(thread),
                 here if site and site != here else "",
+                is_receipt,
             )
             left = comm.timeout - watched if watched >= 0 else math.inf
             at = self._add(wait, transport, thread, max(watched, 0.0), left)

@@ -150,6 +150,8 @@ def excuse(graph: Graph, stuck: Iterable[str]) -> str:
 def way_out(graph: Graph, cycle: Sequence[str], near: list[str]) -> str:
     waits = [wait for address in cycle for wait in graph.facts[address].awaited]
     kinds = {wait.kind for wait in waits}
+    if any(wait.is_receipt for wait in waits):
+        return "A synchronous send waits for its receive: use Sendrecv, or Issend."
     if near:
         return "Give a send and its receive the same tag, ranks and communicator."
     if kinds == {SEND}:

@@ -139,7 +139,7 @@ class Adapter final : public Transport {
       const Head head{envelope.tag, envelope.bytes, static_cast<uint64_t>(envelope.content)};
       peer.envelope = bytes_from(std::string(reinterpret_cast<const char*>(&head), sizeof(head)) +
                                  envelope.description);
-      peer.data = packed({&data, 1}, DType::UInt8);
+      peer.data = packed({&data, 1}, DType::UInt8, data.bytes <= kEagerBytes);
     }
     const Progress progress =
         progress_of(try_send(transport_, rank, peer.envelope, peer.data), peer.unsent);

@@ -47,7 +47,8 @@ nb::object Call::run(FunctionRef<nb::object()> body) {
 }
 
 void Call::set_facts(nb::object facts) {
-  signature_ = Signature(method_.signature).add(number_).add(text_of(marshalled(facts)));
+  signature_ =
+      Signature(method_.signature).add(number_).add(extra_).add(text_of(marshalled(facts)));
   facts_ = std::move(facts);
 }
 
@@ -160,6 +161,8 @@ nb::list Call::describe_calls(nb::handle error) {
     for (size_t at = 0; arguments_ && at < method_.parameters.size(); ++at) {
       arguments[method_.parameters[at]] = nb::handle(arguments_[at]);
     }
+    if (shown_root >= 0) arguments["root"] = shown_root;
+    if (explain && error.is_none()) facts_ = explain();
     const nb::object own = describe(method_.name, arguments, facts_ ? facts_ : nb::none(), error);
     const nb::list all =
         share_data(*this, Signature().add(kDescriptions), nb::make_tuple(number_, own));

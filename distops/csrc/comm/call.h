@@ -33,6 +33,10 @@ class Call {
   // Begins the signature of an exchange. A composite first states its facts with `set_facts`.
   Signature sign(uint64_t what) const { return Signature(signature_).add(what); }
   void set_facts(nb::object facts);
+  void also_sign(uint64_t what) { extra_ = what, signature_.add(what); }
+  // If set, it gives the facts for the report of a mismatch.
+  FunctionRef<nb::object()> explain{};
+  int shown_root = -1;  // for that report too, of a composite whose exchanges sign it
 
   // Returns false if `settle` declined. `like` has the dtype and the place of the data, if the data
   // is of arrays. `targets` is read only once the exchange is settled.
@@ -73,6 +77,7 @@ class Call {
   Link* const link_;
   bool is_composite_;
   const uint64_t number_;
+  uint64_t extra_ = 0;
   bool peers_wait_ = true;
   Signature signature_;
   nb::object facts_;

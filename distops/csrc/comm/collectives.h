@@ -11,6 +11,8 @@ nb::object allreduce(Call& call, PyObject* const* arguments);
 nb::object reduce(Call& call, PyObject* const* arguments);
 nb::object reduce_scatter(Call& call, PyObject* const* arguments);
 nb::object scan(Call& call, PyObject* const* arguments);
+// An exclusive scan that leaves rank 0's `out` alone.
+nb::object exscan(Call& call, nb::handle x, nb::handle op, nb::handle out);
 
 // In gathers.cpp.
 nb::object allgather(Call& call, PyObject* const* arguments);

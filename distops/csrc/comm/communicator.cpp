@@ -16,6 +16,17 @@ bool is_large(nb::handle x) {
   return PyLong_CheckExact(bytes.ptr()) && !int_below(bytes, kUrgentBytes);
 }
 
+void read_transfer(Transfer& transfer, Communicator& comm, PyObject* const* given, size_t count,
+                   PyObject* keywords) {
+  const Method& method = *transfer.method;
+  PyObject* arguments[Method::kMaxParameters];
+  if (!method.arrange(given, count, keywords, arguments)) {
+    method.reject(comm.self(), given, count, keywords);
+  }
+  if (PyList_GET_SIZE(comm.observers.ptr())) transfer.end = comm.observe(method, arguments[0]);
+  transfer.read(comm, arguments);
+}
+
 PyObject* submit(PyObject* self, PyObject* const* given, Py_ssize_t count, PyObject* keywords) {
   return for_python([&] {
     Communicator& comm = Communicator::of(self);
@@ -106,11 +117,13 @@ nb::object Communicator::submit(PyObject* const* given, size_t count, PyObject* 
   const Counted<Link> held = open();
   held->check_thread(true);
   if (is_own && method->transfer != Method::Transfer::No) {
-    return held->transfers().submit(*method, given, count, keywords);
+    return held->transfers().submit(
+        *method, [&](Transfer& it) { read_transfer(it, *this, given, count, keywords); });
   }
   nb::object future = Request::make(*this, true);
   Request& request = Request::of(future);
   request.function = nb::borrow(function);
+  request.is_collective = method;
   request.keywords = nb::borrow(keywords);
   const size_t all = count + (keywords ? PyTuple_GET_SIZE(keywords) : 0);
   for (size_t at = 0; at < all; ++at) request.arguments.push_back(nb::borrow(given[at]));
@@ -127,6 +140,17 @@ nb::object Communicator::submit(PyObject* const* given, size_t count, PyObject* 
   queue.add(request);
   if (!other.is_none()) of(other).queue.alert(false);
   queue.alert(is_urgent);
+  return future;
+}
+
+nb::object Communicator::submit_collective(nb::handle function, size_t bytes) {
+  open()->check_thread(true);
+  nb::object future = Request::make(*this, true);
+  Request& request = Request::of(future);
+  request.function = nb::borrow(function), request.is_collective = true;
+  request.site = CallSite::here();
+  queue.add(request);
+  queue.alert(bytes >= kUrgentBytes);
   return future;
 }
 
@@ -155,7 +179,9 @@ PyObject* call_method(PyObject* self, const Method& method, PyObject* const* giv
   return for_python([&] {
     Communicator& comm = Communicator::of(self);
     if (method.transfer != Method::Transfer::No) {
-      return Transfers::run(comm, method, given, count, keywords);
+      const nb::object held = Transfers::run(
+          comm, method, [&](Transfer& it) { read_transfer(it, comm, given, count, keywords); });
+      return Request::of(held).result;
     }
     PyObject* arguments[Method::kMaxParameters];
     const bool is_arranged = method.arrange(given, count, keywords, arguments);
@@ -182,8 +208,7 @@ void bind_communicator(nb::module_& module) {
     return declare_method(type, std::move(declaration), doc);
   });
   static PyMethodDef submit_definition = {
-      "submit", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(submit)),
-      METH_FASTCALL | METH_KEYWORDS,
+      "submit", c_function(submit), METH_FASTCALL | METH_KEYWORDS,
       "submit(method, /, *args, **kwargs)\n--\n\n"
       "Run a bound method, such as `comm.allreduce`, in the background, and return a Future.\n\n"
       "Leave its arrays alone until the future is done. Collectives run in the order they were\n"
@@ -236,6 +261,11 @@ void bind_communicator(nb::module_& module) {
            [](Communicator& comm) {
              return comm.queue.has_calls() || (comm.link && comm.link->has_transfers() &&
                                                comm.link->transfers().owes_peers());
+           })
+      .def("_is_idle",
+           [](Communicator& comm) {
+             return !comm.queue.is_busy() && !(comm.link && comm.link->has_transfers() &&
+                                               comm.link->transfers().has_pending());
            })
       .def("_disconnect",
            [](Communicator& comm, double seconds) {

@@ -53,6 +53,7 @@ class Communicator {
   Queue queue{*this};
   Call* call = nullptr;  // the collective that is under way
   uint64_t calls = 0;    // that have begun
+  uint64_t plans = 0;    // the persistent collectives that were made
   nb::list observers;
   bool is_ending = false;          // the program ends its unfinished calls, so expects their errors
   bool has_given_failure = false;  // the program has been told that it is broken
@@ -66,6 +67,8 @@ class Communicator {
   nb::object run(const Method& method, PyObject* const* arguments, nb::handle first,
                  bool is_composite, FunctionRef<nb::object(Call&)> body);
   nb::object submit(PyObject* const* given, size_t count, PyObject* keywords);
+  // Submits a function that only calls `run`, on the host.
+  nb::object submit_collective(nb::handle function, size_t bytes);
 
   // Tells the observers of a call, and returns what to call with its error, or None, at its end.
   nb::object observe(const Method& method, nb::handle x);

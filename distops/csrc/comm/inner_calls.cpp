@@ -92,6 +92,7 @@ void bind_inner_calls(nb::module_& module) {
             return share_data(it.call(), it.call().sign(-10), data);
           },
           nb::arg().none() = nb::none())
+      .def("show_root", [](const InnerCalls& it, int root) { it.call().shown_root = root; })
       .def("disagree", [](const InnerCalls& it) { it.call().disagree(); })
       .def("finish", [](const InnerCalls& it) { it.call().finish(true); })
       .def("prepare_copy", &InnerCalls::prepare_copy)

@@ -63,6 +63,11 @@ Method::Method(nb::object given) : name(std::move(given)) {
   signature.add(text);
 }
 
+Method::Method(nb::object given, nb::object function) : Method(std::move(given)) {
+  declaration = std::move(function);
+  read_parameters(*this);
+}
+
 bool Method::arrange(PyObject* const* given, size_t count, PyObject* keywords,
                      PyObject** arguments) const {
   if (count > positional) return false;
@@ -99,15 +104,13 @@ const Method* Method::behind(nb::handle bound) {
 
 nb::object declare_method(nb::handle type, nb::object declaration, const std::string& doc) {
   if (declared == kMaxMethods) throw std::logic_error("the Communicator has too many methods");
-  Method& method = *(methods[declared] = new Method(declaration.attr("__name__")));
-  method.declaration = std::move(declaration);
-  read_parameters(method);
+  Method& method = *(methods[declared] = new Method(declaration.attr("__name__"), declaration));
   const char* const name = method.call_name.data();
   if (kCollectives.contains(name)) method.collective = kCollectives.at(name);
   if (kTransfers.contains(name)) method.transfer = kTransfers.at(name);
   PyMethodDef& definition = definitions[declared];
-  definition = {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(kEntries[declared++])),
-                METH_FASTCALL | METH_KEYWORDS, strdup(doc.c_str())};
+  definition = {name, c_function(kEntries[declared++]), METH_FASTCALL | METH_KEYWORDS,
+                strdup(doc.c_str())};
   return checked(PyDescr_NewMethod(reinterpret_cast<PyTypeObject*>(type.ptr()), &definition));
 }
 

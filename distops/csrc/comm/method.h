@@ -10,10 +10,11 @@ namespace distops::python {
 class Call;
 
 struct Method {
-  static constexpr size_t kMaxParameters = 6;
+  static constexpr size_t kMaxParameters = 7;
   enum class Transfer { No, Send, Recv, Sendrecv, SendObject, RecvObject, Probe };
 
   explicit Method(nb::object name);
+  Method(nb::object name, nb::object declaration);
 
   nb::object name;
   CallName call_name{};

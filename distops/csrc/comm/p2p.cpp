@@ -38,13 +38,12 @@ Transfers::Transfers(Communicator& comm, Link& link)
       finished_(comm.size),
       helper_(std::make_shared<Helper>("distops transfers", [this] { help(); })) {}
 
-nb::object Transfers::run(Communicator& comm, const Method& method, PyObject* const* given,
-                          size_t count, PyObject* keywords) {
+nb::object Transfers::run(Communicator& comm, const Method& method, Read read) {
   const Counted<Link> link = comm.link;
   nb::object held;
   try {
     comm.open()->check_thread(false);
-    held = link->transfers().start(method, given, count, keywords, false);
+    held = link->transfers().start(method, read, false);
   } catch (...) {
     const nb::object error = caught();
     comm.attribute(error, method.name);
@@ -54,7 +53,14 @@ nb::object Transfers::run(Communicator& comm, const Method& method, PyObject* co
   Request& request = Request::of(held);
   try {
     transfers.settle();
-    if (!request.is_done() && !request.transfer->waits) transfers.cancel(request);
+    if (!request.is_done() && request.transfer->lingers && link->takes_threads()) {
+      transfers.linger(request);
+      return held;
+    }
+    if (!request.is_done() && !request.transfer->waits) {
+      if (request.transfer->is_patient) transfers.look_if_due();
+      if (!request.is_done()) transfers.cancel(request);
+    }
     if (!request.is_done()) transfers.wait(request);
   } catch (...) {
     const nb::object error = caught();
@@ -64,14 +70,21 @@ nb::object Transfers::run(Communicator& comm, const Method& method, PyObject* co
     }
     raise_again(error);
   }
-  if (!request.error) return request.result ? request.result : nb::none();
+  if (!request.error) return held;
   comm.note_given(request.error);
   raise_again(request.error);
 }
 
-nb::object Transfers::submit(const Method& method, PyObject* const* given, size_t count,
-                             PyObject* keywords) {
-  nb::object future = start(method, given, count, keywords, true);
+void Transfers::linger(Request& request) {
+  request.is_future = true;
+  request.transfer->x.reset();  // the program may resize it
+  if (submitted_++ == 0) helper_->set_has_work(true);
+  lingering_bytes_ += sizeof(Transfer) + request.transfer->send.data.bytes;
+  alert(false);
+}
+
+nb::object Transfers::submit(const Method& method, Read read) {
+  nb::object future = start(method, read, true);
   settle();
   Request& request = Request::of(future);
   if (!request.is_done()) request.site = CallSite::here();
@@ -87,30 +100,34 @@ nb::object Transfers::submit(const Method& method, PyObject* const* given, size_
 }
 
 nb::object Transfers::control(bool sends, nb::handle array, int peer, int64_t tag) {
-  nb::object future = Request::make(comm_, true);
-  Request& request = Request::of(future);
+  const auto read = [&](Transfer& transfer) {
+    sends ? transfer.prepare_send(comm_, array, peer, tag, {})
+          : transfer.prepare_receive(peer, tag, array);
+  };
+  return post_own(read, true);
+}
+
+// For a transfer that is no call of the program's.
+nb::object Transfers::post_own(Read read, bool is_future) {
+  nb::object held = Request::make(comm_, is_future);
+  Request& request = Request::of(held);
   request.transfer = std::make_unique<Transfer>(&link_, nullptr);
-  sends ? request.transfer->prepare_send(comm_, array, peer, tag, {})
-        : request.transfer->prepare_receive(peer, tag, array);
+  read(*request.transfer);
   post(request);
-  if (!request.is_done() && link_.takes_threads()) alert(false);
-  return future;
+  if (is_future && !request.is_done() && link_.takes_threads()) {
+    alert(false);
+  }
+  return held;
 }
 
 // A bad argument is the request's error.
-nb::object Transfers::start(const Method& method, PyObject* const* given, size_t count,
-                            PyObject* keywords, bool is_future) {
+nb::object Transfers::start(const Method& method, Read read, bool is_future) {
   nb::object held = Request::make(comm_, is_future);
   Request& request = Request::of(held);
   auto transfer = std::make_unique<Transfer>(&link_, &method);
   try {
-    PyObject* arguments[Method::kMaxParameters];
-    if (!method.arrange(given, count, keywords, arguments)) {
-      method.reject(comm_.self(), given, count, keywords);
-    }
     if (matcher_.is_held_by_this_thread()) complain("interrupted_transfer");
-    if (PyList_GET_SIZE(comm_.observers.ptr())) transfer->end = comm_.observe(method, arguments[0]);
-    transfer->read(comm_, arguments);
+    read(*transfer);
   } catch (...) {
     const nb::object error = caught();
     if (transfer->end) invoke(transfer->end, error);
@@ -129,7 +146,8 @@ void Transfers::post(Request& request) {
   SmallVector<Operation*, 2> operations;
   // The receive goes first, so that a message to this rank itself finds it.
   if (transfer.receives) operations.push_back(&transfer.receive);
-  if (transfer.sends) operations.push_back(&transfer.send), transfer.watch(1);
+  if (transfer.sends) operations.push_back(&transfer.send);
+  if (transfer.sends && !transfer.is_patient) transfer.watch(1);
   for (Operation* operation : operations) {
     operation->user = &request, operation->in_background = request.is_future;
   }
@@ -193,7 +211,9 @@ void Transfers::collect(Matcher::News& news) {
     const bool is_send = operation->kind == Operation::Kind::Send;
     (is_send ? request.transfer->is_sending : request.transfer->is_receiving) = false;
     if (is_send) ++finished_[operation->peer];
-    if (is_send && !request.transfer->sent) request.transfer->watch(-1);
+    if (is_send && !request.transfer->sent && !request.transfer->is_patient) {
+      request.transfer->watch(-1);
+    }
     if (--request.transfer->unfinished == 0) ready_.push_back(nb::borrow(request.self()));
   }
   if (news.announced.empty()) return;
@@ -261,6 +281,13 @@ void Transfers::complete(Request& request) {
   ++in_matcher_;
   nb::object result, error;
   try {
+    if (const int64_t tag = transfer.receipt_due(); tag && !has_stopped_) {
+      const auto read = [&](Transfer& receipt) {
+        receipt.outgoing.next();
+        receipt.send_elements(transfer.receive.peer, tag, 0, Transfer::Mode::Standard);
+      };
+      post_own(read, true);
+    }
     result = transfer.result(request);
   } catch (...) {
     error = caught();
@@ -309,6 +336,9 @@ void Transfers::finish(Request& request, nb::object result, nb::object error) {
   spare_places_.splice(spare_places_.begin(), pending_, transfer.place);
   if (spare_places_.size() > kSparePlaces) spare_places_.pop_back();
   submitted_ -= request.is_future;
+  if (transfer.lingers && request.is_future) {
+    lingering_bytes_ -= sizeof(Transfer) + transfer.send.data.bytes;
+  }
   nb::object raised;
   try {
     if (error && transfer.method) comm_.attribute(error, transfer.method->name);
@@ -328,15 +358,16 @@ void Transfers::finish(Request& request, nb::object result, nb::object error) {
   if (raised) raise_again(raised);
 }
 
-void Transfers::wait(Request& request, Waiter waiter) {
+void Transfers::wait(Request& request, Waiter waiter, bool needs_result) {
   const nb::object communicator = request.owner;
   request.transfer->watch(1);
+  request.transfer->blocked += needs_result;
   request.waiters.push_back(waiter);
   const unsigned long me = waiter.thread;
   waiters_.push_back(me);
   helper_->set_attended(true);
   const auto leave = [&](Request* it) {
-    if (it->transfer) it->transfer->watch(-1);
+    if (it->transfer) it->transfer->watch(-1), it->transfer->blocked -= needs_result;
     it->stop_waiting(waiter);
     waiters_.erase(std::ranges::find(waiters_, me));
     helper_->set_attended(!waiters_.empty());
@@ -345,7 +376,7 @@ void Transfers::wait(Request& request, Waiter waiter) {
   for (bool spins = true;;) {
     const uint32_t seen = matcher_.changes();
     settle();
-    if (request.is_done()) return;
+    if (needs_result ? request.is_done() : !holds_up_close(request)) return;
     turn(seen, spins, &request);
   }
 }
@@ -365,9 +396,18 @@ void Transfers::turn(uint32_t seen, bool& spins, const Request* awaited) {
   if (!awaited) {
     tick(0);
   } else if (awaited->transfer) {
-    tick(now - awaited->transfer->since, comm_.timeout);
+    const Transfer& transfer = *awaited->transfer;
+    const bool has_deadline = transfer.is_sending || transfer.has_deadline(transfer.receive);
+    tick(now - transfer.since, has_deadline ? comm_.timeout : INFINITY);
   }
   if (!pending_.empty()) use_matcher([&](Matcher::News&, Caller&) { look(); });
+}
+
+void Transfers::look_if_due() {
+  if (coarse_seconds() < looked_at_ + kLookSeconds) return;
+  looked_at_ = coarse_seconds();
+  use_matcher([&](Matcher::News&, Caller&) { look(); });
+  settle();
 }
 
 // Raises if the transport is broken, after breaking it for a lost peer or a deadline.
@@ -376,8 +416,8 @@ void Transfers::look() {
   static Imported blame("distops.transport.contract", "blame");
   static Imported time_out("distops.transport.contract", "time_out_transfer");
   struct Awaited {
-    std::set<int> needed;
-    bool needs_any = false, is_late = false;
+    std::set<int> needed, wished;  // a rank that is only wished for may close
+    bool needs_any = false, wishes_any = false, is_late = false;
   };
   const auto find_awaited = [&] {
     Awaited awaited;
@@ -386,9 +426,14 @@ void Transfers::look() {
       const Transfer& transfer = *Request::of(held).transfer;
       transfer.for_each_awaited([&](const Operation& operation, bool is_on_gpu) {
         const int peer = operation.awaited;
-        if (peer != kAnySource && !is_on_gpu) awaited.needed.insert(peer);
-        awaited.needs_any |= peer == kAnySource && transfer.watchers;
-        awaited.is_late |= transfer.watchers && now >= transfer.since + comm_.timeout;
+        const bool is_a_wish = transfer.is_patient && !transfer.blocked;
+        if (peer != kAnySource) {
+          if (!is_on_gpu) (is_a_wish ? awaited.wished : awaited.needed).insert(peer);
+        } else if (is_a_wish || transfer.watchers) {
+          awaited.wishes_any = true, awaited.needs_any |= !is_a_wish;
+        }
+        awaited.is_late |=
+            transfer.has_deadline(operation) && now >= transfer.since + comm_.timeout;
       });
     }
     return awaited;
@@ -399,7 +444,8 @@ void Transfers::look() {
 
   Awaited awaited = find_awaited();
   std::set<int> asked = awaited.needed;
-  for (int rank = 0; awaited.needs_any && rank < comm_.size; ++rank) asked.insert(rank);
+  asked.merge(awaited.wished);
+  for (int rank = 0; awaited.wishes_any && rank < comm_.size; ++rank) asked.insert(rank);
   asked.erase(comm_.rank);
   const nb::object gone = poll(link_.python, listed(asked));
   if (nb::len(gone)) {
@@ -412,9 +458,12 @@ void Transfers::look() {
     // A receive from any source passes over ranks that have closed, as long as one is left.
     static Imported presence("distops._core", "Presence");
     const bool all_are_gone = nb::len(gone) == size_t(comm_.size - 1);
-    for (const auto [rank, how] : nb::borrow<nb::dict>(gone)) {
-      if (awaited.needs_any && (all_are_gone || !how.is(presence.get().attr("CLOSED")))) {
-        awaited.needed.insert(nb::cast<int>(rank));
+    for (const auto [key, how] : nb::borrow<nb::dict>(gone)) {
+      const int rank = nb::cast<int>(key);
+      const bool is_lost = !how.is(presence.get().attr("CLOSED"));
+      if (is_lost ? awaited.wishes_any || awaited.wished.contains(rank)
+                  : awaited.needs_any && all_are_gone) {
+        awaited.needed.insert(rank);
       }
     }
     blame(link_.python, gone, listed(awaited.needed));
@@ -474,7 +523,7 @@ bool Transfers::finish_submitted() {
   if (matcher_.is_held_by_this_thread()) return false;
   std::vector<nb::object> submitted;
   for (const nb::object& held : pending_) {
-    if (Request::of(held).is_future) submitted.push_back(held);
+    if (holds_up_close(Request::of(held))) submitted.push_back(held);
   }
   const Waiter waiter = Waiter::of_this_thread(&submitted);
   const auto leave = [&](std::vector<nb::object>* all) {
@@ -485,9 +534,18 @@ bool Transfers::finish_submitted() {
     Request::of(held).transfer->watch(1);
     Request::of(held).waiters.push_back(waiter);
   }
+  nb::object listener;  // two ranks may each have left a long message for the other
   for (const nb::object& held : submitted) {
-    if (!Request::of(held).is_done()) wait(Request::of(held), waiter);
+    const Request& request = Request::of(held);
+    if (!listener && holds_up_close(request) && request.transfer->is_patient) {
+      const auto read = [](Transfer& transfer) {
+        transfer.receive_elements(Operation::Kind::Probe, kAnySource, kUnusedTag, 0);
+      };
+      listener = post_own(read, false);
+    }
+    if (holds_up_close(request)) wait(Request::of(held), waiter, false);
   }
+  if (listener && !Request::of(listener).is_done()) cancel(Request::of(listener));
   // Another thread's callback is part of the work, unless this is one itself.
   if (std::ranges::count(calling_back_, PyThread_get_thread_ident())) return !submitted.empty();
   const bool had_callbacks = !callbacks_.empty();
@@ -499,9 +557,27 @@ bool Transfers::finish_submitted() {
   return true;
 }
 
+bool Transfers::holds_up_close(const Request& request) const {
+  if (request.is_done() || !request.is_future) return false;
+  const Transfer& transfer = *request.transfer;
+  return !transfer.is_patient ||
+         (transfer.is_sending && !std::ranges::count(gone_, transfer.send.peer));
+}
+
+bool Transfers::is_hopeless(const Transfer& transfer) const {
+  bool is_hopeless = !gone_.empty();
+  transfer.for_each_awaited([&](const Operation& operation, bool) {
+    const int peer = operation.awaited;
+    is_hopeless &=
+        peer == kAnySource ? std::ssize(gone_) == comm_.size - 1 : std::ranges::count(gone_, peer);
+  });
+  return is_hopeless;
+}
+
 bool Transfers::owes_peers() const {
   return std::ranges::any_of(pending_, [](nb::handle held) {
-    return Request::of(held).is_future || Request::of(held).transfer->sends;
+    const Request& request = Request::of(held);
+    return !request.transfer->is_patient && (request.is_future || request.transfer->sends);
   });
 }
 

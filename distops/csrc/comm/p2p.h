@@ -13,15 +13,19 @@ class Transfers {
   Transfers(Communicator& comm, Link& link);
   ~Transfers() { helper_->abandon(); }
 
-  static nb::object run(Communicator& comm, const Method& method, PyObject* const* given,
-                        size_t count, PyObject* keywords);
-  nb::object submit(const Method& method, PyObject* const* given, size_t count, PyObject* keywords);
+  // Gives a new transfer its arguments.
+  using Read = FunctionRef<void(Transfer&)>;
+  // Returns the request, which is done unless it lingers.
+  static nb::object run(Communicator& comm, const Method& method, Read read);
+  nb::object submit(const Method& method, Read read);
+  // Whether one more send may linger. Past that, a sender waits for its receiver.
+  bool takes_lingering() const { return lingering_bytes_ < kMostLingeringBytes; }
   // Submits one of the messages that arrange a GPU's transfer. `array` is its `x` or its `out`.
   nb::object control(bool sends, nb::handle array, int peer, int64_t tag);
 
   void wait(Request& request) {
     const char own = 0;
-    wait(request, Waiter::of_this_thread(&own));
+    wait(request, Waiter::of_this_thread(&own), true);
   }
   void test();
   void cancel(Request& request);
@@ -31,6 +35,9 @@ class Transfers {
   bool finish_submitted();
   // Whether a transfer is submitted, or a message is on its way out.
   bool owes_peers() const;
+  bool has_pending() const { return !pending_.empty(); }
+  // Whether it waits only for ranks that had left at the last look.
+  bool is_hopeless(const Transfer& transfer) const;
   // Fails what is unfinished, and returns the helper's threads.
   nb::list close();
 
@@ -47,9 +54,14 @@ class Transfers {
     CallSite site;
   };
 
-  void wait(Request& request, Waiter waiter);
-  nb::object start(const Method& method, PyObject* const* given, size_t count, PyObject* keywords,
-                   bool is_future);
+  static constexpr size_t kMostLingeringBytes = 256 << 20;
+
+  // Unless it `needs_result`, it returns once `holds_up_close` is false.
+  void wait(Request& request, Waiter waiter, bool needs_result);
+  bool holds_up_close(const Request& request) const;
+  nb::object start(const Method& method, Read read, bool is_future);
+  nb::object post_own(Read read, bool is_future);
+  void linger(Request& request);
   void post(Request& request);
   template <class Use>
   void use_matcher(Use use);
@@ -59,6 +71,7 @@ class Transfers {
   void complete(Request& request);
   void finish(Request& request, nb::object result, nb::object error);
   void turn(uint32_t seen, bool& spins, const Request* awaited);
+  void look_if_due();
   void look();
   void fail_all(nb::handle cause = {});
   void help();
@@ -73,6 +86,7 @@ class Transfers {
   // Transfers that have failed, which another thread may still have among its news.
   std::vector<std::unique_ptr<Transfer>> failed_;
   int in_matcher_ = 0, submitted_ = 0;
+  size_t lingering_bytes_ = 0;
   std::vector<unsigned long> waiters_, calling_back_, followers_;  // threads
   bool has_stopped_ = false;
   double looked_at_ = 0, called_back_at_ = 0;

@@ -28,6 +28,13 @@ class Pieces {
     }
     return add_slice(buffer, -1, 0, 0);
   }
+  // `describe` adds to the piece's parts.
+  Pieces& add_parts(FunctionRef<void(Scattered&)> describe) {
+    Scattered& parts = scattered();
+    describe(parts);
+    pieces_.back().bytes = parts.bytes();
+    return *this;
+  }
   // With an `axis` of -1, all of it.
   Pieces& add_slice(const Buffer& buffer, int axis, npy_intp start, npy_intp length);
   // Makes a piece of each length.
@@ -39,6 +46,7 @@ class Pieces {
   }
 
   operator std::span<const Piece>() const { return pieces_; }
+  bool empty() const { return pieces_.empty(); }
   const Piece& operator[](size_t at) const { return pieces_[at]; }
   size_t longest() const {
     size_t bytes = 0;

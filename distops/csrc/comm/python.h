@@ -140,6 +140,11 @@ PyObject* for_python(Body body) {
   }
 }
 
+template <class Function>
+PyCFunction c_function(Function function) {
+  return reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(function));
+}
+
 inline std::string_view text_of(nb::handle bytes) {
   return {PyBytes_AS_STRING(bytes.ptr()), static_cast<size_t>(PyBytes_GET_SIZE(bytes.ptr()))};
 }

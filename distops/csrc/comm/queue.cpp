@@ -196,7 +196,7 @@ QueueFacts Queue::facts() const {
     const Request& entry = Request::of(held);
     if (entry.is_done()) continue;
     facts.has_queued |= entry.phase == Phase::Queued;
-    facts.runs_users_code |= entry.role != Role::Call || !Method::behind(entry.function);
+    facts.runs_users_code |= !entry.is_collective;
     for (const Waiter& waiter : entry.waiters) {
       const std::pair own(waiter.thread, waiter.number);
       if (facts.waiters.empty() || facts.waiters.back() != own) facts.waiters.push_back(own);

@@ -77,6 +77,8 @@ class Elementwise {
         signature_(call.sign(static_cast<int>(collective) | static_cast<int>(op) << 8 |
                              exclusive << 16 | uint64_t(root + 1) << 32)) {}
 
+  bool fills_first_rank = true;  // of an exclusive scan of one array
+
   nb::object run(nb::handle x, nb::handle out) {
     if (!receives_) out = nb::none();
     if (Tree::is_container(x) || PyLong_CheckExact(x.ptr()) || PyFloat_CheckExact(x.ptr()) ||
@@ -107,7 +109,7 @@ class Elementwise {
     exchange(sources, targets, source, fold,
              receives_ && is_late ? FunctionRef<void()>(prepare) : FunctionRef<void()>());
     call_.finish();
-    if (ranks_ == 0) fill_with_empty_value(result.target, op_);
+    if (ranks_ == 0 && fills_first_rank) fill_with_empty_value(result.target, op_);
     return receives_ ? result.deliver() : nb::none();
   }
 
@@ -199,6 +201,14 @@ nb::object scan(Call& call, PyObject* const* arguments) {
   if (!op) return fold_by_function(call, "scan", x, function, nb::bool_(exclusive), out);
   if (op == ReduceOp::Avg) complain("no_average_in_scan");
   return Elementwise(call, Collective::Scan, *op, -1, exclusive).run(x, out);
+}
+
+nb::object exscan(Call& call, nb::handle x, nb::handle function, nb::handle out) {
+  const std::optional<ReduceOp> op = as_op(function);
+  if (!op) return fold_by_function(call, "scan", x, function, nb::bool_(true), out);
+  Elementwise scan(call, Collective::Scan, *op, -1, true);
+  scan.fills_first_rank = false;
+  return scan.run(x, out);
 }
 
 nb::object reduce_scatter(Call& call, PyObject* const* arguments) {

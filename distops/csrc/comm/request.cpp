@@ -162,6 +162,15 @@ PyObject* get_is_done(PyObject* self, void*) {
   return PyBool_FromLong(Request::of(self).is_done());
 }
 
+PyObject* get_bytes(PyObject* self, void*) { return PyLong_FromSize_t(Request::of(self).bytes); }
+
+PyObject* get_is_hopeless(PyObject* self, void*) {
+  return for_python([&] {
+    const Request& request = Request::of(self);
+    return nb::bool_(request.transfer && Open(request).transfers.is_hopeless(*request.transfer));
+  });
+}
+
 PyObject* cancelled(PyObject* self, PyObject*) {
   return PyBool_FromLong(Request::of(self).is_cancelled);
 }
@@ -188,11 +197,6 @@ void deallocate(PyObject* self) {
   Py_DECREF(type);
 }
 
-template <class Function>
-PyCFunction c_function(Function function) {
-  return reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(function));
-}
-
 constexpr int kAnyArguments = METH_FASTCALL | METH_KEYWORDS;
 PyMethodDef methods[] = {{"result", c_function(result), kAnyArguments, nullptr},
                          {"exception", c_function(exception), kAnyArguments, nullptr},
@@ -208,6 +212,8 @@ PyGetSetDef properties[] = {{"src", get_object<&Request::source>, nullptr, nullp
                             {"tag", get_object<&Request::tag>, nullptr, nullptr, nullptr},
                             {"_result", get_object<&Request::result>, nullptr, nullptr, nullptr},
                             {"_error", get_object<&Request::error>, nullptr, nullptr, nullptr},
+                            {"_nbytes", get_bytes, nullptr, nullptr, nullptr},
+                            {"_is_hopeless", get_is_hopeless, nullptr, nullptr, nullptr},
                             {"_is_done", get_is_done, nullptr, nullptr, nullptr},
                             {}};
 PyType_Slot slots[] = {{Py_tp_dealloc, reinterpret_cast<void*>(deallocate)},
@@ -246,8 +252,8 @@ std::vector<nb::object> Request::finish(nb::object its_result, nb::object its_er
   result = std::move(its_result), error = std::move(its_error);
   if (error && is_future && !comm().is_ending) PyDict_SetItem(unread, self().ptr(), owner.ptr());
   // Letting go of these may run any code, so they go last, once the state is whole.
-  const nb::object held[] = {std::move(owner), std::move(function), std::move(selection),
-                             std::move(partner), std::move(site.code)};
+  const nb::object held[] = {std::move(owner),   std::move(function),  std::move(selection),
+                             std::move(partner), std::move(site.code), std::move(site.outer_code)};
   const std::unique_ptr<Transfer> held_transfer = std::move(transfer);
   std::vector<nb::object> waiting = std::move(callbacks);
   phase = Phase::Done;
@@ -255,6 +261,15 @@ std::vector<nb::object> Request::finish(nb::object its_result, nb::object its_er
   arguments.clear();
   return waiting;
 }
+
+nb::object Request::await_result() {
+  if (!is_done()) wait(*this);
+  if (!error) return result;
+  hand_over_error();
+  raise_again(error);
+}
+
+bool is_request(nb::handle object) { return PyObject_TypeCheck(object.ptr(), base_type); }
 
 void Request::hand_over_error() {
   PyObject* const comm = PyDict_GetItem(unread, self().ptr());

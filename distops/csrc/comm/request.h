@@ -21,6 +21,8 @@ struct Request {
   Communicator& comm() const;
   ~Request();
 
+  // Returns its result or raises its error, once it is done.
+  nb::object await_result();
   bool is_done() const { return phase == Phase::Done; }
   // Returns its callbacks, for the caller to run. One of the two may be null.
   std::vector<nb::object> finish(nb::object result, nb::object error);
@@ -38,6 +40,7 @@ struct Request {
   bool is_future = false, is_cancelled = false;
   bool is_shared = false;  // it has the state that concurrent.futures waits on
   nb::object source, tag;  // of a finished receive
+  size_t bytes = 0;
 
   // These last until it is done.
   nb::object owner;  // the communicator
@@ -50,11 +53,14 @@ struct Request {
   nb::object function, keywords;
   SmallVector<nb::object, 3> arguments;  // the last are named by `keywords`
   nb::object selection;                  // of the GPUs and streams of the thread that made it
-  nb::object partner;    // a call that has a place in two queues, and its placeholder in the second
-  bool is_lent = false;  // a placeholder that the holder of its queue's turn waits for
+  nb::object partner;  // a call that has a place in two queues, and its placeholder in the second
+  bool is_collective = false;  // its function runs none of the program's code
+  bool is_lent = false;        // a placeholder that the holder of its queue's turn waits for
 
   std::unique_ptr<Transfer> transfer;
 };
+
+bool is_request(nb::handle object);
 
 // What streams.Selection captures of this thread. Null in a program that uses no GPU library.
 nb::object gpu_selection();

@@ -39,6 +39,17 @@ void decode(const Envelope& envelope, Layout& layout) {
   layout.decode(text);
 }
 
+nb::object array_on_block(const Block& block, nb::handle dtype, Shape shape) {
+  return array_on(dtype, shape, nullptr, block.piece.data, keeper_of(block.memory));
+}
+
+nb::object bytes_in(const Block& block) {
+  const npy_intp length = block.piece.bytes;
+  return block.piece.bytes < kLongWorkBytes
+             ? bytes_from({block.piece.data, block.piece.bytes})
+             : array_on_block(block, dtype_for(DType::UInt8), {&length, 1});
+}
+
 void* spare[16];  // the GIL guards these
 size_t spares = 0;
 
@@ -102,7 +113,7 @@ void Transfer::prepare_send(const Communicator& comm, nb::handle given, int dst,
     }
   }
   if (big_tag) put_data(envelope.description, big_tag);
-  this->tag = envelope.tag = tag, envelope.bytes = outgoing[0].bytes;
+  envelope.tag = tag, envelope.bytes = outgoing[0].bytes;
   send.peer = dst, send.data = outgoing[0];
   sends = true;
 }
@@ -131,6 +142,44 @@ void Transfer::prepare_receive(int src, int64_t tag, nb::handle given) {
   receive.fills = !(sends && target.may_overlap(source));
 }
 
+void Transfer::send_elements(int dst, int64_t tag, uint32_t type, Mode mode) {
+  static uint64_t receipts = 0;
+  Envelope& envelope = send.envelope;
+  send.peer = dst, send.data = outgoing[0];
+  envelope.content = Content::Elements, envelope.tag = tag, envelope.bytes = send.data.bytes;
+  put_number(envelope.description, envelope.bytes ? type : 0);
+  sends = is_patient = true;
+  if (mode == Mode::Synchronous) {
+    put_number(envelope.description, receipts);
+    incoming.next();
+    receive_elements(Operation::Kind::Receive, dst, kFirstReceiptTag - receipts++, 0);
+    awaits_receipt = true;
+  }
+  lingers = mode == Mode::Buffered;
+  send.is_eager = lingers && envelope.bytes <= kEagerBytes;
+  if (lingers && !send.is_eager) {
+    kept = checked(PyBytes_FromStringAndSize(nullptr, envelope.bytes));
+    send.data.read(PyBytes_AS_STRING(kept.ptr()));
+    send.data = {PyBytes_AS_STRING(kept.ptr()), envelope.bytes, nullptr, 0, kept.ptr()};
+  }
+}
+
+void Transfer::receive_elements(Operation::Kind kind, int src, int64_t tag, uint32_t type) {
+  receive.kind = kind, receive.peer = src, this->tag = receive.envelope.tag = tag;
+  receives = is_patient = receive.takes_any = true;
+  if (incoming.empty()) return;
+  receive.data = incoming[0], receive.fills = true;
+  if (type) put_number(receive.expected, type);
+}
+
+int64_t Transfer::receipt_due() const {
+  if (!receive.takes_any || receive.kind != Operation::Kind::Receive) return 0;
+  std::string_view text = receive.envelope.description;
+  if (text.size() < 2 || receive.outcome != Outcome::Done) return 0;
+  take_number(text);
+  return text.empty() ? 0 : kFirstReceiptTag - static_cast<int64_t>(take_number(text));
+}
+
 bool Transfer::needs_gpu() const {
   return sent || (receives && receive.kind == Operation::Kind::Receive &&
                   receive.outcome == Outcome::Done && receive.envelope.content == Content::Request);
@@ -140,14 +189,16 @@ nb::object Transfer::result(Request& request) {
   static Imported probed("distops.comm.probed", "Probed");
   if (send.outcome == Outcome::NoMemory)
     complain("no_room_for_message", send.envelope.bytes, false);
-  if (!receives) return out ? out : nb::none();
+  if (!receives || awaits_receipt) return out ? out : nb::none();
   if (receive.outcome == Outcome::NoMemory) {
     complain("no_room_for_message", receive.envelope.bytes, true);
   }
   if (receive.outcome == Outcome::Unfit) refuse_message();
-  if (request.is_future || receive.kind == Operation::Kind::Probe) {
+  if (request.is_future || receive.kind == Operation::Kind::Probe || receive.takes_any) {
     request.source = nb::int_(receive.peer), request.tag = tag_in(receive.envelope);
+    request.bytes = receive.envelope.bytes;
   }
+  if (receive.takes_any) return received_elements();
   if (receive.kind == Operation::Kind::Receive) return received();
   if (receive.envelope.content == Content::Object) {
     return probed(request.source, request.tag, nb::none(), nb::none());
@@ -156,23 +207,27 @@ nb::object Transfer::result(Request& request) {
   return probed(request.source, request.tag, nb::object(layout[1]), nb::object(layout[0]));
 }
 
+nb::object Transfer::received_elements() {
+  if (receive.fills || receive.kind == Operation::Kind::Probe) return nb::none();
+  std::string_view text = receive.envelope.description;
+  const uint64_t type = take_number(text);
+  if (incoming.empty()) return nb::make_tuple(bytes_in(receive.block), type);
+  invoke(judge, datatype, incoming[0].bytes, receive.envelope.bytes, type, receive.peer);
+  PythonCaller caller;
+  if (receive.data.bytes > kLongWorkBytes) caller.before_long_work();
+  receive.data.write(receive.block.piece.data);
+  return nb::none();
+}
+
 nb::object Transfer::received() {
   const Piece& data = receive.block.piece;
-  const auto array_on_block = [&](nb::handle dtype, Shape shape) {
-    return array_on(dtype, shape, nullptr, data.data, keeper_of(receive.block.memory));
-  };
   if (receive.envelope.content == Content::Request) return bytes_from({data.data, data.bytes});
-  if (receive.envelope.content == Content::Object) {
-    const npy_intp length = data.bytes;
-    return loads(data.bytes < kLongWorkBytes
-                     ? bytes_from({data.data, data.bytes})
-                     : array_on_block(dtype_for(DType::UInt8), {&length, 1}));
-  }
+  if (receive.envelope.content == Content::Object) return loads(bytes_in(receive.block));
   if (out.is_none()) {
     Buffer fresh;
     decode(receive.envelope, fresh);
     if (data.bytes >= memory::kLargeBytes) {
-      fresh.owner = array_on_block(fresh.dtype, fresh.shape);
+      fresh.owner = array_on_block(receive.block, fresh.dtype, fresh.shape);
     } else {
       fresh.allocate();
       std::memcpy(fresh.data, data.data, data.bytes);
@@ -180,7 +235,7 @@ nb::object Transfer::received() {
     return fresh.in_kind();
   }
   if (target.is_indirect) {
-    copy_array(target.owner, array_on_block(target.dtype, target.shape));
+    copy_array(target.owner, array_on_block(receive.block, target.dtype, target.shape));
   } else if (!receive.fills) {  // only now, since `out` is what was sent
     PythonCaller caller;
     if (data.bytes > kLongWorkBytes) caller.before_long_work();

@@ -12,6 +12,9 @@ namespace distops::python {
 // A tag from here on is matched by its hash, and travels at the end of the description.
 constexpr int64_t kBigTag = int64_t{1} << 62;
 
+// Negative tags are the library's own. The GPUs' rendezvous has the first three.
+constexpr int64_t kBarrierTag = -4, kUnusedTag = -5, kFirstReceiptTag = -6;
+
 struct Transfer {
   // A null `method` is for a control message.
   Transfer(Counted<Link> link, const Method* method) : link(std::move(link)), method(method) {}
@@ -26,6 +29,15 @@ struct Transfer {
                     nb::handle big_tag);
   void prepare_receive(int src, int64_t tag, nb::handle out);
 
+  // Transfers of Content::Elements, which keep MPI's rules. Their memory is the first piece of
+  // `outgoing` or `incoming`, and `type` is a code of the elements, or 0 for any.
+  enum class Mode { Standard, Synchronous, Buffered };
+  void send_elements(int dst, int64_t tag, uint32_t type, Mode mode);
+  // The message is used up, whatever it is. With no piece, the result is its data and its type.
+  void receive_elements(Operation::Kind kind, int src, int64_t tag, uint32_t type);
+  // The tag of the empty message that the sender of this one waits for, or 0.
+  int64_t receipt_due() const;
+
   // Whether the result must wait for NCCL's part, once the operations have finished.
   bool needs_gpu() const;
   nb::object result(Request& request);
@@ -38,14 +50,23 @@ struct Transfer {
     if (receives && (is_receiving || !unfinished)) visit(receive, !unfinished);
   }
 
-  // The deadline runs while a message is leaving, or somebody waits.
+  // The deadline runs while somebody waits, or a message that is not patient is leaving.
   void watch(int change);
+  bool has_deadline(const Operation& operation) const {
+    return watchers && !(is_patient && operation.awaited == kAnySource);
+  }
 
   const Counted<Link> link;
   const Method* const method;
   const Transfers* all = nullptr;  // that it was posted to
   bool sends = false, receives = false, waits = true;
-  int64_t tag = 0;  // the operations' own are the matcher's to change
+  // MPI's programs post requests that they never finish. A peer that closes fails such a one only
+  // if a thread is `blocked` on it, and close() waits only for its message to leave.
+  bool is_patient = false;
+  int blocked = 0;
+  bool lingers = false;  // a send that is over for the program, once it is posted
+  bool awaits_receipt = false;
+  int64_t tag = 0;  // the receive's own is the matcher's to change
   Operation send, receive;
   int unfinished = 0;  // of those two
   bool is_sending = false, is_receiving = false, is_finishing = false, is_being_cancelled = false;
@@ -54,6 +75,10 @@ struct Transfer {
   Buffer source, target;
   Pieces outgoing, incoming;
   nb::object kept;  // the memory of `outgoing`, unless that is `source`
+  // Raises unless a message that `incoming` did not take as it came belongs there after all. It is
+  // given `datatype`, the bytes of the piece and of the message, the message's type and its sender.
+  nb::handle judge;
+  nb::object datatype;
 
   nb::object selection;  // of the GPUs and streams of the thread that made it
   nb::object sent;       // the Future of NCCL's part of a send
@@ -64,6 +89,7 @@ struct Transfer {
 
  private:
   nb::object received();
+  nb::object received_elements();
   [[noreturn]] void refuse_message();
 };
 

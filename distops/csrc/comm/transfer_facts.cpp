@@ -23,18 +23,21 @@ TransferFacts Transfers::facts(bool in_detail) {
   for (const nb::object& held : pending_) {
     const Request& request = Request::of(held);
     const Transfer& transfer = *request.transfer;
-    const double watched = transfer.watchers ? now - transfer.since : -1;
     const bool calls_back = !request.callbacks.empty();
     transfer.for_each_awaited([&](const Operation& operation, bool) {
       const bool sends = &operation == &transfer.send;
       const int peer = operation.awaited;
+      const double watched = transfer.has_deadline(operation) ? now - transfer.since : -1;
+      const bool is_receipt = !sends && transfer.awaits_receipt;
+      const int64_t tag = sends || is_receipt ? transfer.send.envelope.tag : transfer.tag;
       const auto add = [&](const Waiter& waiter) {
         const std::tuple kind(sends, peer, waiter.number, calls_back, watched < 0,
                               watched >= comm_.timeout);
         if (!seen.insert(kind).second) return;
         facts.pending.emplace_back(transfer.method ? transfer.method->call_name.data() : "", sends,
-                                   peer, transfer.tag, request.site.code ? request.site.text() : "",
-                                   waiter.thread, waiter.number, calls_back, watched);
+                                   is_receipt, peer, tag,
+                                   request.site.code ? request.site.text() : "", waiter.thread,
+                                   waiter.number, calls_back, watched);
       };
       if (request.waiters.empty()) add({});
       std::ranges::for_each(request.waiters, add);

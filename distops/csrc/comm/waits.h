@@ -47,8 +47,8 @@ struct TransferFacts {
   uint64_t posted, looks;
   bool has_work;
   std::vector<unsigned long> calling_back, followers;
-  std::vector<std::tuple<std::string, bool, int, int64_t, std::string, unsigned long, uintptr_t,
-                         bool, double>>
+  std::vector<std::tuple<std::string, bool, bool, int, int64_t, std::string, unsigned long,
+                         uintptr_t, bool, double>>
       pending;
   std::vector<int> gone;
   std::vector<std::pair<int, uint64_t>> sent, finished, arrived;

@@ -27,6 +27,7 @@ inline nb::capsule keeper_of(std::shared_ptr<const void> held) {
 void bind_channel(nb::module_& module);
 void bind_region(nb::module_& module);
 void bind_communicator(nb::module_& module);
+void bind_mpi4py(nb::module_& module);
 void bind_reduce(nb::module_& module);
 void bind_elementwise(nb::module_& module);
 void bind_matmul(nb::module_& module);

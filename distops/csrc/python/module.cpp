@@ -20,6 +20,7 @@ NB_MODULE(_core, module) {
   python::bind_channel(module);
   python::bind_region(module);
   python::bind_communicator(module);
+  python::bind_mpi4py(module);
   python::bind_reduce(module);
   python::bind_elementwise(module);
   python::bind_matmul(module);

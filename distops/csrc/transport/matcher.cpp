@@ -61,6 +61,9 @@ void Matcher::post(std::span<Operation* const> operations, News& news, Caller& c
     }
   }
   progress(caller);
+  for (Operation* operation : operations) {
+    if (operation->is_eager && operation->outcome == Outcome::Pending) detach(*operation, caller);
+  }
   take(news);
 }
 
@@ -154,6 +157,12 @@ void Matcher::start_send(Operation& send, Caller& caller) {
   }
   peers_[rank_].count_arrival();
   finish(send, Outcome::Done);
+}
+
+void Matcher::detach(Operation& send, Caller& caller) {
+  send.block = transport_.allocate(send.data.bytes, caller);
+  send.data.read(send.block.piece.data);
+  send.data = send.block.piece;
 }
 
 void Matcher::start_receive(Operation& receive, Caller& caller) {
@@ -331,6 +340,12 @@ bool Matcher::offer(Operation& receive, int rank, const Envelope& envelope, bool
   receive.awaited.store(rank, std::memory_order_relaxed);
   if (receive.kind == Operation::Kind::Probe) {
     finish(receive, Outcome::Done);
+  } else if (receive.takes_any) {
+    const std::string& type = envelope.description;
+    receive.fills &= envelope.bytes <= receive.data.bytes &&
+                     (type[0] == 0 || type.starts_with(receive.expected));
+    receive.data = receive.data.part({0, envelope.bytes});
+    return true;
   } else if (receive.takes_objects == (envelope.content == Content::Object) &&
              envelope.description.starts_with(receive.expected)) {
     return true;

@@ -35,10 +35,12 @@ struct Operation {
 
   // A receive takes a message of its kind whose description begins with `expected`. Any other that
   // it matches makes it Unfit, and stays. Unless it `fills` its data, it is given a block.
-  bool takes_objects = false, fills = false;
+  // One that `takes_any` is never Unfit. It fills the front of its data, if the message fits.
+  bool takes_objects = false, takes_any = false, fills = false;
   std::string expected;
   Block block;
 
+  bool is_eager = false;  // a send that goes on from a copy, unless `post` finishes it
   bool in_background = false;
   void* user = nullptr;
   Outcome outcome = Outcome::Pending;
@@ -131,6 +133,7 @@ class Matcher {
   class Lock;
 
   void start_send(Operation& send, Caller& caller);
+  void detach(Operation& send, Caller& caller);
   void start_receive(Operation& receive, Caller& caller);
   bool progress(Caller& caller);
   bool send_to(int rank, Caller& caller);

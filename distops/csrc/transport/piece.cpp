@@ -97,21 +97,23 @@ void Scattered::write(Range range, const char* from) const {
 template <bool kReads>
 void Scattered::copy(Range range, char* packed) const {
   if (range.bytes == 0) return;
+  intptr_t shift = 0;
+  if (period_) shift = static_cast<intptr_t>(range.at / period_) * stride_, range.at %= period_;
   const Part* part = std::ranges::upper_bound(parts_, range.at, {}, &Part::start) - 1;
   for (size_t at = range.at - part->start; range.bytes; at = 0, ++part) {
+    if (part == parts_.end()) part = parts_.begin(), shift += stride_;
     const size_t bytes = std::min(range.bytes, part->bytes - at);
-    copy<kReads>(*part, {at, bytes}, packed);
+    copy<kReads>(*part, part->data + shift, {at, bytes}, packed);
     packed += bytes, range.bytes -= bytes;
   }
 }
 
 template <bool kReads>
-void Scattered::copy(const Part& part, Range range, char* packed) const {
-  if (part.ndim == 0) return copy_run<kReads>(packed, part.data + range.at, range.bytes);
+void Scattered::copy(const Part& part, char* place, Range range, char* packed) const {
+  if (part.ndim == 0) return copy_run<kReads>(packed, place + range.at, range.bytes);
   const size_t run = part.run, ndim = part.ndim;
   const Dim* const dims = &dims_[part.dim];
   SmallVector<size_t, 4> index(ndim);
-  char* place = part.data;
   for (size_t dim = 0, rest = range.at / run; rest; rest /= dims[dim++].length) {
     index[dim] = rest % dims[dim].length;
     place += static_cast<intptr_t>(index[dim]) * dims[dim].stride;

@@ -34,6 +34,11 @@ class Scattered {
     parts_.emplace_back(data, std::exchange(bytes_, bytes_ + bytes), bytes, bytes, 0u, 0u);
     ++runs_;
   }
+  // All that has been added comes `count` times, each `stride` further on. Nothing may follow.
+  void repeat(size_t count, intptr_t stride) {
+    period_ = bytes_, stride_ = stride;
+    bytes_ *= count, runs_ *= count;
+  }
   size_t bytes() const { return bytes_; }
   void read(Range range, char* to) const;
   void stage(Range range, char* to) const;
@@ -53,11 +58,12 @@ class Scattered {
   template <bool kReads>
   void copy(Range range, char* packed) const;
   template <bool kReads>
-  void copy(const Part& part, Range range, char* packed) const;
+  void copy(const Part& part, char* place, Range range, char* packed) const;
 
   SmallVector<Part, 16> parts_;
   SmallVector<Dim, 4> dims_;  // of each part's runs, the innermost first
-  size_t bytes_ = 0, runs_ = 0;
+  size_t bytes_ = 0, runs_ = 0, period_ = 0;
+  intptr_t stride_ = 0;
 };
 
 // Contiguous and aligned at `data`, or else a range of `scattered`.

@@ -120,13 +120,17 @@ struct Envelope {
   enum class Content : uint8_t {
     Array,
     Object,
-    Request  // to send an array that lies elsewhere: the receiver answers it as it arrives
+    Request,  // to send an array that lies elsewhere: the receiver answers it as it arrives
+    Elements  // of no shape, as in MPI. A description that begins with 0 stands for any type.
   };
   int64_t tag = 0;
   size_t bytes = 0;
   Content content = Content::Array;
   std::string description;
 };
+
+// A message of up to this size may be copied, so that its sender need not wait for room.
+constexpr size_t kEagerBytes = 16 << 10;
 
 // Memory for a message that has no other place.
 struct Block {
@@ -152,7 +156,8 @@ class Transport {
 
   // Messages keep their order for each pair. These never wait. One thread at a time calls them, and
   // repeats a call until it is done before it makes the next for that peer and direction. `is_busy`
-  // says that the sender has other work than to copy.
+  // says that the sender has other work than to copy. Up to kEagerBytes, the data may lie elsewhere
+  // when the call is repeated.
   virtual Progress try_send(int peer, const Envelope&, const Piece&, bool is_busy, Caller&) = 0;
   virtual Progress probe(int peer, Envelope&, Caller&) = 0;
   virtual Progress try_recv(int peer, const Piece&, Caller&) = 0;
