@@ -7,11 +7,11 @@ the UCI Machine Learning Repository, in the copy that scikit-learn ships.
 """
 
 from collections.abc import Iterator
+from importlib.metadata import distribution
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from sklearn.datasets import load_digits
 
 Array = NDArray[Any]
 Weights = dict[str, Array]
@@ -35,9 +35,16 @@ class Examples(NamedTuple):
         return self.take(np.array_split(np.arange(len(self.labels)), pieces)[index])
 
 
+def read() -> tuple[Array, Array]:
+    """Return what scikit-learn's `load_digits` does. Importing that takes longer than training."""
+    file = distribution("scikit-learn").locate_file("sklearn/datasets/data/digits.csv.gz")
+    table = np.loadtxt(str(file), int, delimiter=",")
+    return table[:, :-1], table[:, -1]
+
+
 def load() -> tuple[Examples, Examples]:
     """Return four fifths of the examples to train on, and a fifth to test on."""
-    pixels, labels = load_digits(return_X_y=True)
+    pixels, labels = read()
     examples = Examples((pixels / 16).astype(np.float32), labels)
     test, train = np.split(np.random.default_rng(0).permutation(len(labels)), [len(labels) // 5])
     return examples.take(train), examples.take(test)

@@ -3,6 +3,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import digits
+import numpy as np
 import pytest
 
 JOB = Path(__file__).parents[2] / "launch" / "train_digits.py"
@@ -17,6 +19,13 @@ def train(ranks, *arguments):
 
 def losses(output):
     return [float(loss) for loss in re.findall(r"loss (\S+)", output)]
+
+
+def test_the_data_is_what_scikit_learn_loads():
+    from sklearn.datasets import load_digits  # slow, and every worker would import it above
+
+    for ours, theirs in zip(digits.read(), load_digits(return_X_y=True), strict=True):
+        np.testing.assert_array_equal(ours, theirs)
 
 
 def test_it_learns_the_digits_and_the_ranks_agree():

@@ -15,8 +15,6 @@ from launcher.jobs import assert_all_end
 from benchmarks.harness.peers import peer_at_hand
 from benchmarks.hosts.two_hosts import ADDRESSES, HostsUnavailable, two_hosts
 
-pytestmark = pytest.mark.alone
-
 ROOT = Path(__file__).parents[2]
 TRAINING = ROOT / "launch" / "train_digits.py"
 EPOCHS = 2
