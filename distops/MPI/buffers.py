@@ -65,7 +65,7 @@ class buffer(_core.Memory):
         return view
 
     def release(self) -> None:
-        self.address, self.nbytes, self.readonly, self.obj, self._export = 0, 0, False, None, None
+        self.address, self.nbytes, self.readonly, self._export, self.obj = 0, 0, False, None, None
 
     def __len__(self) -> int:
         return self.nbytes

@@ -179,14 +179,10 @@ def _datatype_of(spec: Any) -> Datatype:
     data, *rest = spec if isinstance(spec, list | tuple) else [spec]
     if rest and isinstance(rest[-1], Datatype | str):
         return datatype_for(rest[-1]) if isinstance(rest[-1], str) else rest[-1]
-    if data is None or isinstance(data, buffer | int):
+    owner = None if isinstance(data, buffer) else _core.memory_of(data, False)[3]
+    if owner is None:
         return BYTE
-    if isinstance(data, np.ndarray):
-        return datatype_for(data.dtype)
-    try:
-        return datatype_for(memoryview(data).format)
-    except TypeError:
-        return datatype_for(np.from_dlpack(data).dtype)
+    return datatype_for(owner.format if isinstance(owner, memoryview) else owner.dtype)
 
 
 def _op(
