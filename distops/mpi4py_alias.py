@@ -92,14 +92,14 @@ def explain_lone_worlds(size: int) -> str:
     )
 
 
-def with_advice(traceback: str) -> str:
-    """Return a rank's `traceback`, explained if it is that of an extension that needs real MPI."""
+def advice(traceback: str) -> str:
+    """Return a line to follow a rank's `traceback`, if an extension in it needs a real MPI."""
     if _FINDER not in sys.meta_path or not re.search(_CYTHON, traceback):
-        return traceback
+        return ""
     return (
-        f"{traceback.rstrip()}\n\nThis extension needs a C MPI_Comm, and distops, which stands in "
-        "for mpi4py here, has none. Run it with `distops run --mpi`, or, if each rank uses the "
-        f"extension alone, with --no-mpi4py ({VARIABLE}=0 under spawn and pytest).\n"
+        "This extension needs a C MPI_Comm, and distops, which stands in for mpi4py here, has "
+        "none. Run it with `distops run --mpi`, or, if each rank uses the extension alone, with "
+        f"--no-mpi4py ({VARIABLE}=0 under spawn and pytest).\n"
     )
 
 

@@ -29,7 +29,8 @@ def main() -> None:
     except BaseException as error:
         if os.getpid() != pid:  # a child that the function forked
             raise
-        text, kind = mpi4py_alias.with_advice(traceback.format_exc()), type(error).__name__
+        text, kind = traceback.format_exc(), type(error).__name__
+        text += mpi4py_alias.advice(text)
         launcher.send(pickle.dumps(Raised(rank, text, kind, is_secondary(error))))
         sys.exit(1)
     finally:

@@ -10,6 +10,7 @@ from collections.abc import Generator
 from pathlib import Path
 
 import pytest
+from _pytest._code.code import ExceptionRepr
 from _pytest.config import create_terminal_writer
 
 import distops
@@ -213,10 +214,11 @@ class _Worker:
         if hasattr(report, "context") and not report.failed:
             return  # a subtest's pass or skip is not the test's
         self._has_passed &= report.passed
-        if report.failed and "mpi4py" in sys.modules:
-            text = report.longreprtext
-            if (advised := mpi4py_alias.with_advice(text)) != text:
-                report.longrepr = advised
+        if report.failed and (advice := mpi4py_alias.advice(report.longreprtext)):
+            if isinstance(report.longrepr, ExceptionRepr):
+                report.longrepr.addsection("distops", advice)
+            else:
+                report.longrepr = f"{report.longreprtext}\n{advice}"
         data = self._config.hook.pytest_report_to_serializable(config=self._config, report=report)
         error, self._error = self._error, None
         roots = secondary_roots(error) if error else []

@@ -49,7 +49,7 @@ def _send(error: BaseException) -> bool:
 
         report = text.getvalue()
         if alias := sys.modules.get("distops.mpi4py_alias"):
-            report = alias.with_advice(report)
+            report += alias.advice(report)
         if len(report) > 2 * _KEPT_CHARACTERS:
             report = f"{report[:_KEPT_CHARACTERS]}\n[cut]\n{report[-_KEPT_CHARACTERS:]}"
         body = json.dumps([report, type(error).__name__, is_secondary]).encode()

@@ -55,7 +55,7 @@ class Workers:
             (self._queue if rank is None else self._own_queues[rank]).append(order)
             if rank is None and self._idle:
                 self._employ(self._idle.popleft())
-            elif rank in self._idle:
+            elif rank is not None and rank in self._idle:
                 self._idle.remove(rank)
                 self._employ(rank)
             if self._busy and not self._is_receiving:
