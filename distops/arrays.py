@@ -20,7 +20,7 @@ GPU_KINDS = ("cupy", "torch-cuda")
 _NUMPY_TYPES = (np.ndarray, np.generic)
 _NUMBER, _PLACE, _DTYPE, _SHAPE, _READ_ONLY, _BROADCAST = range(1, 7)
 _PLAIN_ARITHMETIC = np.ndarray.__array_ufunc__
-_DLPACK_HOST_DEVICES = (1, 3)  # the CPU, and pinned host memory
+DLPACK_HOST_DEVICES = (1, 3)  # the CPU, and pinned host memory
 _DLPACK_CUDA_DEVICES = (2, 13)  # device memory, and managed memory
 
 
@@ -200,7 +200,7 @@ def _convert(value: Any, argument: str) -> tuple[Array, Kind]:
         device = value.__dlpack_device__()[0]
         if device in _DLPACK_CUDA_DEVICES:
             return cuda.load(f"{argument}, a GPU array,").from_dlpack(value), "cupy"
-        if device not in _DLPACK_HOST_DEVICES:
+        if device not in DLPACK_HOST_DEVICES:
             raise _elsewhere(argument, f"a device of DLPack type {int(device)}")
         try:
             return np.from_dlpack(value), "numpy"

@@ -1,6 +1,7 @@
 """Starting, ending, and what a program may ask about the library."""
 
 import os
+import re
 import socket
 import sys
 import threading
@@ -106,7 +107,7 @@ def Get_library_version() -> str:
 
 
 def get_vendor() -> tuple[str, tuple[int, ...]]:
-    return "distops", tuple(map(int, distops.__version__.split(".")))
+    return "distops", tuple(map(int, re.findall(r"\d+", distops.__version__)[:3]))
 
 
 def Wtick() -> float:

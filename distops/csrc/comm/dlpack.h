@@ -38,6 +38,14 @@ struct Tensor {
   }
 };
 
+// What a capsule named "dltensor_versioned" holds. One named "dltensor" begins with its Tensor.
+struct Versioned {
+  uint32_t major, minor;
+  void* unused[2];
+  uint64_t flags;  // the lowest says that it is read-only
+  Tensor tensor;
+};
+
 // What a type's __dlpack_c_exchange_api__ holds.
 struct Api {
   uint32_t major, minor;

@@ -2,6 +2,8 @@
 
 #include <structmember.h>
 
+#include "comm/dlpack.h"
+
 namespace distops::python {
 namespace {
 
@@ -80,6 +82,32 @@ nb::object map_of(nb::handle datatype) {
 
 const TypeMap& as_map(nb::handle map) { return *nb::inst_ptr<TypeMap>(map); }
 
+// NumPy's own from_dlpack has no long double, and takes an older exporter's memory as read-only.
+nb::object array_of_dlpack(nb::handle exporter, const char* argument) {
+  static Imported capsule_of("distops.MPI.dlpack", "capsule_of"),
+      dtype_of("distops.MPI.dlpack", "dtype_of");
+  const nb::object capsule = capsule_of(exporter, argument);
+  const bool is_versioned = PyCapsule_IsValid(capsule.ptr(), "dltensor_versioned");
+  void* const held =
+      PyCapsule_GetPointer(capsule.ptr(), is_versioned ? "dltensor_versioned" : "dltensor");
+  if (!held) throw nb::python_error();
+  const auto* const versioned = static_cast<dlpack::Versioned*>(held);
+  const dlpack::Tensor& tensor =
+      is_versioned ? versioned->tensor : *static_cast<dlpack::Tensor*>(held);
+  const nb::object dtype = dtype_of(tensor.code, tensor.bits, tensor.lanes);
+  const npy_intp itemsize = PyDataType_ELSIZE(reinterpret_cast<PyArray_Descr*>(dtype.ptr()));
+  Dims strides;
+  for (int dim = 0; tensor.strides && dim < tensor.ndim; ++dim)
+    strides.push_back(tensor.strides[dim] * itemsize);
+  nb::object array = array_on(
+      dtype, {tensor.shape, size_t(tensor.ndim)}, tensor.strides ? strides.data() : nullptr,
+      static_cast<char*>(tensor.data) + tensor.byte_offset, nb::make_tuple(capsule, exporter));
+  if (is_versioned && versioned->flags & 1) {
+    PyArray_CLEARFLAGS(reinterpret_cast<PyArrayObject*>(array.ptr()), NPY_ARRAY_WRITEABLE);
+  }
+  return array;
+}
+
 // Addresses of a block's first byte, and past its last.
 std::pair<intptr_t, intptr_t> span_of(const Spec::Block& block) {
   const intptr_t start = reinterpret_cast<intptr_t>(block.data);
@@ -100,7 +128,7 @@ void read_indices(Indices& indices, nb::handle sequence, int size, const char* a
 }
 
 void Memory::read(nb::handle buffer, Use use, bool lasts, const char* argument) {
-  static Name dlpack("__dlpack__");
+  static Name torch_function("__torch_function__");
   if (buffer.is_none() || buffer.is(bottom.get())) return;
   bool is_contiguous;
   if (PyArray_Check(buffer.ptr())) {
@@ -119,8 +147,8 @@ void Memory::read(nb::handle buffer, Use use, bool lasts, const char* argument) 
     data = static_cast<char*>(view.buf), bytes = view.len;
     is_writable = !view.readonly, is_contiguous = PyBuffer_IsContiguous(&view, 'A');
   } else {
-    if (!is_known_array(buffer) && !nb::hasattr(buffer, dlpack.get())) {
-      refuse("no_buffer", argument, buffer);
+    if (!is_known_array(buffer) && !nb::hasattr(buffer, torch_function.get())) {
+      return read(array_of_dlpack(buffer, argument), use, lasts, argument);
     }
     Buffer array;
     array.read(buffer, use == Use::Write ? Buffer::Use::MoveInto : Buffer::Use::Move,
