@@ -18,7 +18,8 @@ _UNEXPECTED_PASS = ("[XPASS(strict)]", "Unexpected success")  # pytest's words, 
 _STOPPED = "had not finished and had to be stopped"
 # In the stack of a rank that was stopped, these would bury the few lines that are the test's.
 _RUNNER_FRAME = re.compile(
-    r'^  File "(.*/(_pytest/.*|pluggy/.*|distops/testing/worker.py)|<string>)", line \d+ in .*\n',
+    r'^  File "(.*/(_pytest/.*|pluggy/.*|distops/testing/(worker|collection).py)'
+    r'|<string>|<frozen importlib.*>)", line \d+ in .*\n',
     re.MULTILINE,
 )
 
