@@ -14,6 +14,7 @@ CXX_FILES := $(shell find distops/csrc tests -name '*.cpp' -o -name '*.h')
 SANITIZED := build/sanitize
 OPENMPI := build/openmpi
 MPI4PY := build/mpi4py
+PACKAGES := build/mpi4py-packages
 SANITIZE_TESTS ?= kernels $(patsubst %,conformance/test_%.py,arithmetic layouts moves reductions) \
   $(patsubst %,conformance/test_%.py,empty nested transfers) \
   $(patsubst %,conformance/test_%.py,futures callbacks wildcards objects strides) shm/test_front_end.py
@@ -24,7 +25,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .venv/.examples .venv/.test .venv/.lint: private PIP += --no-compile
 
 .PHONY: run test test-gpu test-openmpi sanitize lint lint-docker format build clean
-.PHONY: test-install test-cpus test-minilm test-mpi4py
+.PHONY: test-install test-cpus test-minilm test-mpi4py test-mpi4py-packages
 .PHONY: bench bench-gpu faults deadlocks gpt2 test-gpt2 bench-gpt2 test-torch bench-torch
 
 run: build .venv/.examples
@@ -49,6 +50,22 @@ $(MPI4PY)/sdist: | .venv/.pip
 	$(BIN)/pip download --quiet --no-deps --no-binary mpi4py --dest $(MPI4PY) mpi4py==4.1.2
 	tar -xzf $(MPI4PY)/mpi4py-4.1.2.tar.gz -C $(MPI4PY)
 	mv $(MPI4PY)/mpi4py-4.1.2 $@
+
+test-mpi4py-packages: build .venv/.test $(PACKAGES)/.ready
+	$(BIN)/pytest tests/mpi4py_layer/real_packages.py
+
+# An environment without MPI or mpi4py, which borrows from .venv only distops itself.
+$(PACKAGES)/.ready: pyproject.toml | .venv/.core
+	rm -rf $(PACKAGES)
+	$(BIN)/python -m venv --without-pip $(PACKAGES)/env
+	$(BIN)/pip --python $(PACKAGES)/env/bin/python install --quiet --group mpi4py-users-needs
+	$(BIN)/pip --python $(PACKAGES)/env/bin/python install --quiet --no-deps --group mpi4py-users
+	ln -s "$$($(BIN)/python $(SITE_PACKAGES))"/*distops* \
+	  "$$($(PACKAGES)/env/bin/python $(SITE_PACKAGES))"
+	$(BIN)/pip download --quiet --no-deps --no-binary cobaya,pylops-mpi,schwimmbad \
+	  --dest $(PACKAGES)/sdists --group mpi4py-users
+	cd $(PACKAGES)/sdists && for sdist in *.tar.gz; do tar -xzf $$sdist || exit; done
+	@touch $@
 
 test-install: build .venv/.install
 	$(BIN)/pytest tests/install/packages.py tests/install/prerequisites.py
