@@ -3,16 +3,13 @@
 from mpi4py import MPI
 from mpi4py_layer.programs.transfers import exchange
 
-RELATIONS = {MPI.CONGRUENT: "congruent", MPI.SIMILAR: "similar", MPI.UNEQUAL: "unequal"}
-
 
 def _logged(step, comm):
     if comm == MPI.COMM_NULL:
         step.log("made none")
     else:
         members = comm.allgather(MPI.COMM_WORLD.rank)
-        relation = RELATIONS[comm.Compare(step.comm)]
-        step.log("made", type(comm).__name__, "as", comm.rank, "of", members, relation)
+        step.log("made", type(comm).__name__, "as", comm.rank, "of", members)
     return comm
 
 
