@@ -9,10 +9,10 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from benchmarks.everyday import report
-from benchmarks.everyday.cases import GROUPS, RANKS, Case
+from benchmarks.everyday.cases import GROUPS, GROUPS_AS_MPI4PY, RANKS, Case
 from benchmarks.harness.contestant import BenchmarkError, Entry, start
 from benchmarks.harness.entries import add_peers, describe, enter, is_crowded, under_distops_run
-from benchmarks.harness.libraries import WITHOUT_PAIR_ALGORITHMS
+from benchmarks.harness.libraries import AS_MPI4PY, WITHOUT_PAIR_ALGORITHMS
 from benchmarks.harness.race import race
 from distops.bench.options import at_least
 from distops.bench.sizes import parse_size
@@ -42,7 +42,7 @@ def run(entries: list[Entry], results: dict[Case, report.Runs], batches: int) ->
 
 def compare(cases: list[Case], args: Namespace) -> None:
     distops, *mpis = enter(args.peers, RANKS, is_crowded(RANKS))
-    variants = [distops]
+    variants = [distops, under_distops_run(AS_MPI4PY, AS_MPI4PY, RANKS)]
     if args.without_pair_algorithms:
         variants.append(under_distops_run(WITHOUT_PAIR_ALGORITHMS, WITHOUT_PAIR_ALGORITHMS, RANKS))
     results: dict[Case, report.Runs] = {case: [] for case in cases}
@@ -54,7 +54,8 @@ def compare(cases: list[Case], args: Namespace) -> None:
     print(f"Everyday calls from Python; runs: {args.runs}\n{description}\n")
     report.print_cases(results, ours, peers)
     for name in ours:
-        report.print_groups(results, name, peers)
+        groups = GROUPS_AS_MPI4PY if name == AS_MPI4PY else GROUPS
+        report.print_groups(results, groups, name, peers)
     print("\nAll results were right.")
 
 

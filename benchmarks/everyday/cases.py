@@ -76,3 +76,9 @@ GROUPS = {
     "allreduce": Group(_cases("allreduce", *SIZES), least_mean=2.3, least=1.0),
     "split": Group(_cases("split-close"), most_microseconds=50),
 }
+# The MPIs' own source, run on distops, has one pair of targets for all cases.
+GROUPS_AS_MPI4PY = {name: Group(group.cases) for name, group in GROUPS.items()} | {
+    "all": Group(
+        [case for group in GROUPS.values() for case in group.cases], least_mean=1.3, least=0.8
+    )
+}

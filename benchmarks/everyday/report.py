@@ -2,7 +2,7 @@
 
 from statistics import geometric_mean, median
 
-from benchmarks.everyday.cases import GROUPS, Case
+from benchmarks.everyday.cases import Case, Group
 
 Runs = list[dict[str, float]]  # each library's seconds, in each run
 
@@ -17,21 +17,27 @@ def speed_ups(runs: Runs, ours: str, peers: list[str]) -> list[float]:
 
 
 def print_cases(results: dict[Case, Runs], ours: list[str], peers: list[str]) -> None:
-    headings = [f"speed-up{name.removeprefix('distops')}" for name in ours]
-    _print_row("microseconds", *ours, *peers, *headings, "in the runs")
+    headings = [f"speed-up {name.removeprefix('distops').strip('. ')}".strip() for name in ours]
+    _print_row(
+        "microseconds",
+        *ours,
+        *peers,
+        *(cell for each in headings for cell in (each, "in the runs")),
+    )
     for case, runs in results.items():
         ratios = [speed_ups(runs, name, peers) for name in ours]
         _print_row(
             str(case),
             *(f"{seconds(runs, name) * 1e6:.2f}" for name in (*ours, *peers)),
-            *(f"{median(each):.2f}" for each in ratios),
-            f"{min(ratios[0]):.2f}-{max(ratios[0]):.2f}",
+            *(cell for each in ratios for cell in _median_and_range(each)),
         )
 
 
-def print_groups(results: dict[Case, Runs], ours: str, peers: list[str]) -> None:
+def print_groups(
+    results: dict[Case, Runs], groups: dict[str, Group], ours: str, peers: list[str]
+) -> None:
     print(f"\nSpeed-up of {ours} over the fastest MPI")
-    for name, group in GROUPS.items():
+    for name, group in groups.items():
         timed = {case: results[case] for case in group.cases if case in results}
         if not timed:
             continue
@@ -49,6 +55,10 @@ def print_groups(results: dict[Case, Runs], ours: str, peers: list[str]) -> None
         print(f"{name:<10}", "; ".join(parts))
 
 
+def _median_and_range(ratios: list[float]) -> tuple[str, str]:
+    return f"{median(ratios):.2f}", f"{min(ratios):.2f}-{max(ratios):.2f}"
+
+
 def _beside(ratio: float, least: float | None) -> str:
     return f"{ratio:.2f}" if least is None else f"{ratio:.2f} {_verdict(least, ratio >= least)}"
 
@@ -58,4 +68,4 @@ def _verdict(target: float, met: bool) -> str:
 
 
 def _print_row(label: str, *cells: str) -> None:
-    print(f"{label:<29}", *(f"{cell:>11}" for cell in cells))
+    print(f"{label:<29}", *(f"{cell:>12}" for cell in cells))

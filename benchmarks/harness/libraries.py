@@ -13,6 +13,7 @@ COMPARED = ("allreduce", "allgather", "broadcast", "reduce_scatter", "alltoall")
 OP = distops.ReduceOperation.SUM
 ROOT_RANK = 0
 WITHOUT_PAIR_ALGORITHMS = "distops 3+"
+AS_MPI4PY = "distops.MPI"
 
 
 class Distops:
@@ -73,7 +74,11 @@ Library = Distops | Mpi
 
 
 def load(wheel: str) -> Library:
-    """Join the job with an MPI's wheel, with "distops" or with WITHOUT_PAIR_ALGORITHMS."""
+    """Join the job with an MPI's wheel, with "distops", or with one of the names for it above."""
+    if wheel == AS_MPI4PY:
+        library = Mpi("distops")  # under `distops run`, its `import mpi4py` gives distops' own
+        library.version = distops.__version__
+        return library
     if wheel == WITHOUT_PAIR_ALGORITHMS:
         # Larger machines run the algorithms for three or more ranks, which two cores cannot time.
         import_module("distops._core").use_pair_algorithms(False)

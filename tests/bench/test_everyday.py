@@ -10,6 +10,7 @@ from benchmarks.everyday.cases import GROUPS, RANKS
 from benchmarks.everyday.trial import count_differences
 from benchmarks.harness.contestant import Entry, start
 from benchmarks.harness.entries import under_distops_run
+from benchmarks.harness.libraries import AS_MPI4PY
 from benchmarks.harness.peers import peer_at_hand
 from benchmarks.harness.race import race
 from distops.launcher import mpiexec
@@ -28,9 +29,13 @@ def distops_itself():
     return under_distops_run("distops", "distops", RANKS)
 
 
+def distops_as_mpi4py():
+    return under_distops_run(AS_MPI4PY, AS_MPI4PY, RANKS)
+
+
 @pytest.mark.alone
 @pytest.mark.parametrize(
-    "enter", [distops_itself, pytest.param(plain_mpi4py, marks=pytest.mark.mpi)]
+    "enter", [distops_itself, distops_as_mpi4py, pytest.param(plain_mpi4py, marks=pytest.mark.mpi)]
 )
 def test_every_case_gets_its_result(enter):
     with start(enter(), RANKS, crowded=True) as contestant:
