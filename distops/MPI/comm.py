@@ -1,6 +1,5 @@
 """Communicators: what they are, and how one is made from another."""
 
-import operator
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, Self, TypeVar
@@ -15,7 +14,7 @@ from distops.MPI.constants import UNDEFINED
 from distops.MPI.context import Context, ErrorRule, abort
 from distops.MPI.errors import ERRORS_RETURN, Errhandler, Exception, not_freeable, refusal
 from distops.MPI.groups import Group, members
-from distops.MPI.handles import Handle, as_text, expect, predefine
+from distops.MPI.handles import Handle, as_int, as_text, expect, predefine
 from distops.MPI.info import INFO_NULL, Info
 from distops.MPI.objects import Objects
 from distops.MPI.requests import Request
@@ -94,7 +93,7 @@ class Comm(Objects, Collectives, Handle):
         return comm, context
 
     def _congruent(self, call: str) -> Communicator:
-        self._run(call, agree, {})
+        self._compose(call, agree, {})
         return extension.light_group(self._connect(call), range(self.size), call)
 
     def Dup(self, info: Info | None = None) -> Self:
@@ -116,7 +115,7 @@ class Comm(Objects, Collectives, Handle):
     Dup_with_info, Idup_with_info = Dup, Idup
 
     def _split(self, cls: type[C], call: str, choose: Callable[[], tuple[int, int]]) -> C:
-        return self._make(cls, self._run(call, _split, choose), call)
+        return self._make(cls, self._compose(call, _split, choose), call)
 
     def Split(self, color: int = 0, key: int = 0) -> "Intracomm":
         return self._split(Intracomm, "Split", lambda: (color, key))
@@ -168,7 +167,7 @@ class Comm(Objects, Collectives, Handle):
     Disconnect = Free
 
     def Abort(self, errorcode: int = 0) -> NoReturn:
-        abort(operator.index(errorcode))
+        abort(as_int(errorcode))
 
     def Get_name(self) -> str:
         return self._context.name if self._context else "MPI_COMM_NULL"
@@ -274,9 +273,9 @@ def agree(call: InnerCalls, facts: dict[str, Any]) -> None:
 
 def _split(call: InnerCalls, choose: Callable[[], tuple[int, int]]) -> list[int] | None:
     color, key = choose()
-    if (color := operator.index(color)) < 0 and color != UNDEFINED:
+    if (color := as_int(color)) < 0 and color != UNDEFINED:
         raise Exception(errors.ERR_ARG, f"color is {color}. Pass 0 or more, or MPI.UNDEFINED.")
-    return groups.split(call, None if color == UNDEFINED else color, operator.index(key))
+    return groups.split(call, None if color == UNDEFINED else color, as_int(key))
 
 
 def _predefined(
@@ -288,7 +287,7 @@ def _predefined(
     return comm
 
 
-_, _rank, _size, *_ = job.current()
+_rank, _size = job.current()[1:3]
 COMM_NULL = predefine(Comm(), "COMM_NULL")
 COMM_WORLD = _predefined("COMM_WORLD", range(_size), _rank, world.everyone)
 COMM_SELF = _predefined("COMM_SELF", (_rank,), 0, lambda call: world.alone(_rank))

@@ -87,8 +87,8 @@ class CommBase:
         assert self._native is not None
         return self._native
 
-    def _run(self, call: str, composite: Callable[..., Any], *arguments: Any) -> Any:
-        return (self._native or self._connect(call))._run(call, composite, *arguments)
+    def _compose(self, call: str, composite: Callable[..., Any], *arguments: Any) -> Any:
+        return extension.run(self._native or self._connect(call), call, composite, *arguments)
 
     def _copy(self) -> "CommBase":
         """Return a handle that outlasts this one's `Free`."""

@@ -4,13 +4,12 @@ from collections.abc import Callable
 from enum import IntEnum
 from functools import wraps
 from types import FunctionType
-from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, cast
+from typing import Any, ParamSpec, TypeVar, cast
 
 from distops._core import declare_mpi_method
 from distops.MPI.requests import Prequest, Request
 
-if TYPE_CHECKING:
-    Method = TypeVar("Method", bound=Callable[..., Any])
+Method = TypeVar("Method", bound=Callable[..., Any])
 P = ParamSpec("P")
 
 
@@ -35,13 +34,17 @@ _declared: dict[object, tuple[Verb, Form]] = {}
 
 def native(
     verb: Verb, form: Form = Form.EVEN, timing: Timing = Timing.BLOCKING
-) -> "Callable[[Method], Method]":
+) -> Callable[[Method], Method]:
     """The body never runs. A method with a lower-case name pickles."""
-    return lambda method: cast("Method", _declare(method, method.__name__, verb, form, timing))
+
+    def declare(method: Method) -> Method:
+        return cast(Method, _declare(method, method.__name__, verb, form, timing))
+
+    return declare
 
 
-def renamed(method: "Method", name: str) -> "Method":
-    return cast("Method", _variant(method, name, Timing.BLOCKING))
+def renamed(method: Method, name: str) -> Method:
+    return cast(Method, _variant(method, name, Timing.BLOCKING))
 
 
 def immediate(method: Callable[P, Any], name: str = "") -> Callable[P, Request]:

@@ -30,6 +30,8 @@ def capsule_of(exporter: Any, argument: str) -> Any:
 def dtype_of(code: int, bits: int, lanes: int) -> DType:
     if lanes == 1 and (code, bits) == (_BFLOAT, 16):
         return as_dtype("bfloat16")
+    if (code, bits, lanes) == (2, 128, 2):  # `bits` cannot hold 256
+        return np.dtype(np.clongdouble)
     if lanes == 1 and code in _KINDS:
         return np.dtype(f"{_KINDS[code]}{bits // 8}")
     return np.dtype(f"V{bits * lanes // 8}")

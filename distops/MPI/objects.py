@@ -1,13 +1,13 @@
 """A communicator's collectives on objects, as composites."""
 
 import functools
-import operator
 import pickle as standard
 from collections.abc import Callable, Iterable
 from typing import Any
 
 from distops._core import InnerCalls
 from distops.MPI import complaints
+from distops.MPI.handles import as_int
 from distops.MPI.ops import SUM, Op
 from distops.MPI.transfers import Transfers
 
@@ -22,44 +22,44 @@ class Objects(Transfers):
     __slots__ = ()
 
     def bcast(self, obj: Any, root: int = 0) -> Any:
-        return self._run("bcast", _bcast, obj, root, self)
+        return self._compose("bcast", _bcast, obj, root, self)
 
     def gather(self, sendobj: Any, root: int = 0) -> list[Any] | None:
-        gathered: list[Any] = self._run("gather", _gather, sendobj, root, self)
+        gathered: list[Any] = self._compose("gather", _gather, sendobj, root, self)
         return gathered or None
 
     def allgather(self, sendobj: Any) -> list[Any]:
-        gathered: list[Any] = self._run("allgather", _allgather, sendobj, self)
+        gathered: list[Any] = self._compose("allgather", _allgather, sendobj, self)
         return gathered
 
     def scatter(self, sendobj: Iterable[Any] | None, root: int = 0) -> Any:
-        return self._run("scatter", _scatter, sendobj, root, self)
+        return self._compose("scatter", _scatter, sendobj, root, self)
 
     def alltoall(self, sendobj: Iterable[Any] | None) -> list[Any]:
-        received: list[Any] = self._run("alltoall", _alltoall, sendobj, self)
+        received: list[Any] = self._compose("alltoall", _alltoall, sendobj, self)
         return received
 
     def reduce(self, sendobj: Any, op: Function = SUM, root: int = 0) -> Any:
-        return self._run("reduce", _reduce, sendobj, op, root, self)
+        return self._compose("reduce", _reduce, sendobj, op, root, self)
 
     def allreduce(self, sendobj: Any, op: Function = SUM) -> Any:
-        return self._run("allreduce", _allreduce, sendobj, op, self)
+        return self._compose("allreduce", _allreduce, sendobj, op, self)
 
     def scan(self, sendobj: Any, op: Function = SUM) -> Any:
-        return self._run("scan", _scan, sendobj, op, 1, self)
+        return self._compose("scan", _scan, sendobj, op, 1, self)
 
     def exscan(self, sendobj: Any, op: Function = SUM) -> Any:
-        return self._run("exscan", _scan, sendobj, op, 0, self)
+        return self._compose("exscan", _scan, sendobj, op, 0, self)
 
     def _own_copy(self, obj: Any, pickled: Any) -> Any:
         return self._loads(pickled)
 
 
-def _as_root(call: InnerCalls, root: Any) -> int:
-    if not 0 <= (root := operator.index(root)) < call.size:
+def _as_root(call: InnerCalls, given: Any) -> int:
+    if not 0 <= (root := as_int(given)) < call.size:
         raise complaints.bad_root(root, call.size)
     call.show_root(root)
-    return int(root)
+    return root
 
 
 def _bcast(call: InnerCalls, obj: Any, root: Any, comm: Objects) -> Any:

@@ -95,12 +95,12 @@ class Op(Handle):
         call = "Op.Reduce_local"
         if inbuf is IN_PLACE:
             raise Exception(ERR_BUFFER, f"{call}: inbuf is IN_PLACE. Pass two buffers.")
-        a, b = _core.pack(inbuf), _core.pack(inoutbuf)
         datatype, other = _datatype_of(inbuf), _datatype_of(inoutbuf)
-        if datatype != other or len(a) != len(b):
+        if datatype != other:
+            raise ValueError(f"{call}: inbuf has {datatype!r}, but inoutbuf {other!r}. Use one.")
+        if len(a := _core.pack(inbuf)) != len(b := _core.pack(inoutbuf)):
             raise ValueError(
-                f"{call}: inbuf has {len(a)} bytes of {datatype!r}, but inoutbuf {len(b)} of "
-                f"{other!r}. Pass the same count of the same datatype."
+                f"{call}: inbuf has {len(a)} bytes, but inoutbuf {len(b)}. Pass the same count."
             )
         if len(a) and inbuf is inoutbuf:
             raise Exception(ERR_BUFFER, f"{call}: inbuf is inoutbuf. Pass a copy as inbuf.")

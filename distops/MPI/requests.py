@@ -75,7 +75,7 @@ class Request(Handle, _core.MpiRequest):
             return
         if not isinstance(status, Status):
             raise complaints.no_status(status)
-        future = self._active() or _SENT
+        future: Any = self._active() or _SENT
         source, tag = (ANY_SOURCE, ANY_TAG) if future.src is None else (future.src, future.tag)
         status._fill(source, tag, future._nbytes, future.cancelled())
         status.error = SUCCESS

@@ -9,6 +9,7 @@ from distops._core import InnerCalls
 from distops.MPI.comm import Intracomm, agree, refused
 from distops.MPI.constants import PROC_NULL, UNDEFINED
 from distops.MPI.errors import ERR_ARG, ERR_DIMS, ERR_RANK, Exception
+from distops.MPI.handles import as_int
 
 __all__ = ["Cartcomm", "Distgraphcomm", "Graphcomm", "Topocomm"]
 
@@ -52,7 +53,7 @@ class Cartcomm(Topocomm):
 
     def Get_coords(self, rank: int) -> list[int]:
         dims, _ = self._grid("Get_coords")
-        if not 0 <= (rank := operator.index(rank)) < self.size:
+        if not 0 <= (rank := as_int(rank)) < self.size:
             words = f"Get_coords: rank is {rank}. Pass one from 0 to {self.size - 1}."
             raise Exception(ERR_RANK, words)
         return [rank // math.prod(dims[axis + 1 :]) % dims[axis] for axis in range(len(dims))]
@@ -69,7 +70,7 @@ class Cartcomm(Topocomm):
 
     def Shift(self, direction: int, disp: int) -> tuple[int, int]:
         dims, periods = self._grid("Shift")
-        if not 0 <= (axis := operator.index(direction)) < len(dims):
+        if not 0 <= (axis := as_int(direction)) < len(dims):
             words = f"Shift: direction is {axis}, but the grid has {len(dims)} dimensions."
             raise Exception(ERR_ARG, words)
         own, stride = self.coords[axis], math.prod(dims[axis + 1 :])
@@ -78,7 +79,7 @@ class Cartcomm(Topocomm):
             is_inside = periods[axis] or 0 <= at < dims[axis]
             return self.rank + (at % dims[axis] - own) * stride if is_inside else PROC_NULL
 
-        return neighbour(own - operator.index(disp)), neighbour(own + operator.index(disp))
+        return neighbour(own - as_int(disp)), neighbour(own + as_int(disp))
 
     def Sub(self, remain_dims: Sequence[bool]) -> "Cartcomm":
         dims, periods = self._grid("Sub")
@@ -140,7 +141,7 @@ def create_cart(comm: Intracomm, dims: Sequence[int], periods: Any) -> Cartcomm:
         agree(call, {"dims": grid[0], "periods": grid[1]})
         return grid
 
-    grid = comm._run("Create_cart", agree_on_grid)
+    grid = comm._compose("Create_cart", agree_on_grid)
     ranks = range(math.prod(grid[0]))
     if cart := comm._make(Cartcomm, ranks if comm.rank in ranks else None, "Create_cart"):
         cart._live("Create_cart").grid = grid

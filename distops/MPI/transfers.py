@@ -1,5 +1,7 @@
 """A communicator's sends, receives and probes."""
 
+# mypy: disable-error-code="empty-body"
+
 import warnings
 from typing import Any, Literal, NoReturn
 

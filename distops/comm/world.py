@@ -7,7 +7,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from distops import job
 from distops.arguments import as_flag
@@ -18,7 +18,7 @@ from distops.comm.timeouts import DEFAULT_TIMEOUT, as_timeout, default_timeout
 from distops.errors import BackendUnavailable, CollectiveTimeout, in_call
 from distops.origin import SLURM, Origin
 from distops.transport.alone import Alone
-from distops.transport.contract import share
+from distops.transport.contract import Carrier, share
 from distops.transport.shm.bootstrap import Bootstrap, agree_on_settings
 from distops.transport.shm.transport import SharedMemory
 from distops.waits import watch
@@ -166,7 +166,8 @@ def _duplicate(comm: Communicator, settings: _Settings) -> Communicator:
     transport = comm._open().subgroup(range(comm.size))
     try:
         if comm.size > 1:
-            agree_on_settings(partial(share, transport), settings.transport, settings.exact_order)
+            exchange = partial(share, cast(Carrier, transport))
+            agree_on_settings(exchange, settings.transport, settings.exact_order)
         if settings.transport == "mpi" and not job.current().under_mpi:
             raise _no_mpiexec()
         if settings.exact_order and comm.local_size < comm.size:

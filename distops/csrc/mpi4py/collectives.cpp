@@ -44,7 +44,7 @@ class Plan {
   static bool lasts(const Declared& method) { return method.timing != Declared::Timing::Blocking; }
 
   void read_root(nb::handle root) {
-    const intptr_t given = as_index(root);
+    const intptr_t given = as_int(root);
     if (given < 0 || given >= size_) refuse("bad_root", given, size_);
     root_ = given;
   }

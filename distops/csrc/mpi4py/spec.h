@@ -20,6 +20,13 @@ inline intptr_t as_index(nb::handle value) {
   return index;
 }
 
+// mpi4py truncates a float that is a rank or a tag, as `size / 2` is.
+inline intptr_t as_int(nb::handle value) {
+  return Py_IS_TYPE(value.ptr(), &PyLong_Type) || !PyFloat_Check(value.ptr())
+             ? as_index(value)
+             : as_index(checked(PyNumber_Long(value.ptr())));
+}
+
 using Indices = SmallVector<intptr_t, 8>;
 void read_indices(Indices& indices, nb::handle sequence, int size, const char* argument);
 

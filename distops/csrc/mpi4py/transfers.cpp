@@ -81,7 +81,7 @@ class Route {
   bool lasts() const { return method_.timing != Timing::Blocking; }
 
   static int as_peer(nb::handle value, int size, bool is_source) {
-    const intptr_t peer = as_index(value);
+    const intptr_t peer = as_int(value);
     if (peer >= size || peer < (is_source ? kMpiAnySource : kProcNull)) {
       refuse("bad_peer", is_source, peer, size);
     }
@@ -91,7 +91,7 @@ class Route {
   // The layer's own messages have the tag `...`.
   static int64_t as_tag(nb::handle value, bool may_be_any) {
     if (value.is(Py_Ellipsis)) return kBarrierTag;
-    const intptr_t tag = as_index(value);
+    const intptr_t tag = as_int(value);
     if (may_be_any && tag == kMpiAnyTag) return kAnyTag;
     if (tag < 0 || tag > INT_MAX) refuse("bad_tag", tag);
     return tag;
