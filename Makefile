@@ -31,8 +31,10 @@ unexport PYTHONDONTWRITEBYTECODE
 run: build .venv/.examples
 	$(BIN)/distops run -n $(RANKS) launch/train_digits.py
 
-# tests/schedule.py says which tests run side by side.
-test: build .venv/.examples .venv/.test
+# One pip installs the tests' packages while another compiles the core. tests/schedule.py says
+# which tests run side by side.
+test: .venv/.build
+	@$(MAKE) --no-print-directory --jobs=2 build .venv/.test
 	$(BIN)/pytest -n 3
 
 test-gpu: $(GPU_SETUP)
@@ -167,6 +169,8 @@ clean:
 	$(PIP) --group $*
 	@touch $@
 
+.venv/.test: | .venv/.examples  # not at once, since they share packages
+
 # Two builds of CuPy cannot share an environment, and the tests' own is for CUDA 12.
 .venv/.cuda12 .venv/.cuda13: .venv/.%: .venv/.core .venv/.examples .venv/.test
 	$(BIN)/pip uninstall --quiet --yes cupy-cuda12x cupy-cuda13x
@@ -174,7 +178,8 @@ clean:
 	@rm -f .venv/.cuda1? && touch $@
 
 # Without isolation the build folder stays valid, so only changed files are compiled again.
+# Ninja would take make's limit on jobs for its own.
 .venv/.core: .venv/.build CMakeLists.txt $(shell find distops/csrc -type f)
 	@echo "Building the C++ core"
-	PATH="$(CURDIR)/$(BIN):$$PATH" $(PIP) --no-build-isolation --editable .
+	MAKEFLAGS= PATH="$(CURDIR)/$(BIN):$$PATH" $(PIP) --no-build-isolation --editable .
 	@touch $@
