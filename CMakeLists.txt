@@ -26,3 +26,13 @@ file(GLOB binding_sources CONFIGURE_DEPENDS distops/csrc/python/*.cpp distops/cs
 nanobind_add_module(_core NOMINSIZE LTO NB_SUPPRESS_WARNINGS ${binding_sources})
 target_link_libraries(_core PRIVATE distops_core Python::NumPy)
 install(TARGETS _core LIBRARY DESTINATION distops)
+
+# Most of a small file's time goes on the headers of nanobind and the standard library.
+set(standard_headers <algorithm> <atomic> <chrono> <deque> <functional> <list> <map> <memory>
+  <mutex> <optional> <span> <string> <thread> <vector>)
+target_precompile_headers(distops_core PRIVATE ${standard_headers})
+target_precompile_headers(_core PRIVATE
+  <nanobind/nanobind.h> <nanobind/stl/string.h> <nanobind/stl/vector.h> ${standard_headers})
+get_target_property(libraries _core LINK_LIBRARIES)
+list(FILTER libraries INCLUDE REGEX "^nanobind")
+set_target_properties(${libraries} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
