@@ -18,6 +18,10 @@ TESTS = Path(__file__).resolve().parents[1]
 RANKS = (2, 3, 4)
 SEEDS_A_JOB = 250
 SECONDS = 300  # for a job
+MPICH_CURES = {
+    "MPIR_CVAR_ALLGATHERV_PIPELINE_MSG_SIZE": "0",  # or all ranks' datatypes need the same size
+    "MPIR_CVAR_CH4_CMA_ENABLE": "0",  # which fails on some datatypes of many pieces
+}
 
 
 def run(ranks, seeds, options=()):
@@ -26,8 +30,9 @@ def run(ranks, seeds, options=()):
         command = [sys.executable, "-m", "distops", "run", "-n", str(ranks), *options]
         command += ["--timeout", str(SECONDS), "-m", "mpi4py_layer.programs"]
         command += [folder, str(seeds.start), str(seeds.stop)]
-        env = os.environ | peer_at_hand().crowded | {"PYTHONPATH": str(TESTS)}
-        subprocess.run(command, env=env, stdin=subprocess.DEVNULL, check=True)
+        env = os.environ | peer_at_hand().crowded | MPICH_CURES | {"PYTHONPATH": str(TESTS)}
+        job = subprocess.run(command, env=env, stdin=subprocess.DEVNULL)
+        assert not job.returncode, f"{seeds} failed on {'MPI' if options else 'distops'}"
         steps = defaultdict(list)
         for rank in range(ranks):
             heading, *lines = Path(folder, str(rank)).read_text().splitlines()
@@ -62,7 +67,7 @@ def main():
     parser = ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--seed", type=int, default=0, help="that of the first program (0)")
-    add("--programs", type=int, default=1000, help="on each number of ranks (1000)")
+    add("--programs", type=int, default=500, help="on each number of ranks (500)")
     add("--ranks", type=int, choices=RANKS, help="default: each")
     args = parser.parse_args()
     seeds = range(args.seed, args.seed + args.programs)

@@ -30,9 +30,9 @@ def draw_length(rng):
 
 def draw_signature(rng):
     length = draw_length(rng)
-    # MPICH fails where a long message's fragment ends inside a field, so long ones have one type.
-    fields = rng.choice([1, 1, 1, 2, 3]) if length <= 30 else 1
-    return tuple(rng.choices(list(NAMED), k=fields)), length
+    if length > 30:  # MPICH fails where a long message's fragment ends inside a field
+        return (rng.choice([code for code in NAMED if NAMED[code].size <= 8]),), length
+    return tuple(rng.choices(list(NAMED), k=rng.choice([1, 1, 1, 2, 3]))), length
 
 
 def draw_divisor(rng, n):

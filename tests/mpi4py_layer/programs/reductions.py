@@ -102,7 +102,8 @@ def reduce_scatter(step):
             "Reduce_scatter_block", *it.buffers(it.length * step.size, it.length), it.op
         )
     else:
-        counts = [it.length * step.shared.randrange(3) for _ in range(step.size)]
+        most = 1 if it.in_place else 2  # MPICH aborts if a block overlaps the place that it goes to
+        counts = [it.length * step.shared.randint(0, most) for _ in range(step.size)]
         step.collective(
             "Reduce_scatter", *it.buffers(sum(counts), counts[step.rank]), counts, it.op
         )
