@@ -17,6 +17,9 @@ MPI_TESTS = Path(__file__).parent / "mpi"
 if not gpu.IS_REAL:
     sys.path.insert(0, str(gpu.DOUBLES))
 
+# These plugins come with other packages, and take a quarter of the start of every rank's pytest.
+os.environ.setdefault("PYTEST_ADDOPTS", "-p no:anyio -p no:huggingface_hub -p no:platformdirs")
+
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: uses the cupy fixture; `make test-gpu` runs these")
