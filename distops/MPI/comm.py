@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, Self, TypeVar
 
 from distops import job
 from distops._core import InnerCalls
-from distops.comm import extension, groups
+from distops.comm import extension
 from distops.comm.communicator import Communicator
-from distops.MPI import attributes, constants, environment, errors, world
+from distops.MPI import attributes, constants, environment, errors, splitting, world
 from distops.MPI.collectives import Collectives
 from distops.MPI.constants import UNDEFINED
 from distops.MPI.context import Context, ErrorRule, abort
@@ -73,28 +73,38 @@ class Comm(Objects, Collectives, Handle):
     def Get_topology(self) -> int:
         return constants.CART if self._live("Get_topology").grid else UNDEFINED
 
-    def _make(self, cls: type[C], ranks: Sequence[int] | None, call: str) -> C:
-        """Return a communicator of these ranks of this one. Only they wait for each other."""
+    def _gather_members(self, call: str, choose: splitting.Choose) -> Communicator | None:
+        parent = self._native or self._connect(call)
+        found = extension.run(parent, call, splitting.split, choose, self._live(call).ranks)
+        return extension.light_group(parent, found, call) if isinstance(found, list) else found
+
+    def _wrap(self, cls: type[C], native: Communicator | None, call: str) -> C:
         comm = object.__new__(cls)
-        comm._context = comm._native = None
-        if ranks is not None:
-            native = extension.light_group(self._connect(call), ranks, call)
+        comm._context, comm._native = None, native
+        if native is not None:
             rule = ErrorRule(self._live(call).rule.handler)
             comm._context = Context(native.world_ranks, native.rank, rule)
-            comm._native = comm._context.adopt(native)
+            comm._context.adopt(native)
         return comm
+
+    def _split(self, cls: type[C], call: str, choose: splitting.Choose) -> C:
+        return self._wrap(cls, self._gather_members(call, choose), call)
 
     def _duplicate(self, call: str, info: Info | None) -> tuple[Self, Context]:
         old = self._live(call)
         comm = type(self).__new__(type(self))
         comm._context = context = Context(old.ranks, old.rank, ErrorRule(old.rule.handler))
-        context.grid, context.attributes = old.grid, old.attributes.copy(self)
-        context.hints.update(expect(Info, info, call) if info else {})
+        context.grid = old.grid
+        if "attributes" in vars(old):
+            context.attributes = old.attributes.copy(self)
+        if info:
+            context.hints.update(expect(Info, info, call))
         return comm, context
 
     def _congruent(self, call: str) -> Communicator:
-        self._compose(call, agree, {})
-        return extension.light_group(self._connect(call), range(self.size), call)
+        native = self._gather_members(call, lambda _: (0, 0))
+        assert native is not None
+        return native
 
     def Dup(self, info: Info | None = None) -> Self:
         native = self._congruent("Dup")
@@ -114,16 +124,13 @@ class Comm(Objects, Collectives, Handle):
 
     Dup_with_info, Idup_with_info = Dup, Idup
 
-    def _split(self, cls: type[C], call: str, choose: Callable[[], tuple[int, int]]) -> C:
-        return self._make(cls, self._compose(call, _split, choose), call)
-
     def Split(self, color: int = 0, key: int = 0) -> "Intracomm":
-        return self._split(Intracomm, "Split", lambda: (color, key))
+        return self._split(Intracomm, "Split", lambda _: (color, key))
 
     def Split_type(self, split_type: int, key: int = 0, info: Info = INFO_NULL) -> "Intracomm":
         """The only hardware that it tells apart is a host's memory."""
 
-        def choose() -> tuple[int, int]:
+        def choose(_: InnerCalls) -> tuple[int, int]:
             guided = constants.COMM_TYPE_HW_GUIDED, constants.COMM_TYPE_RESOURCE_GUIDED
             resource = info.get("mpi_hw_resource_type") if info else None
             if split_type == constants.COMM_TYPE_SHARED or (
@@ -148,7 +155,7 @@ class Comm(Objects, Collectives, Handle):
         return ranks if own.rank in ranks else None
 
     def Create(self, group: Group) -> "Intracomm":
-        def choose() -> tuple[int, int]:
+        def choose(_: InnerCalls) -> tuple[int, int]:
             ranks = self._numbers(group, "Create")
             return (ranks[0], ranks.index(self.rank)) if ranks else (UNDEFINED, 0)
 
@@ -162,7 +169,7 @@ class Comm(Objects, Collectives, Handle):
             context.attributes.clear(self)
         native = self._connect("Free")
         self._context = self._native = None
-        extension.let_go(native)
+        splitting.retire(native)
 
     Disconnect = Free
 
@@ -224,7 +231,10 @@ class Intracomm(Comm):
     __slots__ = ()
 
     def Create_group(self, group: Group, tag: int = 0) -> "Intracomm":
-        return self._make(Intracomm, self._numbers(group, "Create_group"), "Create_group")
+        call = "Create_group"
+        ranks = self._numbers(group, call)
+        native = extension.light_group(self._connect(call), ranks, call) if ranks else None
+        return self._wrap(Intracomm, native, call)
 
     @classmethod
     def Create_from_group(
@@ -263,19 +273,6 @@ class Intercomm(Comm):
 
     Get_remote_group = Get_remote_size = Merge = refused("intercommunicators")
     Create_from_groups = Merge
-
-
-def agree(call: InnerCalls, facts: dict[str, Any]) -> None:
-    call.sign(facts)
-    call.barrier()
-    call.finish()
-
-
-def _split(call: InnerCalls, choose: Callable[[], tuple[int, int]]) -> list[int] | None:
-    color, key = choose()
-    if (color := as_int(color)) < 0 and color != UNDEFINED:
-        raise Exception(errors.ERR_ARG, f"color is {color}. Pass 0 or more, or MPI.UNDEFINED.")
-    return groups.split(call, None if color == UNDEFINED else color, as_int(key))
 
 
 def _predefined(

@@ -83,6 +83,7 @@ class Definition:
 class Datatype(Handle):
     """Which bytes of a buffer make up one element of a message."""
 
+    __slots__ = ("__dict__", "__weakref__", "_map")  # a slot is faster to read
     _definition: Definition | None
     _map: _core.TypeMap | None  # what the core reads. None until it is committed.
 

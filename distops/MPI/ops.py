@@ -35,6 +35,7 @@ class _Rule(NamedTuple):
 class Op(Handle):
     """A way to combine two values, of which the left comes from the lower ranks."""
 
+    __slots__ = ("__dict__", "__weakref__", "_folds")  # a slot is faster to read
     _rule: _Rule | None
     _folds: dict[object, str | Fold]  # the core's cache, by a datatype's `_map`
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from distops._core import InnerCalls
-from distops.MPI.comm import Intracomm, agree, refused
+from distops.MPI.comm import Intracomm, refused
 from distops.MPI.constants import PROC_NULL, UNDEFINED
 from distops.MPI.errors import ERR_ARG, ERR_DIMS, ERR_RANK, Exception
 from distops.MPI.handles import as_int
@@ -85,7 +85,7 @@ class Cartcomm(Topocomm):
         dims, periods = self._grid("Sub")
         remain: list[int] = []
 
-        def choose() -> tuple[int, int]:
+        def choose(_: InnerCalls) -> tuple[int, int]:
             remain.extend(_one_for_each(list(map(bool, remain_dims)), dims, "remain_dims"))
             corner = [0 if stays else at for at, stays in zip(self.coords, remain, strict=True)]
             return self.Get_cart_rank(corner), self.rank
@@ -136,13 +136,11 @@ def cart_map(comm: Intracomm, dims: Sequence[int], periods: Any) -> int:
 
 
 def create_cart(comm: Intracomm, dims: Sequence[int], periods: Any) -> Cartcomm:
-    def agree_on_grid(call: InnerCalls) -> Grid:
-        grid = _as_grid(dims, periods, call.size)
-        agree(call, {"dims": grid[0], "periods": grid[1]})
-        return grid
+    def choose(call: InnerCalls) -> tuple[int, int]:
+        lengths, wraps = _as_grid(dims, periods, call.size)
+        call.sign({"dims": lengths, "periods": wraps})
+        return 0 if call.rank < math.prod(lengths) else UNDEFINED, 0
 
-    grid = comm._compose("Create_cart", agree_on_grid)
-    ranks = range(math.prod(grid[0]))
-    if cart := comm._make(Cartcomm, ranks if comm.rank in ranks else None, "Create_cart"):
-        cart._live("Create_cart").grid = grid
+    if cart := comm._split(Cartcomm, "Create_cart", choose):
+        cart._live("Create_cart").grid = _as_grid(dims, periods, comm.size)
     return cart

@@ -102,6 +102,14 @@ def served() -> list[Communicator]:
     return [it for it in list(shutdown.enrolled) if isinstance(it, Communicator) and it._on_error]
 
 
+def mark_if_blank(comm: Communicator) -> int | None:
+    """Return a number, which all members have only if it is as good as new on all.
+
+    Return None if it has carried a message, which could still be on its way, or is in use.
+    """
+    return comm._mark()
+
+
 def let_go(comm: Communicator) -> None:
     """Close it now, or else leave it to its unfinished requests."""
     if comm._is_idle():

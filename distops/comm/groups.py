@@ -14,9 +14,12 @@ def split(call: InnerCalls, color: Any, key: Any) -> list[int] | None:
     color = None if color is None else as_int(color, "color")
     choices = call.agree((color, as_int(key, "key")))
     call.finish()
-    if color is None:
-        return None
-    alike = sorted((key, rank) for rank, (theirs, key) in enumerate(choices) if theirs == color)
+    return None if color is None else members_of(color, choices)
+
+
+def members_of(color: int, choices: list[Any]) -> list[int]:
+    """Each rank's choice begins with its color and its key."""
+    alike = sorted([(its[1], rank) for rank, its in enumerate(choices) if its[0] == color])
     return [rank for _, rank in alike]
 
 

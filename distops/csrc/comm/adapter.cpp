@@ -27,10 +27,6 @@ nb::list counts_of(std::span<const Piece> pieces) {
   return counts;
 }
 
-char* data_of(nb::handle array) {
-  return PyArray_BYTES(reinterpret_cast<PyArrayObject*>(array.ptr()));
-}
-
 nb::object new_row(DType dtype, size_t bytes) {
   const npy_intp length = bytes / itemsize(dtype);
   auto* const descr = reinterpret_cast<PyArray_Descr*>(dtype_for(dtype).ptr());

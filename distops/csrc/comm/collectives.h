@@ -11,8 +11,7 @@ nb::object allreduce(Call& call, PyObject* const* arguments);
 nb::object reduce(Call& call, PyObject* const* arguments);
 nb::object reduce_scatter(Call& call, PyObject* const* arguments);
 nb::object scan(Call& call, PyObject* const* arguments);
-// An exclusive scan that leaves rank 0's `out` alone.
-nb::object exscan(Call& call, nb::handle x, nb::handle op, nb::handle out);
+std::optional<ReduceOp> as_op(nb::handle value);  // none for a function of the user's
 
 // In gathers.cpp.
 nb::object allgather(Call& call, PyObject* const* arguments);

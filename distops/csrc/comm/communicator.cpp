@@ -143,11 +143,11 @@ nb::object Communicator::submit(PyObject* const* given, size_t count, PyObject* 
   return future;
 }
 
-nb::object Communicator::submit_collective(nb::handle function, size_t bytes) {
+nb::object Communicator::submit_collective(nb::handle function, void* plan, size_t bytes) {
   open()->check_thread(true);
   nb::object future = Request::make(*this, true);
   Request& request = Request::of(future);
-  request.function = nb::borrow(function), request.is_collective = true;
+  request.function = nb::borrow(function), request.is_collective = true, request.plan = plan;
   request.site = CallSite::here();
   queue.add(request);
   queue.alert(bytes >= kUrgentBytes);
@@ -266,6 +266,15 @@ void bind_communicator(nb::module_& module) {
            [](Communicator& comm) {
              return !comm.queue.is_busy() && !(comm.link && comm.link->has_transfers() &&
                                                comm.link->transfers().has_pending());
+           })
+      .def("_mark",
+           [](Communicator& comm) -> nb::object {
+             if (!comm.link || comm.link->has_transfers() || comm.queue.is_busy() || comm.call ||
+                 comm.has_given_failure)
+               return nb::none();
+             const nb::str key(comm.link->python.attr("key"));
+             return nb::int_(Signature().add(key.c_str()).add(comm.calls).add(comm.plans).value() >>
+                             4);
            })
       .def("_disconnect",
            [](Communicator& comm, double seconds) {

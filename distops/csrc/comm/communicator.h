@@ -68,7 +68,7 @@ class Communicator {
                  bool is_composite, FunctionRef<nb::object(Call&)> body);
   nb::object submit(PyObject* const* given, size_t count, PyObject* keywords);
   // Submits a function that only calls `run`, on the host.
-  nb::object submit_collective(nb::handle function, size_t bytes);
+  nb::object submit_collective(nb::handle function, void* plan, size_t bytes);
 
   // Tells the observers of a call, and returns what to call with its error, or None, at its end.
   nb::object observe(const Method& method, nb::handle x);

@@ -149,6 +149,10 @@ inline std::string_view text_of(nb::handle bytes) {
   return {PyBytes_AS_STRING(bytes.ptr()), static_cast<size_t>(PyBytes_GET_SIZE(bytes.ptr()))};
 }
 
+inline char* data_of(nb::handle array) {
+  return PyArray_BYTES(reinterpret_cast<PyArrayObject*>(array.ptr()));
+}
+
 inline nb::object bytes_from(std::string_view text) {
   return checked(PyBytes_FromStringAndSize(text.data(), text.size()));
 }

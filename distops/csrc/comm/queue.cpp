@@ -179,6 +179,13 @@ nb::object Queue::call(Request& request) {
   return call_function();
 }
 
+void Queue::look_ahead(FunctionRef<bool(const Request&)> visit) {
+  if (!place_ || place_->role != Role::Call) return;
+  for (auto at = find(place_); at != entries_.end() && ++at != entries_.end();) {
+    if (Request::of(*at).phase != Phase::Queued || !visit(Request::of(*at))) return;
+  }
+}
+
 bool Queue::has_calls() const {
   const Phase latest = has_turn() ? Phase::Queued : Phase::Running;
   return std::ranges::any_of(entries_, [&](nb::handle entry) {

@@ -54,6 +54,9 @@ class Queue {
   void finish_earlier();
   bool finish_all(double seconds = INFINITY);
 
+  // Visits the calls that are queued straight after the one being run, until it returns false.
+  void look_ahead(FunctionRef<bool(const Request&)> visit);
+
   bool is_busy() { return first_unfinished(nullptr); }
   // Whether the peers count on a submitted call, other than one that this thread is running.
   bool has_calls() const;

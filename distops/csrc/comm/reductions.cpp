@@ -11,26 +11,6 @@ namespace {
 // Up to here a new result is made while the call waits for its peers.
 constexpr size_t kLateResultBytes = 2 << 10;
 
-// None for a function of the user's.
-std::optional<ReduceOp> as_op(nb::handle value) {
-  static Imported convert("distops.enums", "as_collective_reduction");
-  // Programs pass the same few objects every time.
-  static struct {
-    PyObject* spelling;
-    ReduceOp op;
-  } seen[16];
-  static size_t count = 0;
-  for (size_t at = 0; at < std::min(count, std::size(seen)); ++at) {
-    if (value.is(seen[at].spelling)) return seen[at].op;
-  }
-  if (PyCallable_Check(value.ptr())) return std::nullopt;
-  const ReduceOp op = static_cast<ReduceOp>(PyLong_AsLong(convert(value).ptr()));
-  auto& entry = seen[count++ % std::size(seen)];
-  entry.op = op;
-  Py_XSETREF(entry.spelling, value.inc_ref().ptr());
-  return op;
-}
-
 template <class... Arguments>
 nb::object fold_by_function(Call& call, const char* name, Arguments... arguments) {
   call.become_composite();
@@ -77,8 +57,6 @@ class Elementwise {
         signature_(call.sign(static_cast<int>(collective) | static_cast<int>(op) << 8 |
                              exclusive << 16 | uint64_t(root + 1) << 32)) {}
 
-  bool fills_first_rank = true;  // of an exclusive scan of one array
-
   nb::object run(nb::handle x, nb::handle out) {
     if (!receives_) out = nb::none();
     if (Tree::is_container(x) || PyLong_CheckExact(x.ptr()) || PyFloat_CheckExact(x.ptr()) ||
@@ -109,7 +87,7 @@ class Elementwise {
     exchange(sources, targets, source, fold,
              receives_ && is_late ? FunctionRef<void()>(prepare) : FunctionRef<void()>());
     call_.finish();
-    if (ranks_ == 0 && fills_first_rank) fill_with_empty_value(result.target, op_);
+    if (ranks_ == 0) fill_with_empty_value(result.target, op_);
     return receives_ ? result.deliver() : nb::none();
   }
 
@@ -179,6 +157,25 @@ class Elementwise {
 
 }  // namespace
 
+std::optional<ReduceOp> as_op(nb::handle value) {
+  static Imported convert("distops.enums", "as_collective_reduction");
+  // Programs pass the same few objects every time.
+  static struct {
+    PyObject* spelling;
+    ReduceOp op;
+  } seen[16];
+  static size_t count = 0;
+  for (size_t at = 0; at < std::min(count, std::size(seen)); ++at) {
+    if (value.is(seen[at].spelling)) return seen[at].op;
+  }
+  if (PyCallable_Check(value.ptr())) return std::nullopt;
+  const ReduceOp op = static_cast<ReduceOp>(PyLong_AsLong(convert(value).ptr()));
+  auto& entry = seen[count++ % std::size(seen)];
+  entry.op = op;
+  Py_XSETREF(entry.spelling, value.inc_ref().ptr());
+  return op;
+}
+
 nb::object allreduce(Call& call, PyObject* const* arguments) {
   const nb::handle x = arguments[0], function = arguments[1], out = arguments[2];
   const std::optional<ReduceOp> op = as_op(function);
@@ -201,14 +198,6 @@ nb::object scan(Call& call, PyObject* const* arguments) {
   if (!op) return fold_by_function(call, "scan", x, function, nb::bool_(exclusive), out);
   if (op == ReduceOp::Avg) complain("no_average_in_scan");
   return Elementwise(call, Collective::Scan, *op, -1, exclusive).run(x, out);
-}
-
-nb::object exscan(Call& call, nb::handle x, nb::handle function, nb::handle out) {
-  const std::optional<ReduceOp> op = as_op(function);
-  if (!op) return fold_by_function(call, "scan", x, function, nb::bool_(true), out);
-  Elementwise scan(call, Collective::Scan, *op, -1, true);
-  scan.fills_first_rank = false;
-  return scan.run(x, out);
 }
 
 nb::object reduce_scatter(Call& call, PyObject* const* arguments) {

@@ -55,6 +55,7 @@ struct Request {
   nb::object selection;                  // of the GPUs and streams of the thread that made it
   nb::object partner;  // a call that has a place in two queues, and its placeholder in the second
   bool is_collective = false;  // its function runs none of the program's code
+  void* plan = nullptr;        // what `function` runs, for the collective before it to look at
   bool is_lent = false;        // a placeholder that the holder of its queue's turn waits for
 
   std::unique_ptr<Transfer> transfer;

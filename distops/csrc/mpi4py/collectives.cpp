@@ -1,8 +1,8 @@
-// MPI's collectives on buffers, as the communicator's: a reduction of flat arrays, or a PlacedMove.
+// MPI's collectives on buffers, as the communicator's of placed.h.
 
 #include "comm/collectives.h"
 #include "comm/interruption.h"
-#include "comm/placed_move.h"
+#include "comm/placed.h"
 #include "mpi4py/declared.h"
 
 namespace distops::python {
@@ -12,6 +12,8 @@ using Verb = Declared::Verb;
 using Form = Spec::Form;
 using Block = Spec::Block;
 
+constexpr size_t kMostMerged = 64, kMergedBytes = 16 << 10;
+
 // A call whose arguments have been read.
 class Plan {
  public:
@@ -20,7 +22,8 @@ class Plan {
         rank_(comm.rank),
         size_(comm.size),
         sent_(verb_ == Verb::Bcast ? "buf" : "sendbuf", Memory::Use::Read, lasts(method)),
-        received_(verb_ == Verb::Bcast ? "buf" : "recvbuf", Memory::Use::Write, lasts(method)) {
+        received_(verb_ == Verb::Bcast ? "buf" : "recvbuf", Memory::Use::Write, lasts(method)),
+        is_queued_(lasts(method)) {
     if (verb_ == Verb::Barrier) return;
     verb_ < Verb::Reduce ? read_move(method.form, arguments) : read_reduction(arguments);
     if (overlap(sent_, received_)) refuse("aliased");
@@ -119,6 +122,7 @@ class Plan {
     }
     op_ = nb::borrow(PyDict_GetItem(folds.of(op).ptr(), operands().maps.ptr()));
     if (!op_) op_ = fold_for(op, operands().datatype);
+    native_ = as_op(op_);
   }
 
   const Spec& operands() const { return sent_.empty() ? received_ : sent_; }
@@ -132,69 +136,120 @@ class Plan {
     }
   }
 
-  // A function of Python's folds packed bytes.
-  bool is_native() const { return PyUnicode_Check(op_.ptr()); }
-
-  // The first `count` elements. If they are scattered it is a copy, and `pieces` says of what.
-  nb::object array_of(const Spec& spec, size_t count, Pieces& pieces) const {
-    const TypeMap& map = *spec.blocks[0].map;
-    char* const data = spec.blocks[0].data;
-    const npy_intp length = is_native() ? count : count * map.size;
-    const nb::handle dtype = is_native() ? nb::handle(map.dtype) : dtype_for(DType::UInt8);
-    const nb::handle owner = spec.memory.owner;
-    if (count == 0 || map.is_contiguous(count)) {
-      if (owner && PyArray_CheckExact(owner.ptr())) {
-        auto* const array = reinterpret_cast<PyArrayObject*>(owner.ptr());
-        if (PyArray_NDIM(array) == 1 && PyArray_DIM(array, 0) == length && map.lowest == 0 &&
-            PyArray_BYTES(array) == data &&
-            dtype.is(reinterpret_cast<PyObject*>(PyArray_DESCR(array)))) {
-          return nb::borrow(owner);
-        }
-      }
-      char* const start = reinterpret_cast<char*>(reinterpret_cast<intptr_t>(data) + map.lowest);
-      return array_on(dtype, {&length, 1}, nullptr, start, owner);
-    }
-    Buffer copy;
-    copy.set_dtype(dtype), copy.shape.push_back(length);
-    copy.allocate();
-    map.add_to(pieces.next(), data, count, owner);
-    pieces[0].read(copy.data);
-    return copy.owner;
+  bool scatters() const {
+    return verb_ == Verb::ReduceScatter || verb_ == Verb::ReduceScatterBlock;
   }
+  // In all the blocks of the operands, which lie one after the other.
+  size_t count() const { return operands().blocks[0].count * operands().blocks.size(); }
 
-  void fold(Call& call) const {
-    const Block& first = operands().blocks[0];
-    const bool scatters = verb_ == Verb::ReduceScatter || verb_ == Verb::ReduceScatterBlock;
+  void fold(Call& call) {
+    if (std::exchange(is_folded_, false)) return call.finish();
     Indices counts = counts_;
-    if (scatters && counts.empty()) {
+    if (scatters() && counts.empty()) {
       counts = Indices(size_);
       call.share(call.sign(-12), &received_.blocks[0].count, counts.data(), sizeof(intptr_t));
       check_counts(counts);
     }
-    Pieces source, target;
-    const nb::object x = array_of(operands(), first.count * operands().blocks.size(), source);
-    nb::object out = nb::none();
-    if (sent_.empty() && !scatters && source.empty()) {
-      out = x;
-    } else if (!received_.empty()) {
-      out = array_of(received_, scatters ? counts[rank_] : first.count, target);
+    native_ ? fold_natively(call, counts) : fold_by_function(call, counts);
+  }
+
+  static void add_elements(Pieces& pieces, const Spec& spec, size_t first, size_t count) {
+    const size_t size = spec.blocks[0].map->size;
+    char* const data = spec.blocks[0].data + first * size;
+    if (reinterpret_cast<uintptr_t>(data) & (std::min<size_t>(size, 8) - 1)) {
+      pieces.add_parts([&](Scattered& parts) { parts.add(data, count * size); });  // are copied
+    } else {
+      pieces.add(data, count * size, spec.memory.owner);
     }
+  }
+
+  void fold_natively(Call& call, const Indices& counts) {
+    Pieces sources, target;
+    target.next();
+    Exchange exchange{
+        .header = {}, .dtype = dtype(), .op = *native_, .exclusive = verb_ == Verb::Exscan};
+    if (!scatters()) {
+      add_elements(sources.pad(root_).next(), operands(), 0, count());
+      if (!received_.empty()) add_elements(target, received_, 0, count());
+      if (verb_ == Verb::Allreduce) return allreduce(call, exchange, sources, target);
+      root_ < 0
+          ? placed_fold(call, Collective::Scan, exchange, sources, target)
+          : placed_fold(call, Collective::ReduceScatter, exchange, sources.pad(size_), target);
+      return call.finish();
+    }
+    size_t first = 0;
+    for (size_t count : counts)
+      add_elements(sources.next(), operands(), std::exchange(first, first + count), count);
+    add_elements(target, received_, 0, counts[rank_]);
+    // In place, the result goes where the first ranks' operands lie.
+    Pieces apart;
+    const nb::object room = sent_.empty() && rank_ ? new_bytes(target[0].bytes) : nb::object();
+    if (room) apart.next().add(data_of(room), target[0].bytes, room);
+    placed_fold(call, Collective::ReduceScatter, exchange, sources, room ? apart : target);
+    call.finish();
+    if (room) target[0].write(data_of(room));
+  }
+
+  // Small ones that are queued behind this one go in one more exchange, if all ranks have the same.
+  void allreduce(Call& call, const Exchange& exchange, const Pieces& source, const Pieces& target) {
+    SmallVector<std::pair<nb::object, Plan*>, 8> later;
+    Signature wish;
+    size_t bytes = 0;
+    if (is_queued_ && call.comm.link->transport->folds_in_rank_order()) {
+      call.comm.queue.look_ahead([&](const Request& request) {
+        Plan* const plan = static_cast<Plan*>(request.plan);
+        if (!plan || plan->verb_ != verb_ || plan->native_ != native_ || plan->dtype() != dtype() ||
+            later.size() == kMostMerged ||
+            (bytes += plan->operands().blocks[0].bytes()) > kMergedBytes) {
+          return false;
+        }
+        wish.add(plan->count()).add(plan->number);
+        later.emplace_back(request.function, plan);
+        return true;
+      });
+    }
+    const uint64_t own = later.size() > 1 ? wish.value() | 1 : 0;
+    if (placed_fold(call, Collective::Allreduce, exchange, source, target, own) && own) {
+      Pieces sources, targets;
+      sources.next(), targets.next();
+      for (const auto& [held, plan] : later) {
+        add_elements(sources, plan->operands(), 0, plan->count());
+        add_elements(targets, plan->received_, 0, plan->count());
+      }
+      placed_fold(call, Collective::Allreduce, exchange, sources, targets);
+      for (const auto& [held, plan] : later) plan->is_folded_ = true;
+    }
+    call.finish();
+  }
+
+  DType dtype() const { return *operands().blocks[0].map->dtype; }
+
+  // The communicator's own reductions give it the packed bytes.
+  void fold_by_function(Call& call, Indices counts) const {
+    const auto packed = [](const Spec& spec, size_t count, Pieces& place) {
+      spec.blocks[0].map->add_to(place.next(), spec.blocks[0].data, count, spec.memory.owner);
+      const nb::object array = new_bytes(place[0].bytes);
+      place[0].read(data_of(array));
+      return array;
+    };
+    Pieces source, target;
+    const nb::object x = packed(operands(), count(), source);
+    const nb::object out = received_.empty()
+                               ? nb::none()
+                               : packed(received_, scatters() ? counts[rank_] : count(), target);
     const auto make = [&](auto collective, auto... given) {
       PyObject* const arguments[] = {x.ptr(), op_.ptr(), nb::handle(given).ptr()..., out.ptr()};
       collective(call, arguments);
     };
-    if (scatters) {
-      for (intptr_t& count : counts) count *= is_native() ? 1 : first.map->size;
+    if (scatters()) {
+      for (intptr_t& count : counts) count *= operands().blocks[0].map->size;
       make(reduce_scatter, nb::int_(0), tuple_from(counts));
     } else if (verb_ == Verb::Allreduce) {
-      make(allreduce);
-    } else if (verb_ == Verb::Reduce) {
-      make(reduce, nb::int_(root_));
+      make(python::allreduce);
     } else {
-      verb_ == Verb::Scan ? make(scan, Py_False) : void(exscan(call, x, op_, out));
+      root_ < 0 ? make(scan, nb::bool_(verb_ == Verb::Exscan)) : make(reduce, nb::int_(root_));
     }
-    if (!target.empty())
-      target[0].write(PyArray_BYTES(reinterpret_cast<PyArrayObject*>(out.ptr())));
+    if (!target.empty()) target[0].write(data_of(out));
   }
 
   nb::object describe() const {
@@ -209,6 +264,9 @@ class Plan {
   Spec sent_, received_;  // an empty one is not this rank's to give, or is in place
   Indices counts_;
   nb::object op_;
+  std::optional<ReduceOp> native_;  // unless `op_` is a function
+  const bool is_queued_;
+  bool is_folded_ = false;  // by the call before it
 };
 
 nb::object planned(const Declared& method, Communicator& comm, std::unique_ptr<Plan> plan,
@@ -227,7 +285,7 @@ void submit_refusal(const Declared& method, Communicator& comm, nb::handle error
     return Communicator::of(self).run(method, nullptr, Py_None, false,
                                       [&](Call&) -> nb::object { raise_again(error); });
   };
-  comm.submit_collective(closure(refusal), 0);
+  comm.submit_collective(closure(refusal), nullptr, 0);
 }
 
 }  // namespace
@@ -254,11 +312,12 @@ nb::object call_collective(const Declared& method, Communicator& comm, PyObject*
       throw;
     }
     const size_t bytes = plan->bytes();
+    Plan* const raw = plan.get();
     if (is_persistent) plan->number = ++comm.plans;
     nb::object function = planned(method, comm, std::move(plan), first);
-    if (!is_persistent) return make_request(comm.submit_collective(function, bytes));
-    return make_persistent(closure([self = nb::borrow(comm.self()), function, bytes] {
-      return Communicator::of(self).submit_collective(function, bytes);
+    if (!is_persistent) return make_request(comm.submit_collective(function, raw, bytes));
+    return make_persistent(closure([self = nb::borrow(comm.self()), function, raw, bytes] {
+      return Communicator::of(self).submit_collective(function, raw, bytes);
     }));
   });
 }

@@ -347,11 +347,9 @@ void bind_spec(nb::module_& module) {
         spec.read(given);
         Pieces pieces;
         spec.add_to(pieces.next(), spec.blocks[0]);
-        Buffer packed;
-        packed.set_dtype(DType::UInt8), packed.shape.push_back(pieces[0].bytes);
-        packed.allocate();
-        pieces[0].read(packed.data);
-        return packed.owner;
+        nb::object packed = new_bytes(pieces[0].bytes);
+        pieces[0].read(data_of(packed));
+        return packed;
       },
       nb::arg().none());
   module.def(

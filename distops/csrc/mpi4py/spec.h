@@ -30,6 +30,14 @@ inline intptr_t as_int(nb::handle value) {
 using Indices = SmallVector<intptr_t, 8>;
 void read_indices(Indices& indices, nb::handle sequence, int size, const char* argument);
 
+// A new array of uint8.
+inline nb::object new_bytes(size_t bytes) {
+  Buffer array;
+  array.set_dtype(DType::UInt8), array.shape.push_back(bytes);
+  array.allocate();
+  return array.owner;
+}
+
 bool is_in_place(nb::handle spec);
 
 // Contiguous host memory.

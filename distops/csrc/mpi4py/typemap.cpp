@@ -3,8 +3,10 @@
 namespace distops::python {
 
 TypeMap::TypeMap(nb::str name, size_t size, intptr_t extent, nb::handle given_runs,
-                 nb::handle given_dims, nb::object signature, nb::object dtype)
-    : name(std::move(name)), size(size), extent(extent), dtype(std::move(dtype)) {
+                 nb::handle given_dims, nb::object signature, nb::object descr)
+    : name(std::move(name)), size(size), extent(extent) {
+  if (PyArray_DescrCheck(descr.ptr()))
+    dtype = arithmetic_dtype(reinterpret_cast<PyArray_Descr*>(descr.ptr()));
   const nb::object table =
       checked(PyArray_FROMANY(given_runs.ptr(), NPY_INTP, 2, 2, NPY_ARRAY_CARRAY_RO));
   auto* const array = reinterpret_cast<PyArrayObject*>(table.ptr());

@@ -28,8 +28,8 @@ struct TypeMap {
   std::vector<Pair> runs;            // offsets and lengths
   std::vector<Pair> dims;  // counts and strides that repeat a lone run, the outermost first
   uint32_t code = 0;
-  nb::object mixed;  // gives the code, if the elements are not all of one kind
-  nb::object dtype;
+  nb::object mixed;            // gives the code, if the elements are not all of one kind
+  std::optional<DType> dtype;  // if the core's arithmetic takes it
 };
 
 }  // namespace distops::python

@@ -38,6 +38,7 @@ class SharedMemory final : public Transport {
     channel_.enter(call);
     return channel_.usable();
   }
+  bool folds_in_rank_order() const override { return true; }
   bool may_have_messages() override { return mailbox_.may_have_messages(); }
   bool has_left_unread(int peer) override { return mailbox_.has_left_unread(peer); }
 

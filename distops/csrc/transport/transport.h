@@ -171,6 +171,9 @@ class Transport {
   // Records that a call begins, for the report of a timeout. False if the transport is broken.
   virtual bool enter(const CallName&, bool is_collective) = 0;
 
+  // Whether an element's fold is the same, whatever else is folded with it.
+  virtual bool folds_in_rank_order() const { return false; }
+
   // These are for a rank that closes, which probes every peer if the first is true. The second is
   // whether a peer has gone without such a look at all that was sent to it.
   virtual bool may_have_messages() { return true; }

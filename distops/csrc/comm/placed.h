@@ -1,11 +1,17 @@
-// A move between places that both sides state, as MPI's are. Each rank says what it sends to each
-// and what it expects of each, so one exchange serves any lengths.
+// Collectives between places that the ranks state, as MPI's are. They make no result, and so are
+// one exchange of the transport each.
 #pragma once
 
 #include "comm/call.h"
 
 namespace distops::python {
 
+// Folds `sources` into `target`. They are one piece, or in a reduce_scatter one for each rank.
+// Returns whether all ranks passed the same `wish`.
+bool placed_fold(Call& call, Collective collective, Exchange exchange, const Pieces& sources,
+                 const Pieces& target, uint64_t wish = 0);
+
+// Each rank says what it sends to each and what it expects of each, so any lengths can be checked.
 class PlacedMove {
  public:
   // An allgather or an alltoall. With a `sender` or a `receiver`, only that rank is one.

@@ -1,6 +1,23 @@
-#include "comm/placed_move.h"
+#include "comm/placed.h"
 
 namespace distops::python {
+
+bool placed_fold(Call& call, Collective collective, Exchange exchange, const Pieces& sources,
+                 const Pieces& target, uint64_t wish) {
+  Signature signature =
+      call.sign(static_cast<int>(exchange.op) << 8 | static_cast<int>(exchange.dtype));
+  for (const Piece& piece : std::span<const Piece>(sources)) signature.add(piece.bytes);
+  exchange.header = {signature.value(), 0, wish};
+  exchange.fold = loops().find_fold(exchange.dtype, exchange.op);
+  bool is_common = true;
+  const auto settle = [&](const Headers& headers) {
+    for (int rank = 0; rank < call.size; ++rank) is_common &= headers[rank].expects == wish;
+    return true;
+  };
+  if (wish) exchange.settle = settle;
+  call.exchange(collective, exchange, sources, target);
+  return is_common;
+}
 
 Pieces& PlacedMove::source(size_t bytes, uint32_t type) {
   if (collective_ == Collective::Alltoall) {
