@@ -36,8 +36,12 @@ Mailbox::Mailbox(Channel& channel)
       rank_(channel.rank()),
       cells_(ring_cells(channel.size())),
       capacity_(ring_bytes(channel.size())),
+      buffer_bytes_(ring_buffer_bytes(channel.size())),
       writers_(channel.size()),
-      readers_(channel.size()) {}
+      readers_(channel.size()) {
+  static_assert(kRingBuffers == 7);
+  for (int peer = 0; peer < channel.size(); ++peer) writers_[peer].buffers = rank_ < peer ? 0x7654321 : 0xedcba98;
+}
 
 Cell& Mailbox::cell(Ring& ring, uint32_t count) const {
   return reinterpret_cast<Cell*>(&ring + 1)[count & (cells_ - 1)];
@@ -45,6 +49,16 @@ Cell& Mailbox::cell(Ring& ring, uint32_t count) const {
 
 char* Mailbox::data_of(Ring& ring, uint32_t count) const {
   return reinterpret_cast<char*>(&cell(ring, 0) + cells_) + (count & (capacity_ - 1));
+}
+
+char* Mailbox::buffer(int peer, uint32_t number) const {
+  const bool is_own = (--number < kRingBuffers) == (rank_ < peer);
+  Ring& ring = is_own ? segment_.ring(rank_, peer) : segment_.ring(peer, rank_);
+  return data_of(ring, 0) + capacity_ + number % kRingBuffers * buffer_bytes_;
+}
+
+char* Mailbox::data_of(int peer, const Cell& cell) const {
+  return cell.buffer ? buffer(peer, cell.buffer) : data_of(segment_.ring(peer, rank_), readers_[peer].data);
 }
 
 void Mailbox::look_at_reader(Ring& ring, Writer& writer) const {
@@ -99,8 +113,14 @@ Progress Mailbox::try_send(int peer, const Envelope& envelope, const Piece& data
     const bool has_data = here == 0 || (ends_head && !writer.by_reference);
     size_t rest = has_data ? data.bytes - writer.data_sent : 0, in_data = 0;
     bool rewinds = false;
-    if (here + rest > sizeof(Cell::bytes)) {
-      rewinds = here && try_rewind(ring, writer);
+    uint32_t held = 0;
+    if (here + rest > sizeof(Cell::bytes) && writer.buffers) {
+      held = writer.buffers & 15, writer.buffers >>= 4;
+      in_data = std::min<size_t>(std::exchange(rest, 0), buffer_bytes_);
+      data.part({writer.data_sent, in_data}).stage(buffer(peer, held));
+    } else if (here + rest > sizeof(Cell::bytes)) {
+      rewinds = !writer.has_used_ring && try_rewind(ring, writer);
+      writer.has_used_ring = true;
       const size_t part = std::max(kFirstPartBytes, writer.data_sent / 2) / kLine * kLine;
       const size_t before_wrap = capacity_ - (writer.data & (capacity_ - 1));
       in_data = std::min({std::exchange(rest, 0), part, capacity_ / kParts, before_wrap});
@@ -122,7 +142,7 @@ Progress Mailbox::try_send(int peer, const Envelope& envelope, const Piece& data
     }
     data.part({writer.data_sent, rest}).read(bytes + here);
     Cell& next = cell(ring, writer.cells);
-    next.here = here + rest, next.rewinds = rewinds, next.in_data = in_data;
+    next.here = here + rest, next.rewinds = rewinds, next.in_data = in_data, next.buffer = held;
     std::memcpy(next.bytes, bytes, sizeof(bytes));
     next.number.store(++writer.cells, std::memory_order_release);
     notify(peer);
@@ -133,6 +153,7 @@ Progress Mailbox::try_send(int peer, const Envelope& envelope, const Piece& data
     moved = true;
   }
   writer.head_sent = writer.data_sent = 0;
+  writer.has_used_ring = false;
   return Progress::Done;
 }
 
@@ -158,7 +179,7 @@ Progress Mailbox::probe(int peer, Envelope& envelope) {
   while (const Cell* const next = next_cell(ring, reader)) {
     // The first data comes while the envelope is matched.
     for (size_t at = 0; at < std::min<size_t>(next->in_data, kPage); at += kLine) {
-      __builtin_prefetch(data_of(ring, reader.data) + at);
+      __builtin_prefetch(data_of(peer, *next) + at);
     }
     Head head;
     std::memcpy(&head, reader.head.empty() ? next->bytes : reader.head.data(), sizeof(head));
@@ -195,10 +216,15 @@ Progress Mailbox::try_recv(int peer, const Piece& data, Caller& caller) {
     const size_t here = next->here - reader.used, in_data = next->in_data;
     if (here) data.part({reader.received, here}).write(next->bytes + reader.used);
     if (in_data) {
-      swap_staged(data_of(ring, reader.data), data.part({reader.received + here, in_data}), {},
+      swap_staged(data_of(peer, *next), data.part({reader.received + here, in_data}), {},
                   false);
     }
-    reader.received += here + in_data, reader.data += round_up(in_data, kLine);
+    reader.received += here + in_data;
+    if (next->buffer) {
+      writers_[peer].buffers = writers_[peer].buffers << 4 | next->buffer;
+    } else {
+      reader.data += round_up(in_data, kLine);
+    }
     finish_cell(peer, ring, reader);
   }
   reader.received = 0;

@@ -1,6 +1,10 @@
 // Messages from one rank to another, apart from the collectives' slots. A message is its envelope
 // and its data, streamed through the pair's ring. For a large one the ring may carry only the
 // data's address: the receiver then reads it from the sender's memory, and answers.
+//
+// A pair also has a few buffers, which its data takes in place of the ring while the sender holds
+// one. The receiver keeps it for its own messages. So ranks that answer each other write the lines
+// that they have just read, as in pair.h.
 #pragma once
 
 #include <string>
@@ -32,9 +36,10 @@ class Mailbox {
     uint32_t cells = 0, data = 0;
     uint32_t cells_read = 0, data_read = 0;  // when it last looked
     uint32_t references = 0;
+    uint64_t buffers = 0;  // a stack of those that this rank holds, as a Cell's four bits each
     // Of the message under way.
     size_t head_sent = 0, data_sent = 0;
-    bool by_reference = false, awaits_answer = false;
+    bool by_reference = false, awaits_answer = false, has_used_ring = false;
   };
   struct Reader {
     uint32_t cells = 0, data = 0;
@@ -48,6 +53,8 @@ class Mailbox {
 
   Cell& cell(Ring& ring, uint32_t count) const;
   char* data_of(Ring& ring, uint32_t count) const;
+  char* buffer(int peer, uint32_t number) const;
+  char* data_of(int peer, const Cell& cell) const;
   void look_at_reader(Ring& ring, Writer& writer) const;
   bool try_rewind(Ring& ring, Writer& writer) const;
   Cell* next_cell(Ring& ring, Reader& reader) const;
@@ -57,7 +64,7 @@ class Mailbox {
   Channel& channel_;
   const Segment& segment_;
   const int rank_;
-  const uint32_t cells_, capacity_;
+  const uint32_t cells_, capacity_, buffer_bytes_;
   std::vector<Writer> writers_;
   std::vector<Reader> readers_;
 };

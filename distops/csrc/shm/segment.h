@@ -80,12 +80,13 @@ struct alignas(kLinePair) Control {
 // ring's data. A short message is one cell, so the reader polls the very line that it needs.
 struct alignas(kLine) Cell {
   std::atomic<uint32_t> number;                  // counted from 1
-  uint32_t here : 7, rewinds : 1, in_data : 24;  // `rewinds` puts that data at the ring's start
+  uint32_t here : 7, rewinds : 1, in_data : 20;  // `rewinds` puts that data at the ring's start
+  uint32_t buffer : 4;  // if the data is in one of the pair's buffers, its number plus one
   char bytes[kLine - 8];
 };
 
-// What the reader tells the writer, which looks only when it runs out of room. Cells and data
-// follow.
+// What the reader tells the writer, which looks only when it runs out of room. Cells, data
+// and half of the pair's buffers follow.
 struct alignas(kLinePair) Ring {
   std::atomic<uint32_t> cells_read;
   std::atomic<uint32_t> data_read;
@@ -99,6 +100,8 @@ constexpr size_t ring_bytes(int size) {
 constexpr size_t ring_cells(int size) {
   return std::min(ring_bytes(size) / 4, size_t{64} << 10) / sizeof(Cell);
 }
+constexpr int kRingBuffers = 7;
+constexpr size_t ring_buffer_bytes(int size) { return ring_bytes(size) / 64; }
 
 // Where the parts of a mapped segment lie.
 class Segment {
@@ -137,7 +140,7 @@ class Segment {
     return slots_offset(size) + 2 * kSlotBytes * size;
   }
   static constexpr size_t ring_stride(int size) {
-    return sizeof(Ring) + ring_cells(size) * sizeof(Cell) + ring_bytes(size);
+    return sizeof(Ring) + ring_cells(size) * sizeof(Cell) + ring_bytes(size) + kRingBuffers * ring_buffer_bytes(size);
   }
   static constexpr size_t reports_offset(int size) {
     return rings_offset(size) + ring_stride(size) * size * size;
