@@ -25,6 +25,8 @@ file(GLOB binding_sources CONFIGURE_DEPENDS distops/csrc/python/*.cpp distops/cs
   distops/csrc/mpi4py/*.cpp)
 nanobind_add_module(_core NOMINSIZE LTO NB_SUPPRESS_WARNINGS ${binding_sources})
 target_link_libraries(_core PRIVATE distops_core Python::NumPy)
+# GCC would stop inlining long before it came to the destructors that every call runs.
+target_compile_options(_core PRIVATE -fno-plt $<$<CXX_COMPILER_ID:GNU>:--param=inline-unit-growth=150>)
 install(TARGETS _core LIBRARY DESTINATION distops)
 
 # Most of a small file's time goes on the headers of nanobind and the standard library.

@@ -4,7 +4,6 @@ Libraries make and free thousands, and a new one costs more than all else in a `
 keeps the last few that were freed, and one serves again if all its members still have it.
 """
 
-from collections import deque
 from collections.abc import Callable, Sequence
 
 from distops._core import InnerCalls
@@ -19,50 +18,37 @@ Choose = Callable[[InnerCalls], tuple[int, int]]  # gives this rank's color and 
 
 _MOST_SPARES = 3
 
-_spares: deque[tuple[int, Communicator]] = deque()  # by their marks, the oldest first
+_spares: dict[int, Communicator] = {}  # by their marks, the oldest first
 
 
 def retire(native: Communicator) -> None:
     if native.size == 1 or (mark := extension.mark_if_blank(native)) is None:
         extension.let_go(native)
     else:
-        _spares.append((mark, native))
-    for _, oldest in _take(len(_spares) - _MOST_SPARES):
+        _spares[mark] = native
+    if len(_spares) > _MOST_SPARES and (oldest := _spares.pop(next(iter(_spares)), None)):
         extension.let_go(oldest)
-
-
-def _take(count: int) -> list[tuple[int, Communicator]]:
-    """Another thread may be taking some too, and must not offer the same."""
-    taken = []
-    try:
-        while len(taken) < count:
-            taken.append(_spares.popleft())
-    except IndexError:
-        pass
-    return taken
 
 
 def split(
     call: InnerCalls, choose: Choose, world_ranks: Sequence[int]
 ) -> Communicator | list[int] | None:
     """Return the communicator, or else its members if it has yet to be made."""
+    global _spares
     color, key = choose(call)
     if (color := as_int(color)) < 0 and color != UNDEFINED:
         raise Exception(ERR_ARG, f"color is {color}. Pass 0 or more, or MPI.UNDEFINED.")
-    spares = dict(_take(len(_spares)))
+    spares, _spares = _spares, {}  # or another thread could offer the same
     try:
         choices = call.agree((color, as_int(key), *spares))
         call.finish()
         if color == UNDEFINED:
             return None
         members = members_of(color, choices)
-        common = set(spares)
-        for rank in members:
-            common.intersection_update(choices[rank][2:])
-        wanted = [world_ranks[rank] for rank in members]
-        for mark in sorted(common):
-            if spares[mark].world_ranks == wanted:
+        for mark in sorted(spares):
+            theirs = [world_ranks[rank] for rank in members if mark in choices[rank][2:]]
+            if len(theirs) == len(members) and theirs == spares[mark].world_ranks:
                 return spares.pop(mark)
         return members
     finally:
-        _spares.extend(spares.items())
+        _spares.update(spares)

@@ -9,8 +9,12 @@
 
 namespace distops::python {
 
+[[noreturn, gnu::cold, gnu::noinline]] inline void throw_python_error() {
+  throw nb::python_error();
+}
+
 inline nb::object checked(PyObject* fresh) {
-  if (!fresh) throw nb::python_error();
+  if (!fresh) throw_python_error();
   return nb::steal(fresh);
 }
 
@@ -45,7 +49,8 @@ class Name {
  public:
   constexpr Name(const char* text) : text_(text) {}
   nb::handle get() {
-    if (!interned_) interned_ = checked(PyUnicode_InternFromString(text_)).release().ptr();
+    if (!interned_) [[unlikely]]
+      intern();
     return interned_;
   }
   nb::object of(nb::handle object) { return checked(PyObject_GetAttr(object.ptr(), get().ptr())); }
@@ -58,6 +63,10 @@ class Name {
   }
 
  private:
+  [[gnu::cold, gnu::noinline]] void intern() {
+    interned_ = checked(PyUnicode_InternFromString(text_)).release().ptr();
+  }
+
   const char* text_;
   PyObject* interned_ = nullptr;
 };
@@ -67,7 +76,8 @@ class Imported {
  public:
   constexpr Imported(const char* module, const char* name) : module_(module), name_(name) {}
   nb::handle get() {
-    if (!object_) object_ = nb::getattr(nb::module_::import_(module_), name_).release().ptr();
+    if (!object_) [[unlikely]]
+      load();
     return object_;
   }
   template <class... Arguments>
@@ -76,6 +86,10 @@ class Imported {
   }
 
  private:
+  [[gnu::cold, gnu::noinline]] void load() {
+    object_ = nb::getattr(nb::module_::import_(module_), name_).release().ptr();
+  }
+
   const char *module_, *name_;
   PyObject* object_ = nullptr;
 };
@@ -88,7 +102,7 @@ inline nb::handle loaded_module(Name& name) {
 
 // Raises the error that a function of comm/messages.py words.
 template <class... Arguments>
-[[noreturn]] void complain(const char* name, Arguments&&... arguments) {
+[[noreturn, gnu::cold, gnu::noinline]] void complain(const char* name, Arguments&&... arguments) {
   const nb::object error =
       Imported("distops.comm.messages", name)(std::forward<Arguments>(arguments)...);
   PyErr_SetObject(error.type().ptr(), error.ptr());
@@ -96,7 +110,7 @@ template <class... Arguments>
 }
 
 // The exception that a `catch (...)` has caught.
-inline nb::object caught() {
+[[gnu::cold, gnu::noinline]] inline nb::object caught() {
   try {
     throw;
   } catch (nb::python_error& error) {
@@ -115,7 +129,7 @@ inline std::nullptr_t restore(nb::handle error) {
                 PyException_GetTraceback(error.ptr()));
   return nullptr;
 }
-[[noreturn]] inline void raise_again(nb::handle error) {
+[[noreturn, gnu::cold, gnu::noinline]] inline void raise_again(nb::handle error) {
   restore(error);
   throw nb::python_error();
 }

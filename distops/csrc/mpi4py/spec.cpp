@@ -83,7 +83,7 @@ nb::object map_of(nb::handle datatype) {
 const TypeMap& as_map(nb::handle map) { return *nb::inst_ptr<TypeMap>(map); }
 
 // NumPy's own from_dlpack has no long double, and takes an older exporter's memory as read-only.
-nb::object array_of_dlpack(nb::handle exporter, const char* argument) {
+[[gnu::noinline]] nb::object array_of_dlpack(nb::handle exporter, const char* argument) {
   static Imported capsule_of("distops.MPI.dlpack", "capsule_of"),
       dtype_of("distops.MPI.dlpack", "dtype_of");
   const nb::object capsule = capsule_of(exporter, argument);
@@ -145,7 +145,9 @@ void Memory::read(nb::handle buffer, Use use, bool lasts, const char* argument) 
     owner = serves ? nb::borrow(buffer) : checked(PyMemoryView_FromObject(buffer.ptr()));
     const Py_buffer& view = *PyMemoryView_GET_BUFFER(owner.ptr());
     data = static_cast<char*>(view.buf), bytes = view.len;
-    is_writable = !view.readonly, is_contiguous = PyBuffer_IsContiguous(&view, 'A');
+    is_writable = !view.readonly,
+    is_contiguous = reinterpret_cast<PyMemoryViewObject*>(owner.ptr())->flags &
+                    (_Py_MEMORYVIEW_C | _Py_MEMORYVIEW_FORTRAN);
   } else {
     if (!is_known_array(buffer) && !nb::hasattr(buffer, torch_function.get())) {
       return read(array_of_dlpack(buffer, argument), use, lasts, argument);
@@ -185,7 +187,8 @@ void Spec::read(nb::handle spec, Form form, int ranks) {
   memory.read(buffer, use_, lasts_, argument_);
   if (buffer.is(bottom.get())) memory.bytes = 0, memory.owner = buffer;
   if (form == Form::Typed) return read_typed(count, displacement, type, ranks);
-  datatype = as_datatype(type.is_none() ? format_of(memory) : type);
+  datatype =
+      is_datatype(type) ? std::move(type) : as_datatype(type.is_none() ? format_of(memory) : type);
   maps = map_of(datatype);
   form == Form::Vector ? read_vector(count, displacement, ranks)
                        : read_even(count, displacement, form == Form::Even ? ranks : 1);
@@ -215,7 +218,8 @@ void Spec::read_even(nb::handle given, nb::handle displacement, int ranks) {
   for (int rank = 0; rank < ranks; ++rank) add(map, first + rank * count, map.extent, count);
 }
 
-void Spec::read_vector(nb::handle given_counts, nb::handle given_starts, int ranks) {
+[[gnu::noinline]] void Spec::read_vector(nb::handle given_counts, nb::handle given_starts,
+                                         int ranks) {
   const auto is_one = [](nb::handle value) {
     return PyIndex_Check(value.ptr()) &&
            !(PyArray_Check(value.ptr()) &&
@@ -239,8 +243,8 @@ void Spec::read_vector(nb::handle given_counts, nb::handle given_starts, int ran
   }
 }
 
-void Spec::read_typed(nb::handle given_counts, nb::handle given_starts, nb::handle types,
-                      int ranks) {
+[[gnu::noinline]] void Spec::read_typed(nb::handle given_counts, nb::handle given_starts,
+                                        nb::handle types, int ranks) {
   Indices counts, starts;
   if (given_counts.is_none() && given_starts.is_none()) {
     counts = Indices(ranks, 1), starts = Indices(ranks, 0);

@@ -7,7 +7,7 @@ namespace distops::python {
 
 // Raises the error that a function of MPI/complaints.py words.
 template <class... Arguments>
-[[noreturn]] void refuse(const char* name, Arguments&&... arguments) {
+[[noreturn, gnu::cold, gnu::noinline]] void refuse(const char* name, Arguments&&... arguments) {
   raise_again(Imported("distops.MPI.complaints", name)(std::forward<Arguments>(arguments)...));
 }
 

@@ -128,6 +128,10 @@ Outcome fold_everything(Channel& channel, Caller& caller, Exchange& exchange, in
     if (ranks > 0) {
       const Operands operands(channel, ranks, own.bytes, 0, own);
       fold_into(exchange.targets[0].part(now), exchange.fold, operands.of, ranks);
+      // The last rank of a scan is the only reader of the one before it.
+      if (!is_read && channel.rank()) {
+        swap_loops().take_over(const_cast<char*>(operands.of[channel.rank() - 1]), own.bytes);
+      }
     }
   }
   return Status::Ok;
