@@ -133,6 +133,7 @@ class Communicator:
     _inner: InnerCalls
     _observers: list[Any]
     _is_ending: bool
+    _has_bare_futures: bool
     _has_given_failure: bool
     def __init__(self, transport: Any, /) -> None: ...
     @property

@@ -34,7 +34,7 @@ class _Barrier(Outcome):
         self._lock = threading.RLock()
         self._tell()
         for future in self._heard[:-1]:
-            future.add_done_callback(self._tell)
+            future._add_callback(self._tell)
 
     def _tell(self, _: object = None) -> None:
         with self._lock:

@@ -94,8 +94,11 @@ def first_on_host(comm: Communicator) -> int:
 
 
 def serve(comm: Communicator, on_error: Callable[[Exception], None]) -> None:
-    """Keep `comm` for an interface whose programs may abandon requests, errors and all."""
-    comm._on_error, comm._is_ending = on_error, True
+    """Keep `comm` for an interface whose programs may abandon requests, errors and all.
+
+    Its futures have only the core's methods, which makes them cheaper.
+    """
+    comm._on_error, comm._is_ending, comm._has_bare_futures = on_error, True, True
 
 
 def served() -> list[Communicator]:

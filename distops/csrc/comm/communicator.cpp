@@ -225,6 +225,7 @@ void bind_communicator(nb::module_& module) {
       .def_rw("_timeout", &Communicator::timeout)
       .def_ro("_observers", &Communicator::observers)
       .def_rw("_is_ending", &Communicator::is_ending)
+      .def_rw("_has_bare_futures", &Communicator::has_bare_futures)
       .def_rw("_has_given_failure", &Communicator::has_given_failure)
       .def_prop_ro("_transport",
                    [](Communicator& comm) { return comm.link ? comm.link->python : nb::none(); })

@@ -56,6 +56,7 @@ class Communicator {
   uint64_t plans = 0;    // the persistent collectives that were made
   nb::list observers;
   bool is_ending = false;          // the program ends its unfinished calls, so expects their errors
+  bool has_bare_futures = false;   // the program never sees one, so they need not be Futures
   bool has_given_failure = false;  // the program has been told that it is broken
 
   const Counted<Link>& open() const {

@@ -232,8 +232,9 @@ Request::~Request() = default;
 
 nb::object Request::make(Communicator& comm, bool is_future) {
   static Imported future_type(kFuture, "Request");
-  auto* const type =
-      is_future ? reinterpret_cast<PyTypeObject*>(future_type.get().ptr()) : base_type;
+  auto* const type = is_future && !comm.has_bare_futures
+                         ? reinterpret_cast<PyTypeObject*>(future_type.get().ptr())
+                         : base_type;
   nb::object object = checked(type->tp_alloc(type, 0));
   Request& request = *new (&of(object)) Request;
   request.owner = nb::borrow(comm.self());

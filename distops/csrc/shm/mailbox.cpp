@@ -40,7 +40,8 @@ Mailbox::Mailbox(Channel& channel)
       writers_(channel.size()),
       readers_(channel.size()) {
   static_assert(kRingBuffers == 7);
-  for (int peer = 0; peer < channel.size(); ++peer) writers_[peer].buffers = rank_ < peer ? 0x7654321 : 0xedcba98;
+  for (int peer = 0; peer < channel.size(); ++peer)
+    writers_[peer].buffers = rank_ < peer ? 0x7654321 : 0xedcba98;
 }
 
 Cell& Mailbox::cell(Ring& ring, uint32_t count) const {
@@ -58,7 +59,8 @@ char* Mailbox::buffer(int peer, uint32_t number) const {
 }
 
 char* Mailbox::data_of(int peer, const Cell& cell) const {
-  return cell.buffer ? buffer(peer, cell.buffer) : data_of(segment_.ring(peer, rank_), readers_[peer].data);
+  return cell.buffer ? buffer(peer, cell.buffer)
+                     : data_of(segment_.ring(peer, rank_), readers_[peer].data);
 }
 
 void Mailbox::look_at_reader(Ring& ring, Writer& writer) const {
@@ -117,7 +119,10 @@ Progress Mailbox::try_send(int peer, const Envelope& envelope, const Piece& data
     if (here + rest > sizeof(Cell::bytes) && writer.buffers) {
       held = writer.buffers & 15, writer.buffers >>= 4;
       in_data = std::min<size_t>(std::exchange(rest, 0), buffer_bytes_);
-      data.part({writer.data_sent, in_data}).stage(buffer(peer, held));
+      // Its lines are this core's already, which is what the C library's copy is best at.
+      const Piece part = data.part({writer.data_sent, in_data});
+      char* const room = buffer(peer, held);
+      part.is_contiguous() ? void(std::memcpy(room, part.data, in_data)) : part.read(room);
     } else if (here + rest > sizeof(Cell::bytes)) {
       rewinds = !writer.has_used_ring && try_rewind(ring, writer);
       writer.has_used_ring = true;
@@ -215,14 +220,14 @@ Progress Mailbox::try_recv(int peer, const Piece& data, Caller& caller) {
     if (reader.received >= kLongWorkBytes) caller.before_long_work();
     const size_t here = next->here - reader.used, in_data = next->in_data;
     if (here) data.part({reader.received, here}).write(next->bytes + reader.used);
-    if (in_data) {
-      swap_staged(data_of(peer, *next), data.part({reader.received + here, in_data}), {},
-                  false);
-    }
+    const Piece part = data.part({reader.received + here, in_data});
+    char* const staged = data_of(peer, *next);
     reader.received += here + in_data;
     if (next->buffer) {
+      part.is_contiguous() ? void(std::memcpy(part.data, staged, in_data)) : part.write(staged);
       writers_[peer].buffers = writers_[peer].buffers << 4 | next->buffer;
-    } else {
+    } else if (in_data) {
+      swap_staged(staged, part, {}, false);
       reader.data += round_up(in_data, kLine);
     }
     finish_cell(peer, ring, reader);

@@ -81,7 +81,8 @@ void Scattered::read(Range range, char* to) const { copy<true>(range, to); }
 
 // Each run would wait for its own lines, so short ones are put together at home first.
 void Scattered::stage(Range range, char* to) const {
-  if (range.bytes < kLongRunBytes || bytes_ >= runs_ * (kBlockBytes / 2)) return read(range, to);
+  const size_t short_run = has_fast_strings ? kBlockBytes / 2 : 256;  // a string waits for none
+  if (range.bytes < kLongRunBytes || bytes_ >= runs_ * short_run) return read(range, to);
   alignas(64) char block[kBlockBytes];
   for (size_t at = 0; at < range.bytes; at += kBlockBytes) {
     const size_t bytes = std::min(kBlockBytes, range.bytes - at);
