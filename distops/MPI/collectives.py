@@ -23,6 +23,8 @@ class _Barrier(Outcome):
     In round k a rank tells the one 2**k ahead that all of whom it has heard so far have come.
     """
 
+    _is_collective = True
+
     def __init__(self, comm: Any) -> None:
         native = comm._connect("Ibarrier")
         rank, size, self._comm = native.rank, native.size, comm

@@ -36,7 +36,7 @@ def refused(what: str) -> Any:
 
 class Comm(Objects, Collectives, Handle):
     __slots__ = ("__weakref__",)
-    _fields = ("_context", "_native")
+    _fields = ("_mpi_context", "_mpi_native")
     _kind: ClassVar[str] = ""  # which a handle of this class must be, unless it is null
 
     def __new__(cls, comm: "Comm | None" = None) -> Self:
@@ -50,10 +50,10 @@ class Comm(Objects, Collectives, Handle):
         return f"<distops.MPI.{type(self).__name__} {self.name or 'object'}, {place}>"
 
     def Get_rank(self) -> int:
-        return (self._context or self._live("Get_rank")).rank
+        return (self._mpi_context or self._live("Get_rank")).rank
 
     def Get_size(self) -> int:
-        return len((self._context or self._live("Get_size")).ranks)
+        return len((self._mpi_context or self._live("Get_size")).ranks)
 
     def Get_group(self) -> Group:
         return Group._of(iter(self._live("Get_group").ranks))
@@ -74,17 +74,17 @@ class Comm(Objects, Collectives, Handle):
         return constants.CART if self._live("Get_topology").grid else UNDEFINED
 
     def _gather_members(self, call: str, choose: splitting.Choose) -> Communicator | None:
-        parent = self._native or self._connect(call)
+        parent = self._mpi_native or self._connect(call)
         found = extension.run(parent, call, splitting.split, choose, self._live(call).ranks)
         return extension.light_group(parent, found, call) if isinstance(found, list) else found
 
     def _wrap(self, cls: type[C], native: Communicator | None, call: str) -> C:
         comm = object.__new__(cls)
-        comm._context, comm._native = None, native
+        comm._mpi_context, comm._mpi_native = None, native
         if native is not None:
             rule = ErrorRule(self._live(call).rule.handler)
-            comm._context = Context(native.world_ranks, native.rank, rule)
-            comm._context.adopt(native)
+            comm._mpi_context = Context(native.world_ranks, native.rank, rule)
+            comm._mpi_context.adopt(native)
         return comm
 
     def _split(self, cls: type[C], call: str, choose: splitting.Choose) -> C:
@@ -93,7 +93,7 @@ class Comm(Objects, Collectives, Handle):
     def _duplicate(self, call: str, info: Info | None) -> tuple[Self, Context]:
         old = self._live(call)
         comm = type(self).__new__(type(self))
-        comm._context = context = Context(old.ranks, old.rank, ErrorRule(old.rule.handler))
+        comm._mpi_context = context = Context(old.ranks, old.rank, ErrorRule(old.rule.handler))
         context.grid = old.grid
         if "attributes" in vars(old):
             context.attributes = old.attributes.copy(self)
@@ -162,13 +162,13 @@ class Comm(Objects, Collectives, Handle):
         return self._split(Intracomm, "Create", choose)
 
     def Free(self) -> None:
-        context = self._context
+        context = self._mpi_context
         if context is None or context in _PREDEFINED:
             raise not_freeable(errors.ERR_COMM, self)
         if "attributes" in vars(context):
             context.attributes.clear(self)
         native = self._connect("Free")
-        self._context = self._native = None
+        self._mpi_context = self._mpi_native = None
         splitting.retire(native)
 
     Disconnect = Free
@@ -177,7 +177,7 @@ class Comm(Objects, Collectives, Handle):
         abort(as_int(errorcode))
 
     def Get_name(self) -> str:
-        return self._context.name if self._context else "MPI_COMM_NULL"
+        return self._mpi_context.name if self._mpi_context else "MPI_COMM_NULL"
 
     def Set_name(self, name: str) -> None:
         self._live("Set_name").name = as_text(name, "Set_name")[: constants.MAX_OBJECT_NAME - 1]
@@ -231,9 +231,11 @@ class Intracomm(Comm):
     __slots__ = ()
 
     def Create_group(self, group: Group, tag: int = 0) -> "Intracomm":
-        call = "Create_group"
-        ranks = self._numbers(group, call)
-        native = extension.light_group(self._connect(call), ranks, call) if ranks else None
+        return self._of_group("Create_group", group, as_int(tag))
+
+    def _of_group(self, call: str, group: Group, tag: int | str) -> "Intracomm":
+        ranks, label = self._numbers(group, call), f" with tag {tag!r}"
+        native = extension.light_group(self._connect(call), ranks, call, label) if ranks else None
         return self._wrap(Intracomm, native, call)
 
     @classmethod
@@ -244,7 +246,7 @@ class Intracomm(Comm):
         info: Info = INFO_NULL,
         errhandler: Errhandler | None = None,
     ) -> "Intracomm":
-        if comm := COMM_WORLD.Create_group(group):
+        if comm := COMM_WORLD._of_group("Create_from_group", group, stringtag):
             comm.Set_info(info)
             comm.Set_errhandler(errhandler or ERRORS_RETURN)
         return comm
@@ -279,7 +281,7 @@ def _predefined(
     name: str, ranks: Sequence[int], rank: int, connect: Callable[[str], Communicator]
 ) -> Intracomm:
     comm = predefine(Intracomm(), name)
-    comm._context = context = Context(ranks, rank, ErrorRule(ERRORS_RETURN))
+    comm._mpi_context = context = Context(ranks, rank, ErrorRule(ERRORS_RETURN))
     context.name, context.pending = f"MPI_{name}", connect
     return comm
 
@@ -288,7 +290,7 @@ _rank, _size = job.current()[1:3]
 COMM_NULL = predefine(Comm(), "COMM_NULL")
 COMM_WORLD = _predefined("COMM_WORLD", range(_size), _rank, world.everyone)
 COMM_SELF = _predefined("COMM_SELF", (_rank,), 0, lambda call: world.alone(_rank))
-_PREDEFINED = COMM_WORLD._context, COMM_SELF._context
+_PREDEFINED = COMM_WORLD._mpi_context, COMM_SELF._mpi_context
 environment.before_finalize += (
     partial(comm._live("Finalize").attributes.clear, comm) for comm in (COMM_WORLD, COMM_SELF)
 )

@@ -181,17 +181,16 @@ def bad_tag(tag: int) -> Error:
     return Error(errors.ERR_TAG, f"the tag is {tag}. Pass one from 0 to {2**31 - 1}.")
 
 
-def judge_message(typemap: _core.TypeMap, room: int, nbytes: int, code: int, source: int) -> None:
-    """Raise unless a message of elements with this `code` belongs in a buffer."""
-    expected = typemap.type(min(nbytes, room))
-    is_cut = nbytes > room
-    # The code of mixed elements depends on their number.
-    if code and expected and code != (typemap.type(nbytes) if is_cut else expected):
+def judge_message(
+    typemap: _core.TypeMap | None, room: int, nbytes: int, code: int, source: int
+) -> None:
+    """Raise unless a message of elements with this `code` belongs there. Raw bytes have no map."""
+    if typemap and code and typemap.type(nbytes) not in (0, code):
         raise MismatchError(
             f"rank {source} has sent {element_name(code)}, but buf takes {typemap.name}. Use one "
             "type on both sides, or MPI.BYTE on either. The message is used up."
         )
-    if is_cut:
+    if nbytes > room:
         raise Error(
             errors.ERR_TRUNCATE,
             f"the message is truncated: rank {source} has sent {nbytes} bytes, and buf has room "

@@ -65,33 +65,33 @@ class Context:
 
 
 class CommBase:
-    """The part of `Comm` that its calls need. The core reads `_native`."""
+    """The part of `Comm` that its calls need. The core reads `_mpi_native`."""
 
-    __slots__ = ("_context", "_native")
-    _context: Context | None
-    _native: Communicator | None
+    __slots__ = ("_mpi_context", "_mpi_native")
+    _mpi_context: Context | None
+    _mpi_native: Communicator | None
 
     def _live(self, call: str) -> Context:
-        if self._context is None:
+        if self._mpi_context is None:
             assert isinstance(self, Handle)
             raise null_handle(ERR_COMM, call, self)
-        return self._context
+        return self._mpi_context
 
     def _connect(self, call: str) -> Communicator:
-        if self._native is None:
+        if self._mpi_native is None:
             context = self._live(call)
             if pending := context.pending:
                 environment.check_running(call)
                 context.adopt(pending(call))
-            self._native = context.native
-        assert self._native is not None
-        return self._native
+            self._mpi_native = context.native
+        assert self._mpi_native is not None
+        return self._mpi_native
 
     def _compose(self, call: str, composite: Callable[..., Any], *arguments: Any) -> Any:
-        return extension.run(self._native or self._connect(call), call, composite, *arguments)
+        return extension.run(self._mpi_native or self._connect(call), call, composite, *arguments)
 
     def _copy(self) -> "CommBase":
         """Return a handle that outlasts this one's `Free`."""
         copy = object.__new__(type(self))
-        copy._context, copy._native = self._context, self._native
+        copy._mpi_context, copy._mpi_native = self._mpi_context, self._mpi_native
         return copy

@@ -1,5 +1,6 @@
 """Starting, ending, and what a program may ask about the library."""
 
+import math
 import os
 import re
 import socket
@@ -62,19 +63,17 @@ def check_running(call: str) -> None:
 
 
 def _setting(name: str) -> Any:
-    """Return one of `mpi4py.rc`'s, which a variable overrides."""
-    if text := os.environ.get(f"MPI4PY_RC_{name.upper()}"):
-        return text.lower() not in ("0", "no", "off", "false")
+    """Return one of `mpi4py.rc`'s, if the program has imported that."""
     return getattr(getattr(sys.modules.get("distops.mpi4py"), "rc", None), name, None)
 
 
 def begin() -> None:
     """Do what importing mpi4py.MPI does."""
-    initializes, finalizes = _setting("initialize") not in (False, "no"), _setting("finalize")
+    initializes, finalizes = _setting("initialize") is not False, _setting("finalize")
 
     def end() -> None:
         if os.getpid() == _owner and Is_initialized() and not _is_finalized:
-            wanted = initializes if finalizes is None else finalizes not in (False, "no")
+            wanted = initializes if finalizes is None else finalizes
             Finalize() if wanted else world.leave()
 
     shutdown.last_calls.append(end)
@@ -132,6 +131,11 @@ class SendBuffer:
             raise Exception(ERR_BUFFER, "Attach_buffer: one is attached already. Detach it first.")
         is_automatic = buf is None or buf is BUFFER_AUTOMATIC
         self.attached = BUFFER_AUTOMATIC if is_automatic else buffer.frombuffer(buf)
+
+    def room(self) -> float:
+        if self.attached is None:
+            return -1
+        return math.inf if self.attached is BUFFER_AUTOMATIC else len(self.attached)
 
     def detach(self) -> Any:
         attached, self.attached = self.attached, None

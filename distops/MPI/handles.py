@@ -4,7 +4,13 @@ import operator
 from collections.abc import Callable
 from typing import Any, ClassVar, NoReturn, Self, TypeVar
 
+import numpy as np
+
 __all__ = ["_addressof", "_handleof", "_sizeof"]
+
+
+class _Absent(NotImplementedError, AttributeError):
+    """Of a property, so that `hasattr`, `inspect` and `mock` can pass over it."""
 
 
 def refusal(what: str) -> NotImplementedError:
@@ -99,7 +105,7 @@ class Handle:
 
     @property
     def handle(self) -> NoReturn:
-        raise self._no_handle("handle")
+        raise _Absent(*self._no_handle("handle").args)
 
     def toint(self) -> NoReturn:
         raise self._no_handle("toint")
@@ -139,7 +145,9 @@ def expect(cls: type[T], value: object, call: str) -> T:
 
 def as_int(value: Any) -> int:
     """Return a lone integer argument. mpi4py truncates a float there, as of `n / 2`."""
-    return int(value) if isinstance(value, float) else operator.index(value)
+    return (
+        int(value) if isinstance(value, float | np.floating | np.bool_) else operator.index(value)
+    )
 
 
 def as_text(value: str | bytes, call: str) -> str:

@@ -55,7 +55,7 @@ class Message(Handle):
         if self._outcome and self._outcome.value:
             (data, code), source = self._outcome.value, self._outcome.src or 0
 
-            def judge(typemap: _core.TypeMap, room: int) -> None:
+            def judge(typemap: _core.TypeMap | None, room: int) -> None:
                 self._take("Recv")
                 judge_message(typemap, room, len(data), code, source)
 

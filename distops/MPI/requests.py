@@ -9,7 +9,7 @@ from distops import _core
 from distops.comm.future import wait_for_any
 from distops.MPI import complaints
 from distops.MPI.constants import ANY_SOURCE, ANY_TAG, PROC_NULL, UNDEFINED
-from distops.MPI.errors import ERR_OTHER, ERR_REQUEST, SUCCESS, null_handle, refusal
+from distops.MPI.errors import ERR_OTHER, ERR_REQUEST, SUCCESS, Exception, null_handle, refusal
 from distops.MPI.handles import Handle, predefine
 from distops.MPI.status import Status
 
@@ -207,6 +207,8 @@ class Request(Handle, _core.MpiRequest):
         """Only a receive that no message has matched is cancelled, as in MPICH."""
         if (future := self._active()) is None:
             raise null_handle(ERR_REQUEST, "Request.Cancel", self)
+        if getattr(future, "_is_collective", False):
+            raise Exception(ERR_REQUEST, "Cancel: the request is a collective's. Wait for it.")
         future.cancel()
 
     def Free(self) -> None:
@@ -258,7 +260,10 @@ def _checked(requests: Requests) -> Requests:
 
 def _done(requests: Requests, *, waits: bool, most: int | None = None) -> list[int] | None:
     """Return the indices of the active requests that are done, or None if none is active."""
-    active = [at for at, request in enumerate(_checked(requests)) if request._future is not None]
+    try:
+        active = [at for at, request in enumerate(requests) if request._future is not None]
+    except AttributeError:
+        raise complaints.no_requests(requests) from None
     while active:
         done = []
         for at in active:

@@ -26,8 +26,9 @@ def retire(native: Communicator) -> None:
         extension.let_go(native)
     else:
         _spares[mark] = native
-    if len(_spares) > _MOST_SPARES and (oldest := _spares.pop(next(iter(_spares)), None)):
-        extension.let_go(oldest)
+    for mark in list(_spares)[:-_MOST_SPARES]:
+        if oldest := _spares.pop(mark, None):
+            extension.let_go(oldest)
 
 
 def split(

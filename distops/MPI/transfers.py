@@ -166,11 +166,15 @@ class Transfers(CommBase):
     Flush_buffer = staticmethod(environment.Flush_buffer)
     Iflush_buffer = staticmethod(environment.Iflush_buffer)
 
-    def _check_attached(self) -> None:
+    def _check_attached(self, nbytes: int) -> None:
         """So that a program that is tested here also runs on MPI."""
         buffers = environment.send_buffer, self._live("Bsend").send_buffer
-        if all(each.attached is None for each in buffers):
-            raise Exception(ERR_BUFFER, "no buffer is attached. Call MPI.Attach_buffer first.")
+        if nbytes > (room := max(each.room() for each in buffers)):
+            raise Exception(
+                ERR_BUFFER,
+                f"the message has {nbytes} bytes, and the attached buffer {max(room, 0)}. Call "
+                "MPI.Attach_buffer with one that holds it.",
+            )
 
     def _matched(self, taken: _core.Request) -> Message:
         return Message._of(taken, self._loads)

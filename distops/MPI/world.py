@@ -7,8 +7,7 @@ from talking. So a thread joins, from the import on.
 import math
 import os
 import threading
-import time
-from contextlib import suppress
+import warnings
 from copy import copy
 
 from distops import job
@@ -17,31 +16,29 @@ from distops.comm import world as native_world
 from distops.comm.blame import attribute
 from distops.comm.communicator import Communicator
 from distops.comm.timeouts import default_timeout
-from distops.errors import CollectiveTimeout, DistopsError
+from distops.errors import CollectiveTimeout, DeadlockError, DistopsError
 from distops.MPI.errors import retype
 from distops.transport.alone import Alone
 from distops.waits import own, watch
-
-_TICK_SECONDS = 0.02
 
 
 class _Join:
     def __init__(self) -> None:
         self._comm: Communicator | None = None
         self._error: BaseException | None = None
-        self._is_over = threading.Event()
         self._timeout = math.inf
+        self._thread: threading.Thread | None = None
         try:
             self._timeout, place = default_timeout(), job.current()
-            self._finish = native_world.prepare_join("/MPI", self._timeout)
+            self._finish = native_world.prepare_join("MPI.Init", self._timeout)
         except Exception as error:  # it is for the first call that needs a peer
             self._error = error
-            self._is_over.set()
             return
         if place.under_mpi or place.size == 1:  # MPI must start in the thread that will end it
             self._run()
         else:
-            own.LibraryThread(target=self._run, name="distops join", daemon=True).start()
+            self._thread = own.LibraryThread(target=self._run, name="distops join", daemon=True)
+            self._thread.start()
 
     def _run(self) -> None:
         try:
@@ -49,18 +46,13 @@ class _Join:
             extension.serve(self._comm, retype)
         except Exception as error:
             self._error = error
-        finally:
-            self._is_over.set()
 
     def wait(self) -> Communicator:
-        start = time.monotonic()
-        while not self._is_over.wait(_TICK_SECONDS):
-            watch.tick_since(start, self._timeout)
-            if time.monotonic() > start + self._timeout:
-                raise CollectiveTimeout(
-                    f"not every rank has imported mpi4py.MPI within {self._timeout:g} s. Import it "
-                    "on all ranks, or raise DISTOPS_TIMEOUT."
-                )
+        if self._thread and not watch.follow_join(self._thread, self._timeout):
+            raise CollectiveTimeout(
+                f"not every rank has imported mpi4py.MPI within {self._timeout:g} s. Import it on "
+                "all ranks, or raise DISTOPS_TIMEOUT."
+            )
         if self._comm is None:
             raise copy(self._error) or DistopsError("joining the job was interrupted.")
         return self._comm
@@ -94,8 +86,14 @@ def alone(rank: int) -> Communicator:
 def leave() -> None:
     """Let the messages that are on their way leave, and drop all other requests."""
     if _join:  # the others cannot join without this rank
-        with suppress(Exception):
+        try:
             _join.wait()
+        except DeadlockError:  # the other ranks are given it too
+            pass
+        except CollectiveTimeout as error:
+            warnings.warn(f"at the program's end: {error}", RuntimeWarning, stacklevel=1)
+        except Exception:  # a rank that has left without the import needs no other
+            pass
     for comm in extension.served():
         extension.finish_submitted(comm)
     for comm in extension.served():

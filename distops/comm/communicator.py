@@ -329,10 +329,11 @@ class Communicator(_core.Communicator):
             if thread is not threading.current_thread():
                 thread.join(_STOP_SECONDS)
 
-    def _group(self, members: Sequence[int], call: str) -> "Communicator":
+    def _group(self, members: Sequence[int], call: str, label: str = "") -> "Communicator":
         try:
-            self._await_turn()
-            return self._child(self._open().subgroup(members), members)
+            if not label:  # only its place in the order tells it from another
+                self._await_turn()
+            return self._child(self._open().subgroup(members, label), members)
         except Exception as error:
             self._attribute(error, call)
             self._note_given(error)

@@ -76,11 +76,13 @@ def drop(comm: Communicator, *, waits_for_gpus: bool = False) -> None:
     comm._drop(math.inf) if waits_for_gpus else comm._drop()
 
 
-def light_group(comm: Communicator, ranks: Sequence[int], call: str = "group") -> Communicator:
+def light_group(
+    comm: Communicator, ranks: Sequence[int], call: str = "group", label: str = ""
+) -> Communicator:
     """Return a group of checked `ranks`, which takes no shared memory if there is only one."""
     if len(ranks) == 1:
         return comm._child(Alone(comm.timeout), ranks)
-    return comm._group(ranks, call)
+    return comm._group(ranks, call, label)
 
 
 def inner_group(comm: Communicator, ranks: Sequence[int]) -> Communicator:

@@ -160,7 +160,8 @@ def wait_for_any(requests: Sequence[Request]) -> None:
         while not any(request.done() for request in requests):
             if (now := time.monotonic()) > ticked_at + _TICK_SECONDS:
                 watch.tick((ticked_at := now) - start)
-                if all(request._is_hopeless for request in requests):
+                is_alone = not own.has_other_threads()
+                if all(request._is_hopeless(is_alone) for request in requests):
                     requests[0].exception()
             if now < start + _POLL_SECONDS:
                 _core.yield_core()

@@ -89,7 +89,7 @@ class Tracer:
         # The communicator turns away a forked child, unseen by the peers.
         if os.getpid() != writer.pid:
             return None
-        if name in ("probe", "iprobe", "Iprobe", "improbe", "Improbe"):  # they would fill the ring
+        if name.lower().endswith("probe"):  # polling would push all else out of the ring
             return None
         intern, slot = writer.intern, writer.take_slot()
         nbytes = 0 if name.startswith("recv") else getattr(first, "nbytes", 0)

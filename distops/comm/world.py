@@ -87,10 +87,11 @@ def from_mpi(
         is_ours = hasattr(comm, "_connect")  # of distops.MPI
         if not (is_ours or (mpi and isinstance(comm, mpi.Intracomm))) or not comm:
             raise TypeError(f"comm is {comm!r}. Pass an mpi4py intracommunicator, not COMM_NULL.")
-        rank = comm.rank
         if is_ours:
+            rank = comm.rank
             return _duplicate(comm._connect("from_mpi"), settings)
         world = library.load().COMM_WORLD
+        rank = comm.rank
         _warn_if_apart(world.size)
         groups = comm.Get_group(), world.Get_group()
         world_ranks = groups[0].Translate_ranks(None, groups[1])
@@ -114,7 +115,7 @@ def join_apart(timeout: float) -> Communicator:
 
 
 def prepare_join(name: str, timeout: float) -> Callable[[float], Communicator]:
-    """As `join_apart`, under a name of its own. All that waits is left to the function.
+    """As `join_apart`, for the call of that name. All that waits is left to the function.
 
     Any thread may call that, with the seconds that it may wait.
     """
@@ -163,7 +164,7 @@ def _joining_over_mpi(
 
 
 def _duplicate(comm: Communicator, settings: _Settings) -> Communicator:
-    transport = comm._open().subgroup(range(comm.size))
+    transport = comm._open().subgroup(range(comm.size), "from_mpi")
     try:
         if comm.size > 1:
             exchange = partial(share, cast(Carrier, transport))
@@ -213,15 +214,15 @@ def _prepare(place: job.Job, settings: _Settings, name: str) -> Callable[[float]
     children.occupy(place)
     _joins[place.nonce + name] += 1
     key = f"{place.nonce}{name}#{_joins[place.nonce + name]}"
-    return partial(_over_shared_memory, place, settings, key)
+    return partial(_over_shared_memory, place, settings, name or "init", key)
 
 
 def _over_shared_memory(
-    place: job.Job, settings: _Settings, key: str, seconds: float
+    place: job.Job, settings: _Settings, call: str, key: str, seconds: float
 ) -> Communicator:
     bootstrap = Bootstrap(key, place.rank, place.size, seconds, place.is_lost)
     members, name = range(place.size), place.nonce if place.size > 1 else "alone"
-    with watch.joining_job("init", key, name, place.rank, place.size, members, seconds):
+    with watch.joining_job(call, key, name, place.rank, place.size, members, seconds):
         shared = SharedMemory.join(bootstrap)
     shared.timeout = settings.timeout
     try:

@@ -27,7 +27,7 @@ class Alone:
             raise copy(self._failure)
         return {}
 
-    def subgroup(self, members: Sequence[int]) -> "Alone":
+    def subgroup(self, members: Sequence[int], label: str = "") -> "Alone":
         return Alone(self.timeout)
 
     def shrink(self, is_busy: Callable[[], bool]) -> NoReturn:

@@ -48,8 +48,8 @@ class Transport(Protocol):
         It never waits, and any thread may ask.
         """
 
-    def subgroup(self, members: Sequence[int]) -> "Transport":
-        """Join the given ranks, in that order. Only they call it."""
+    def subgroup(self, members: Sequence[int], label: str = "") -> "Transport":
+        """Join the given ranks, in that order. Only they call it. A `label` tells two apart."""
 
     def shrink(self, is_busy: Callable[[], bool]) -> tuple["Transport", list[int]]:
         """Join the ranks that are left after a loss. Return their transport and their old ranks.

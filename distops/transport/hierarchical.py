@@ -88,8 +88,8 @@ class Hierarchical:
     def poll(self, peers: Iterable[int]) -> Mapping[int, Presence]:
         return self._between.poll(peers)
 
-    def subgroup(self, members: Sequence[int]) -> Transport:
-        return self._between.subgroup(members)
+    def subgroup(self, members: Sequence[int], label: str = "") -> Transport:
+        return self._between.subgroup(members, label)
 
     def shrink(self, is_busy: Callable[[], bool]) -> tuple[Transport, list[int]]:
         return self._between.shrink(is_busy)

@@ -78,6 +78,11 @@ def comm_number(key: str) -> int:
     return _core.digest(key.encode())
 
 
+def has_other_threads() -> bool:
+    """Tell whether the program has more than one, so that a rank could yet send to itself."""
+    return sum(each.is_alive() and not _makes_no_calls(each) for each in threading.enumerate()) > 1
+
+
 def longest_wait() -> float:
     now = time.monotonic()
     return max((p.waited for p in pulses.copy().values() if now < p.at + _FRESH_SECONDS), default=0)
@@ -226,7 +231,7 @@ class Observation:
             peers = [peer]
             if peer == _ANY_SOURCE:
                 peers = sorted(set(range(comm.size)) - set(transfers.gone))
-            here = self._times(thread)[0]
+            here, age, _ = self._times(thread)
             src = "ANY_SOURCE" if peer == _ANY_SOURCE else peer
             shown = "ANY_TAG" if tag == _ANY_TAG else tag_text(tag)
             where = f"{'dst' if sends or is_receipt else 'src'}={src}"
@@ -242,7 +247,7 @@ class Observation:
                 is_receipt,
             )
             left = comm.timeout - watched if watched >= 0 else math.inf
-            at = self._add(wait, transport, thread, max(watched, 0.0), left)
+            at = self._add(wait, transport, thread, age if watched < 0 else watched, left)
             if thread:
                 self._exits[waiter].append(at)
             if calls_back:

@@ -22,7 +22,7 @@ Error = TypeVar("Error", bound=Exception)
 # The ranks are first asked ahead of a deadline, so that those that never answer do not delay it.
 _AHEAD_SECONDS = 0.5
 _SILENCE_SECONDS = 0.3
-_PAUSE_SECONDS = 0.002
+_PAUSE_SECONDS, _FOLLOW_SECONDS = 0.002, 0.02
 _MOST_SHOWN = 16
 
 _starting = threading.Lock()
@@ -194,6 +194,20 @@ def joining_job(
     """For a join with no parent. `job` is equal on the processes that share this numbering."""
     own.jobs[job] = rank, size
     return Joining(call, key, job, members, timeout)
+
+
+def follow_join(thread: threading.Thread, timeout: float) -> bool:
+    """Wait for a thread that joins, as if this one did. Return whether it has ended in time."""
+    start, me = time.monotonic(), threading.get_ident()
+    try:
+        while thread.is_alive() and time.monotonic() < start + timeout:
+            if join := own.joins.get(thread.ident or 0):
+                own.joins[me] = join
+            tick_since(start, timeout)
+            thread.join(_FOLLOW_SECONDS)
+    finally:
+        own.joins.pop(me, None)
+    return not thread.is_alive()
 
 
 def note_all_have_come() -> None:

@@ -1,15 +1,18 @@
 """Programs whose ranks start late, leave early, die or deadlock. The argument names one."""
 
 import atexit
+import importlib
 import multiprocessing
 import os
 import sys
+import threading
 import time
 from pathlib import Path
 
 import numpy as np
 
 RANK = int(os.environ["DISTOPS_RANK"])
+IS_UNDER_MPI = os.environ["DISTOPS_UNDER_MPI"] == "1"
 FOLDER = Path(sys.argv[2])
 
 
@@ -21,8 +24,7 @@ def await_file(name):
 
 
 def load():
-    from mpi4py import MPI
-
+    MPI = importlib.import_module("distops.MPI" if IS_UNDER_MPI else "mpi4py.MPI")
     return MPI, MPI.COMM_WORLD
 
 
@@ -96,6 +98,37 @@ def messages_leave_at_exit():
         time.sleep(0.2)
         world.Recv(room := np.zeros(1_000_000, int), 0, 0)
         print(room.sum(), world.recv(tag=2))
+
+
+def small_messages_leave_at_exit():
+    if IS_UNDER_MPI:
+        os.environ["DISTOPS_TRANSPORT"] = "mpi"
+    _, world = load()
+    world._connect("").timeout = 1  # less than they take together
+    if RANK == 0:
+        for number in range(400):
+            world.Send(np.full(1000, number), 1)
+    else:
+        room, total = np.zeros(1000, int), 0
+        for _ in range(400):
+            time.sleep(0.004)
+            world.Recv(room, 0)
+            total += room[-1]
+        print(total)
+
+
+def own_thread_stops_a_listener():
+    _, world = load()
+    if RANK == 0:
+        threading.Timer(0.3, world.send, ["stop", 0]).start()
+        print(world.recv())
+
+
+def join_that_a_rank_never_makes():
+    import distops
+
+    comm = distops.init()
+    report(comm.barrier if RANK else load()[1].Barrier)
 
 
 def exit_handlers_communicate():

@@ -1,6 +1,7 @@
 """Where distops.MPI has rules of its own, or no valid program can tell it from MPI."""
 
 import array
+import inspect
 import math
 import pickle
 import sys
@@ -208,10 +209,13 @@ def test_bad_transfers_are_refused(MPI, world):
         (lambda: world.send(x, 0, MPI.ANY_TAG), "ERR_TAG", "the tag is -1"),
         (lambda: world.Irecv(b"abc"), BufferError, "read-only"),
         (lambda: world.Recv(x, status=3), TypeError, "MPI.Status"),
+        (lambda: world.Send(x, 0, ...), TypeError, "ellipsis"),
         (lambda: world.Bsend(x, 0), "ERR_BUFFER", "Attach_buffer"),
     ]:
         assert f"on rank {world.rank}" in check_raises(MPI, kind, words, call)
     assert not world.Iprobe()
+    check_raises(MPI, "ERR_REQUEST", "Wait for it", (request := world.Ibcast(x)).Cancel)
+    request.Wait()
     check_raises(MPI, "ERR_COMM", "null", MPI.COMM_NULL.Barrier)
     check_raises(MPI, "ERR_COMM", "predefined", MPI.COMM_WORLD.Free)
 
@@ -402,6 +406,42 @@ def test_communicators_that_follow_each_other_share_no_message(MPI, world):
         comm.Free()
 
 
+def test_persistent_requests_keep_a_freed_communicator_to_themselves(MPI, world):
+    (right, left), old = neighbours(world), world.Dup()
+    room, total = np.zeros(6), values(world.rank)
+    requests = [old.Recv_init(room, left), old.Send_init(values(world.rank), right)]
+    requests.append(old.Allreduce_init(MPI.IN_PLACE, total))
+    old.Free()
+    new = world.Dup()
+    new.Send(-values(world.rank), right)
+    MPI.Prequest.Startall(requests)
+    new.Barrier()
+    MPI.Request.Waitall(requests)
+    assert (room.tolist(), total[0]) == (values(left).tolist(), 600)
+    new.Recv(room)
+    assert room.tolist() == (-values(left)).tolist()
+
+
+def test_tags_tell_groups_apart_and_a_group_waits_for_no_collective(world):
+    def gather(tag):
+        time.sleep(0.02 * ((tag + world.rank) % 2))
+        return world.Create_group(world.group, tag).allgather(tag)
+
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(gather, (0, 1))) == [[0, 0, 0], [1, 1, 1]]
+    request = world.Ibcast(bytearray(1)) if world.rank == 0 else None
+    assert world.Create_group(world.group).allreduce(1) == 3
+    (request or world.Ibcast(bytearray(1))).Wait()
+
+
+def test_bare_bytes_take_any_elements_and_ranks_any_numbers(MPI, world):
+    right, left = neighbours(world)
+    world.Sendrecv(values(world.rank), np.float32(right), 0, raw := bytearray(48), left + 0.0)
+    assert raw == values(left).tobytes()
+    assert world.Split(np.bool_(world.rank)).size == [1, 2, 2][world.rank]
+    assert "rank" in dict(inspect.getmembers(world))
+
+
 def test_threads_take_one_message_each(world):
     right, _ = neighbours(world)
     start = threading.Barrier(4)
@@ -446,6 +486,12 @@ def test_what_needs_a_real_mpi_is_refused_with_the_cure(MPI, world):
             call()
     with pytest.raises(AttributeError, match=r"--mpi.*--no-mpi4py"):
         MPI.__pyx_capi__  # noqa: B018
+
+
+def test_a_message_that_a_test_leaves_behind_harms_no_rank(MPI):
+    comm = test_a_message_that_a_test_leaves_behind_harms_no_rank.kept = MPI.COMM_WORLD.Dup()
+    comm.send(comm.rank, neighbours(comm)[0])
+    assert comm.probe()
 
 
 def test_a_librarys_line_comes_with_its_callers(world):

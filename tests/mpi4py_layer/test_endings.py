@@ -20,6 +20,9 @@ CASES = {
     ),
     "both_wait_for_any": (2, 0, "1 DeadlockError True", "irecv(src=ANY_SOURCE, tag=1)"),
     "barrier_and_receive": (2, 0, "rank 0: Ibarrier(src=1)", "rank 1: recv(src=ANY_SOURCE"),
+    "small_messages_leave_at_exit": (2, 0, "79800\n"),
+    "join_that_a_rank_never_makes": (2, 0, "0 DeadlockError True", "rank 0: MPI.Init at"),
+    "own_thread_stops_a_listener": (2, 0, "stop\n"),
     "only_one_imports": (2, 0, "2\n"),
     "busy_rank_holds_nobody_up": (3, 0, "5\n", "6\n"),
     "workers_leave_early": (3, 0, "(1, 'go') last\n"),
@@ -51,3 +54,9 @@ def test_ending(jobs, name):
     assert code or not job.stderr
     for words in printed:
         assert words in job.stdout + job.stderr
+
+
+@pytest.mark.mpi
+def test_messages_leave_at_exit_over_mpi(tmp_path):
+    job = distops("run", "--mpi", "-n", "2", PROGRAMS, "small_messages_leave_at_exit", tmp_path)
+    assert (job.returncode, job.stdout) == (0, "79800\n"), job.stderr

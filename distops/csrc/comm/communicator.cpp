@@ -265,13 +265,14 @@ void bind_communicator(nb::module_& module) {
            })
       .def("_is_idle",
            [](Communicator& comm) {
-             return !comm.queue.is_busy() && !(comm.link && comm.link->has_transfers() &&
-                                               comm.link->transfers().has_pending());
+             return !comm.restartable && !comm.queue.is_busy() &&
+                    !(comm.link && comm.link->has_transfers() &&
+                      comm.link->transfers().has_pending());
            })
       .def("_mark",
            [](Communicator& comm) -> nb::object {
-             if (!comm.link || comm.link->has_transfers() || comm.queue.is_busy() || comm.call ||
-                 comm.has_given_failure)
+             if (!comm.link || comm.restartable || comm.link->has_transfers() ||
+                 comm.queue.is_busy() || comm.call || comm.has_given_failure)
                return nb::none();
              const nb::str key(comm.link->python.attr("key"));
              return nb::int_(Signature().add(key.c_str()).add(comm.calls).add(comm.plans).value() >>

@@ -54,6 +54,7 @@ class Communicator {
   Call* call = nullptr;  // the collective that is under way
   uint64_t calls = 0;    // that have begun
   uint64_t plans = 0;    // the persistent collectives that were made
+  int restartable = 0;   // persistent requests that exist
   nb::list observers;
   bool is_ending = false;          // the program ends its unfinished calls, so expects their errors
   bool has_bare_futures = false;   // the program never sees one, so they need not be Futures

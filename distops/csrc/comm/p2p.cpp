@@ -13,6 +13,7 @@ constexpr size_t kSparePlaces = 16;
 constexpr double kLookSeconds = 0.01;  // between looks for lost peers and deadlines
 
 Imported our_error("distops.errors", "DistopsError");
+Imported has_other_threads("distops.waits.own", "has_other_threads");
 Name rendezvous("_rendezvous");
 
 Request& request_of(const Operation& operation) { return *static_cast<Request*>(operation.user); }
@@ -419,6 +420,7 @@ void Transfers::look() {
     std::set<int> needed, wished;  // a rank that is only wished for may close
     bool needs_any = false, wishes_any = false, is_late = false;
   };
+  bool may_send_to_itself = false;
   const auto find_awaited = [&] {
     Awaited awaited;
     const double now = coarse_seconds();
@@ -430,7 +432,8 @@ void Transfers::look() {
         if (peer != kAnySource) {
           if (!is_on_gpu) (is_a_wish ? awaited.wished : awaited.needed).insert(peer);
         } else if (is_a_wish || transfer.watchers) {
-          awaited.wishes_any = true, awaited.needs_any |= !is_a_wish;
+          awaited.wishes_any = true;
+          awaited.needs_any |= !is_a_wish && !(transfer.is_patient && may_send_to_itself);
         }
         awaited.is_late |=
             transfer.has_deadline(operation) && now >= transfer.since + comm_.timeout;
@@ -452,6 +455,7 @@ void Transfers::look() {
     // A peer may have finished its part and then left.
     const uint32_t seen = matcher_.changes();
     use_matcher([&](Matcher::News& news, Caller& caller) { matcher_.poll(news, caller); });
+    may_send_to_itself = has_other_threads().is(Py_True);
     if (matcher_.changes() != seen) return;
     awaited = find_awaited();
     gone_ = nb::cast<std::vector<int>>(nb::list(gone));
@@ -531,7 +535,7 @@ bool Transfers::finish_submitted() {
   };
   const std::unique_ptr<std::vector<nb::object>, decltype(leave)> leaves(&submitted, leave);
   for (const nb::object& held : submitted) {
-    Request::of(held).transfer->watch(1);
+    if (!Request::of(held).transfer->is_patient) Request::of(held).transfer->watch(1);
     Request::of(held).waiters.push_back(waiter);
   }
   nb::object listener;  // two ranks may each have left a long message for the other
@@ -564,12 +568,12 @@ bool Transfers::holds_up_close(const Request& request) const {
          (transfer.is_sending && !std::ranges::count(gone_, transfer.send.peer));
 }
 
-bool Transfers::is_hopeless(const Transfer& transfer) const {
+bool Transfers::is_hopeless(const Transfer& transfer, bool is_alone) const {
   bool is_hopeless = !gone_.empty();
   transfer.for_each_awaited([&](const Operation& operation, bool) {
     const int peer = operation.awaited;
-    is_hopeless &=
-        peer == kAnySource ? std::ssize(gone_) == comm_.size - 1 : std::ranges::count(gone_, peer);
+    is_hopeless &= peer == kAnySource ? std::ssize(gone_) == comm_.size - 1 && is_alone
+                                      : std::ranges::count(gone_, peer);
   });
   return is_hopeless;
 }

@@ -35,9 +35,12 @@ class Transfers {
   bool finish_submitted();
   // Whether a transfer is submitted, or a message is on its way out.
   bool owes_peers() const;
-  bool has_pending() const { return !pending_.empty(); }
-  // Whether it waits only for ranks that had left at the last look.
-  bool is_hopeless(const Transfer& transfer) const;
+  bool has_pending() const {
+    return !pending_.empty() || !callbacks_.empty() || !calling_back_.empty();
+  }
+  // Whether it waits only for ranks that had left at the last look. Unless this thread `is_alone`,
+  // another could send to a receive from any source.
+  bool is_hopeless(const Transfer& transfer, bool is_alone) const;
   // Fails what is unfinished, and returns the helper's threads.
   nb::list close();
 

@@ -164,10 +164,15 @@ PyObject* get_is_done(PyObject* self, void*) {
 
 PyObject* get_bytes(PyObject* self, void*) { return PyLong_FromSize_t(Request::of(self).bytes); }
 
-PyObject* get_is_hopeless(PyObject* self, void*) {
+PyObject* get_is_collective(PyObject* self, void*) {
+  return PyBool_FromLong(Request::of(self).is_collective);
+}
+
+PyObject* is_hopeless(PyObject* self, PyObject* is_alone) {
   return for_python([&] {
     const Request& request = Request::of(self);
-    return nb::bool_(request.transfer && Open(request).transfers.is_hopeless(*request.transfer));
+    return nb::bool_(request.transfer &&
+                     Open(request).transfers.is_hopeless(*request.transfer, is_alone == Py_True));
   });
 }
 
@@ -205,6 +210,7 @@ PyMethodDef methods[] = {{"result", c_function(result), kAnyArguments, nullptr},
                          {"cancelled", cancelled, METH_NOARGS, nullptr},
                          {"_add_callback", add_done_callback, METH_O, nullptr},
                          {"_share", share, METH_NOARGS, nullptr},
+                         {"_is_hopeless", is_hopeless, METH_O, nullptr},
                          {"_watch", watch, METH_O, nullptr},
                          {"_show_waiter", show_waiter, METH_O, nullptr},
                          {}};
@@ -213,7 +219,7 @@ PyGetSetDef properties[] = {{"src", get_object<&Request::source>, nullptr, nullp
                             {"_result", get_object<&Request::result>, nullptr, nullptr, nullptr},
                             {"_error", get_object<&Request::error>, nullptr, nullptr, nullptr},
                             {"_nbytes", get_bytes, nullptr, nullptr, nullptr},
-                            {"_is_hopeless", get_is_hopeless, nullptr, nullptr, nullptr},
+                            {"_is_collective", get_is_collective, nullptr, nullptr, nullptr},
                             {"_is_done", get_is_done, nullptr, nullptr, nullptr},
                             {}};
 PyType_Slot slots[] = {{Py_tp_dealloc, reinterpret_cast<void*>(deallocate)},

@@ -200,7 +200,8 @@ nb::object Transfer::result(Request& request) {
   }
   if (receive.takes_any) return received_elements();
   if (receive.kind == Operation::Kind::Receive) return received();
-  if (receive.envelope.content == Content::Object) {
+  if (receive.envelope.content == Content::Object ||
+      receive.envelope.content == Content::Elements) {
     return probed(request.source, request.tag, nb::none(), nb::none());
   }
   const nb::object layout = layout_in(receive.envelope);

@@ -316,8 +316,8 @@ nb::object call_collective(const Declared& method, Communicator& comm, PyObject*
     if (is_persistent) plan->number = ++comm.plans;
     nb::object function = planned(method, comm, std::move(plan), first);
     if (!is_persistent) return make_request(comm.submit_collective(function, raw, bytes));
-    return make_persistent(closure([self = nb::borrow(comm.self()), function, raw, bytes] {
-      return Communicator::of(self).submit_collective(function, raw, bytes);
+    return make_persistent(closure([kept = kept_open(comm), function, raw, bytes] {
+      return kept->submit_collective(function, raw, bytes);
     }));
   });
 }

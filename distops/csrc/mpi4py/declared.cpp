@@ -15,7 +15,7 @@ const Declared& method_of(PyObject* self) { return *reinterpret_cast<Descriptor*
 
 PyObject* call(PyObject* descriptor, PyObject* const* given, size_t flagged, PyObject* keywords) {
   return for_python([&] {
-    static Name native_name("_native"), connect("_connect");
+    static Name native_name("_mpi_native"), connect("_connect");
     const Declared& method = method_of(descriptor);
     size_t count = PyVectorcall_NARGS(flagged);
     if (count-- == 0) checked(vectorcall(method.declaration, given, 0, keywords));

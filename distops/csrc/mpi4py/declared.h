@@ -53,6 +53,12 @@ void bind_mpi_request(nb::module_& module);
 // For a program that polls, which may share its core or its GIL with what it waits for.
 void yield_core();
 
+// Keeps a communicator open for a persistent request, which may outlast its handle's Free.
+inline std::shared_ptr<Communicator> kept_open(Communicator& comm) {
+  ++comm.restartable;
+  return {&comm, [self = nb::borrow(comm.self())](Communicator* it) { --it->restartable; }};
+}
+
 // A builtin of no arguments.
 template <class Body>
 nb::object closure(Body body) {

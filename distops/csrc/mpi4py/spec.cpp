@@ -19,6 +19,8 @@ struct Exporter {
   PyObject* owner;
 };
 
+PyTypeObject* exporter_type;
+
 int init_exporter(PyObject* self, PyObject* arguments, PyObject*) {
   Exporter& it = *reinterpret_cast<Exporter*>(self);
   PyObject* owner;
@@ -186,6 +188,8 @@ void Spec::read(nb::handle spec, Form form, int ranks) {
   }
   memory.read(buffer, use_, lasts_, argument_);
   if (buffer.is(bottom.get())) memory.bytes = 0, memory.owner = buffer;
+  is_raw_ = type.is_none() && (PyBytes_Check(buffer.ptr()) || PyByteArray_Check(buffer.ptr()) ||
+                               PyObject_TypeCheck(buffer.ptr(), exporter_type));
   if (form == Form::Typed) return read_typed(count, displacement, type, ranks);
   datatype =
       is_datatype(type) ? std::move(type) : as_datatype(type.is_none() ? format_of(memory) : type);
@@ -277,7 +281,7 @@ void Spec::add(const TypeMap& map, intptr_t first, intptr_t unit, intptr_t count
   }
   const intptr_t start = reinterpret_cast<intptr_t>(memory.data);
   const Block& block = blocks.emplace_back(&map, reinterpret_cast<char*>(start + first * unit),
-                                           static_cast<size_t>(count));
+                                           static_cast<size_t>(count), is_raw_);
   if (block.bytes() == 0) return;
   const auto [low, high] = span_of(block);
   if (low < start || high > start + static_cast<intptr_t>(memory.bytes)) {
@@ -333,7 +337,8 @@ void bind_spec(nb::module_& module) {
                                 {}};
   static PyType_Spec type = {"distops._core.Memory", sizeof(Exporter), 0, Py_TPFLAGS_BASETYPE,
                              slots};
-  module.attr("Memory") = checked(PyType_FromSpec(&type));
+  exporter_type = reinterpret_cast<PyTypeObject*>(checked(PyType_FromSpec(&type)).release().ptr());
+  module.attr("Memory") = nb::handle(reinterpret_cast<PyObject*>(exporter_type));
 
   module.def(
       "memory_of",
@@ -363,7 +368,8 @@ void bind_spec(nb::module_& module) {
         spec.read(given);
         Memory packed;
         packed.read(data, Memory::Use::Read, false, "data");
-        if (!judge.is_none()) invoke(judge, spec.maps, spec.blocks[0].bytes());
+        if (!judge.is_none())
+          invoke(judge, spec.blocks[0].is_raw ? nb::none() : spec.maps, spec.blocks[0].bytes());
         Pieces pieces;
         spec.add_to(pieces.next(), spec.blocks[0]);
         pieces[0].part({0, packed.bytes}).write(packed.data);

@@ -20,11 +20,10 @@ inline intptr_t as_index(nb::handle value) {
   return index;
 }
 
-// mpi4py truncates a float that is a rank or a tag, as `size / 2` is.
+// A rank or a tag, which mpi4py takes more loosely.
 inline intptr_t as_int(nb::handle value) {
-  return Py_IS_TYPE(value.ptr(), &PyLong_Type) || !PyFloat_Check(value.ptr())
-             ? as_index(value)
-             : as_index(checked(PyNumber_Long(value.ptr())));
+  static Imported convert("distops.MPI.handles", "as_int");
+  return PyLong_CheckExact(value.ptr()) ? as_index(value) : as_index(convert(value));
 }
 
 using Indices = SmallVector<intptr_t, 8>;
@@ -59,9 +58,10 @@ struct Spec {
     const TypeMap* map;
     char* data;
     size_t count;
+    bool is_raw;  // bare bytes, which match any type
 
     size_t bytes() const { return map->size * count; }
-    uint32_t type() const { return map->type(bytes()); }
+    uint32_t type() const { return is_raw ? 0 : map->type(bytes()); }
   };
   enum class Form { Whole, Even, Vector, Typed };  // the last three as in Gather, v and w
 
@@ -90,7 +90,7 @@ struct Spec {
 
   const char* argument_;
   Memory::Use use_;
-  bool lasts_;
+  bool lasts_, is_raw_ = false;
 };
 
 // Whether contiguous pieces of the two share bytes. Others must begin at the same place to count.

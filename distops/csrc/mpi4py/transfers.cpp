@@ -33,7 +33,8 @@ class Route {
       sendtag_ = as_tag(*arguments++, false);
       if (dest_ != kProcNull) {
         method.pickles ? void(parts_ = dumps(self, first_)) : sent_.read(first_);
-        if (verb == Verb::Bsend) check_attached(self);
+        if (verb == Verb::Bsend)
+          check_attached(self, parts_ ? nb::len(parts_) : sent_.blocks[0].bytes());
       }
     }
     if (verb < Verb::Recv) return;
@@ -88,9 +89,9 @@ class Route {
     return peer;
   }
 
-  // The layer's own messages have the tag `...`.
-  static int64_t as_tag(nb::handle value, bool may_be_any) {
-    if (value.is(Py_Ellipsis)) return kBarrierTag;
+  // A barrier's messages have the tag `...`.
+  int64_t as_tag(nb::handle value, bool may_be_any) const {
+    if (value.is(Py_Ellipsis) && method_.name.equal(nb::str("Ibarrier"))) return kBarrierTag;
     const intptr_t tag = as_int(value);
     if (may_be_any && tag == kMpiAnyTag) return kAnyTag;
     if (tag < 0 || tag > INT_MAX) refuse("bad_tag", tag);
@@ -134,7 +135,8 @@ class Route {
     if (source_ == kProcNull) return;
     if (!received_.empty()) {
       transfer.target.owner = received_.memory.owner;
-      transfer.datatype = received_.maps, transfer.judge = judge.get();
+      transfer.datatype = received_.blocks[0].is_raw ? nb::none() : received_.maps,
+      transfer.judge = judge.get();
       received_.add_to(transfer.incoming.next(), received_.blocks[0]);
     }
     transfer.receive_elements(
@@ -168,9 +170,7 @@ nb::object call_transfer(const Declared& method, nb::handle self, Communicator& 
   const Route route = attributed(method, comm, read);
   const bool unpickles = method.pickles && method.verb >= Verb::Recv;
   if (method.timing == Timing::Persistent) {
-    return make_persistent(closure([route, native = nb::borrow(comm.self())] {
-      return route.start(Communicator::of(native));
-    }));
+    return make_persistent(closure([route, kept = kept_open(comm)] { return route.start(*kept); }));
   }
   if (method.timing == Timing::Immediate && method.verb < Verb::Probe) {
     return make_request(route.start(comm), unpickles ? loads.of(self) : nb::object());

@@ -140,7 +140,8 @@ class Segment {
     return slots_offset(size) + 2 * kSlotBytes * size;
   }
   static constexpr size_t ring_stride(int size) {
-    return sizeof(Ring) + ring_cells(size) * sizeof(Cell) + ring_bytes(size) + kRingBuffers * ring_buffer_bytes(size);
+    return sizeof(Ring) + ring_cells(size) * sizeof(Cell) + ring_bytes(size) +
+           kRingBuffers * ring_buffer_bytes(size);
   }
   static constexpr size_t reports_offset(int size) {
     return rings_offset(size) + ring_stride(size) * size * size;

@@ -47,7 +47,7 @@ class Mpi:
         self.local_rank, self.local_size = self.neighbours.index(self.rank), len(self.neighbours)
         self.local_peers: Sequence[int] = [self.rank]
         self._folds = MpiFolds(channel, range(self.size))
-        self._groups_made: Counter[tuple[int, ...]] = Counter()
+        self._groups_made: Counter[str] = Counter()
         self._monitor.exchanges += 1
         duplicate, request = channel.comm.Idup()
         channel.finish(request)
@@ -57,6 +57,7 @@ class Mpi:
         self.only_thread = self._monitor.control.only_thread
         retirement = Retirement(channel.retire(self._transfers), channel.context, self._transfers)
         self._release = weakref.finalize(self, _release, self._monitor, retirement)
+        self._release.atexit = False  # messages may still have to leave then
 
     @property
     def timeout(self) -> float:
@@ -101,11 +102,10 @@ class Mpi:
         self._monitor.check()
         return dict.fromkeys(gone, Presence.CLOSED)
 
-    def subgroup(self, members: Sequence[int]) -> Transport:
+    def subgroup(self, members: Sequence[int], label: str = "") -> Transport:
         self._monitor.check()
-        members = tuple(members)
-        self._groups_made[members] += 1
-        key = f"{_core.digest(f'{self.key}/{members}#{self._groups_made[members]}'.encode()):x}"
+        self._groups_made[name := f"{tuple(members)}{label}"] += 1
+        key = f"{_core.digest(f'{self.key}/{name}#{self._groups_made[name]}'.encode()):x}"
         hosts = [self._setting.hosts[rank] for rank in members]
         return self._setting.form_group(self._monitor, members, key, hosts)
 
@@ -122,7 +122,8 @@ class Mpi:
             self._monitor.fail(error or failures.of(fault, ranks, self.timeout))
 
     def close(self) -> None:
-        self._release()
+        if registered := self._release.detach():  # calling it does nothing late in the exit
+            _release(*registered[2])
 
     def _transfer(self, move: Callable[..., T], peer: int, *arguments: Any) -> T:
         library.check_running()

@@ -39,7 +39,7 @@ class SharedMemory:
         self.rank = self.local_rank = channel.rank
         self.size = self.local_size = channel.size
         self.local_peers: Sequence[int] = range(self.size)
-        self._groups_made: dict[tuple[int, ...], int] = {}
+        self._groups_made: dict[str, int] = {}
         # The groups made from this transport at any remove, and those sets of its forebears.
         self._groups: WeakSet[SharedMemory] | None = None
         self._forebears: tuple[WeakSet[SharedMemory], ...] = ()
@@ -101,11 +101,12 @@ class SharedMemory:
                 gone[rank] = Presence.SHRINKING
         return gone
 
-    def subgroup(self, members: Sequence[int]) -> "SharedMemory":
+    def subgroup(self, members: Sequence[int], label: str = "") -> "SharedMemory":
         self._check(self.channel.usable())
         members = tuple(members)
-        self._groups_made[members] = count = self._groups_made.get(members, 0) + 1
-        key = f"{self.key}/{members}#{count}"
+        name = f"{members}{label}"
+        self._groups_made[name] = count = self._groups_made.get(name, 0) + 1
+        key = f"{self.key}/{name}#{count}"
         channel = self.channel.group(members, digest(key.encode()))
         if channel is None or channel.absent():
             channel = self._await_members(channel, members, key)
