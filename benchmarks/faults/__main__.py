@@ -42,8 +42,8 @@ def campaign(seeds: Iterable[int], jobs: int) -> int:
                 failed[plan.kind] += 1
                 replay = f"replay: python -m benchmarks.faults --runs 1 --seed {plan.seed}"
                 print(f"FAILED {plan}", *problems, replay, sep="\n  ", flush=True)
-                if len(plans) == 1:
-                    print(outcome.stdout, outcome.stderr, sep="\n")
+                # A replay may not meet the same race.
+                print(outcome.stdout * (len(plans) == 1), outcome.stderr, sep="\n")
 
     print(f"{'fault':32} runs  failed")
     for kind, runs in sorted(Counter(plan.kind for plan in plans).items()):

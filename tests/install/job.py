@@ -1,6 +1,8 @@
 """A job for a fresh installation, which needs nothing else. Each rank prints what ran it."""
 
+import os
 import platform
+from importlib import metadata
 
 import ml_dtypes
 import numpy as np
@@ -29,5 +31,12 @@ for dtype in (np.int8, np.int64, np.float16, ml_dtypes.bfloat16, np.float32, np.
         shared = comm.empty(length, dtype)
         shared[:] = mine
         assert_array_equal(comm.allreduce(shared, out=shared), total, strict=True)
+
+if os.environ.get("DISTOPS_UNDER_MPI") == "0":  # the stand-in has files that are not modules
+    from mpi4py import MPI, __version__
+
+    assert MPI.COMM_WORLD.allreduce(comm.rank) == comm.allreduce(comm.rank)
+    assert metadata.distribution("mpi4py").locate_file("").name == "alias"
+    assert metadata.version("mpi4py") == __version__
 
 print(platform.machine(), _core.instruction_set(), distops.__file__)
