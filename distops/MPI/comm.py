@@ -12,11 +12,12 @@ from distops.MPI import attributes, constants, environment, errors, splitting, w
 from distops.MPI.collectives import Collectives
 from distops.MPI.constants import UNDEFINED
 from distops.MPI.context import Context, ErrorRule, abort
-from distops.MPI.errors import ERRORS_RETURN, Errhandler, Exception, not_freeable, refusal
+from distops.MPI.errors import ERRORS_RETURN, Errhandler, Exception, not_freeable
 from distops.MPI.groups import Group, members
 from distops.MPI.handles import Handle, as_int, as_text, expect, predefine
 from distops.MPI.info import INFO_NULL, Info
 from distops.MPI.objects import Objects
+from distops.MPI.refused import refuser
 from distops.MPI.requests import Request
 
 if TYPE_CHECKING:
@@ -28,10 +29,7 @@ C = TypeVar("C", bound="Comm")
 
 
 def refused(what: str) -> Any:
-    def refuse(*args: object, **kwargs: object) -> NoReturn:
-        raise refusal(what)
-
-    return staticmethod(refuse)
+    return staticmethod(refuser(what))
 
 
 class Comm(Objects, Collectives, Handle):

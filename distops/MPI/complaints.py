@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from distops import _core
+from distops.comm import messages
 from distops.MPI import errors
 from distops.MPI.constants import BOTTOM
 from distops.MPI.errors import Exception as Error
@@ -19,6 +20,8 @@ from distops.MPI.signatures import element_name
 Block = tuple[int, str]  # a count, and a datatype's name
 
 _MOST_SHOWN = 8
+
+not_one_for_each_rank = messages.not_one_for_each_rank  # the core looks it up here
 
 
 def no_buffer(argument: str, value: object) -> TypeError:
@@ -94,10 +97,6 @@ def negative_count(argument: str, count: int) -> ValueError:
 
 def too_many(argument: str, count: int, first: int) -> OverflowError:
     return OverflowError(f"{argument} has {count} elements from {first} on, which no memory holds.")
-
-
-def not_one_for_each_rank(argument: str, count: int, size: int) -> ValueError:
-    return ValueError(f"{argument} has {count} items. Pass one for each of the {size} ranks.")
 
 
 def check_bounds(argument: str, owner: Any, low: int, high: int, count: int, name: str) -> None:

@@ -51,7 +51,7 @@ class Objects(Transfers):
     def exscan(self, sendobj: Any, op: Function = SUM) -> Any:
         return self._compose("exscan", _scan, sendobj, op, 0, self)
 
-    def _own_copy(self, obj: Any, pickled: Any) -> Any:
+    def _own_copy(self, pickled: Any) -> Any:
         return self._loads(pickled)
 
 
@@ -67,7 +67,7 @@ def _bcast(call: InnerCalls, obj: Any, root: Any, comm: Objects) -> Any:
     own = comm._dumps(obj) if call.rank == root else b""
     received = call.gather_bytes(own, root, _ALL)
     call.finish()
-    return comm._loads(received[root]) if received else comm._own_copy(obj, own)
+    return comm._loads(received[root]) if received else comm._own_copy(own)
 
 
 def _gather(call: InnerCalls, obj: Any, root: Any, comm: Objects) -> list[Any]:

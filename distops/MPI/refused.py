@@ -13,7 +13,7 @@ __all__ = [
 ]  # fmt: skip
 
 
-def _refused(what: str) -> Callable[..., NoReturn]:
+def refuser(what: str) -> Callable[..., NoReturn]:
     def refuse(*args: object, **kwargs: object) -> NoReturn:
         raise refusal(what)
 
@@ -28,7 +28,7 @@ class _Refusing(type):
     def __getattr__(cls, name: str) -> Callable[..., NoReturn]:
         if not name[:1].isupper():
             raise AttributeError(f"type object {cls.__name__!r} has no attribute {name!r}")
-        return _refused(f"{cls._what}, which {cls.__name__}.{name} needs")
+        return refuser(f"{cls._what}, which {cls.__name__}.{name} needs")
 
 
 class _Null(metaclass=_Refusing):
@@ -62,8 +62,8 @@ WIN_NULL = predefine(Win(), "WIN_NULL")
 FILE_NULL = predefine(File(), "FILE_NULL")
 SESSION_NULL = predefine(Session(), "SESSION_NULL")
 
-Open_port = Close_port = _refused("ports, by which separate jobs connect")
-Publish_name = Unpublish_name = Lookup_name = _refused("service names, by which jobs find ports")
-Register_datarep = _refused("MPI's parallel files, which Register_datarep is for")
-Get_abi_version = Get_abi_info = Get_abi_fortran_info = _refused("an ABI for C or Fortran code")
-Get_hw_resource_info = _refused("Get_hw_resource_info")
+Open_port = Close_port = refuser("ports, by which separate jobs connect")
+Publish_name = Unpublish_name = Lookup_name = refuser("service names, by which jobs find ports")
+Register_datarep = refuser("MPI's parallel files, which Register_datarep is for")
+Get_abi_version = Get_abi_info = Get_abi_fortran_info = refuser("an ABI for C or Fortran code")
+Get_hw_resource_info = refuser("Get_hw_resource_info")

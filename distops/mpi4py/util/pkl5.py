@@ -25,7 +25,7 @@ class Comm(MPI.Comm):
     def _loads(data: Any) -> Any:
         return objects.loads(data) if pickle._is_standard() else pickle.loads(data)
 
-    def _own_copy(self, obj: Any, pickled: Any) -> Any:
+    def _own_copy(self, pickled: Any) -> Any:
         return objects.loads_parts(pickled) if isinstance(pickled, list) else self._loads(pickled)
 
 
