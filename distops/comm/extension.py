@@ -7,6 +7,7 @@ from typing import Any, NoReturn, TypeVar
 from distops._core import InnerCalls as InnerCalls
 from distops.comm import shutdown
 from distops.comm.communicator import Communicator
+from distops.comm.messages import SecondThread as SecondThread
 from distops.comm.observers import Observer
 from distops.transport.alone import Alone
 
@@ -49,6 +50,20 @@ def in_one_turn(comm: Communicator, name: str, body: Callable[[], T]) -> T:
         if not has_begun:
             comm._attribute(error, name)
         raise
+
+
+def with_timeout(comm: Communicator, name: str, seconds: float, body: Callable[[], T]) -> T:
+    """Give the collectives of `body` a timeout of their own. Transfers keep the communicator's."""
+
+    def limited() -> T:
+        transport = comm._open()
+        transport.timeout = seconds
+        try:
+            return body()
+        finally:
+            transport.timeout = comm.timeout
+
+    return in_one_turn(comm, name, limited)
 
 
 def take_turns(owner: Any, comm: Communicator) -> None:

@@ -28,8 +28,12 @@ def failure_of(transport: Transport, cause: DistopsError | None) -> DistopsError
     return copy(cause) if cause else closed_during_call()
 
 
+class SecondThread(DistopsError):
+    """A call was refused before it began, so it can still be submitted."""
+
+
 def second_thread() -> DistopsError:
-    return DistopsError(
+    return SecondThread(
         "another thread is inside a collective of this communicator, or a run of one of its "
         "engines. Give each thread a communicator of its own, with group()."
     )

@@ -5,23 +5,23 @@ from functools import cache
 from distops.errors import BackendUnavailable
 
 try:
-    import torch.distributed as dist
+    import torch.distributed  # noqa: F401
 except ModuleNotFoundError as error:
     raise BackendUnavailable(
         "distops.torch needs PyTorch. Run: pip install 'distops[torch]'"
     ) from error
 
-from distops.torch import group, launchers
+from distops.torch import backend, launchers, patches
+from distops.torch.backend import replace_gloo
 
-__all__: list[str] = []
+__all__ = ["replace_gloo"]
 
 
 @cache
 def _register() -> None:
     """Also the entry point through which PyTorch 2.14 and later find the backend."""
-    dist.Backend.register_backend(
-        group.NAME, group.create, extended_api=True, devices=["cpu", "cuda"]
-    )
+    backend.register()
+    patches.apply()
     launchers.extend_env_rendezvous()
 
 

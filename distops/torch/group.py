@@ -1,103 +1,78 @@
 """A ProcessGroup over a Communicator: which thread makes a call, and how long the group lives."""
 
-import os
-from collections.abc import Callable
-from copy import copy
+from collections.abc import Callable, Sequence
 from datetime import timedelta
-from types import SimpleNamespace
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch._C import _distributed_c10d as c10d
-from torch.distributed.distributed_c10d import _world
 
 from distops.comm import extension
 from distops.comm.communicator import Communicator
 from distops.enums import ANY_SOURCE, Wildcard
 from distops.errors import in_call
-from distops.system.cores import cpu_quota
-from distops.torch import joining, moves, profiling, reductions
+from distops.torch import moves, profiling, reductions
 from distops.torch.errors import ArgumentError, for_torch
-from distops.torch.tensors import data, only
-from distops.torch.work import Finished, Submitted
+from distops.torch.options import Arguments, Forms
+from distops.torch.tensors import moved, only
+from distops.torch.work import Finished, Submitted, Work
 
 NAME = "distops"
-_OPTIONS_READ = ("reduceOp", "rootRank", "timeout")
+_UNSET = timedelta(0)  # a call's own timeout is at most this, unless it has one
 
-Collective = Callable[..., list[Tensor]]
+Collective = Callable[..., None]
 
 
-def _method(collective: Collective, options: type | None = None) -> Callable[..., Any]:
-    """Give the type of `options` where PyTorch cannot fill them in and hand the call back."""
-    name, without_options = collective.__name__, collective.__code__.co_argcount - 2
+def _method(collective: Collective, options: type) -> Callable[..., Work]:
+    """The first of a collective's arguments holds its outputs, and the last is of `options`."""
+    forms = Forms(collective, options)
+    arity, is_profiling = forms.arity, profiling.is_on
 
-    def call(self: "ProcessGroup", *arguments: Any, **named: Any) -> Any:
-        if "opts" in named:
-            arguments = (*arguments, named.pop("opts"))
-        elif options and len(arguments) == without_options:
-            arguments = (*arguments, options())
-        in_background = getattr(arguments[-1], "asyncOp", None) if arguments else None
-        if in_background is None or named:
-            # A shorthand such as allreduce(tensor), which PyTorch spells out and hands back.
-            return getattr(dist.ProcessGroup, name)(self, *arguments, **named)
-        if in_background and not self._is_better_at_once():
-            arguments = _snapshot(*arguments)
-            return self._submit(name, arguments, None, self._run, collective, arguments)
-        if profiling.is_on():
-            with profiling.blocking(name, arguments):
-                return Finished(self._run(collective, arguments))
-        return Finished(self._run(collective, arguments))
+    def call(self: "ProcessGroup", *arguments: Any, **named: Any) -> Work:
+        if named or len(arguments) != arity or type(arguments[-1]) is not options:
+            arguments = forms.spell_out(arguments, named)
+        if not (arguments[-1].asyncOp or is_profiling()):
+            try:
+                self._run(collective, arguments)
+            except extension.SecondThread:
+                pass  # it takes its place in the queue, as with Gloo
+            else:
+                work = Finished()
+                work.written = arguments[0]
+                return work
+        return self._submit_collective(collective, forms.snapshot(arguments), arguments[-1].asyncOp)
 
     return call
 
 
-def _snapshot(*arguments: Any) -> tuple[Any, ...]:
-    """Copy a call's lists and options, which the caller may reuse before the call runs."""
-
-    def lists(node: Any) -> Any:
-        return list(map(lists, node)) if isinstance(node, list) else node
-
-    *given, opts = arguments
-    fields = {name: copy(getattr(opts, name)) for name in _OPTIONS_READ if hasattr(opts, name)}
-    return *lists(given), SimpleNamespace(**fields)
-
-
-def _has_spare_cores(comm: Communicator) -> bool:
-    """Whether every rank could have a second core, or has a network or a GPU to wait for."""
-    cores = set().union(*comm.allgather_object(os.sched_getaffinity(0)))
-    return (
-        min(len(cores), cpu_quota()) >= 2 * comm.size
-        or comm.local_size < comm.size
-        or torch.cuda.device_count() > 0
-    )
-
-
 class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
-    def __init__(self, comm: Communicator, origin: Communicator | None = None) -> None:
+    def __init__(self, comm: Communicator, store: Any, origin: Communicator | None = None) -> None:
         """The default group has an `origin`, which makes groups. No call on it can break that."""
         super().__init__(comm.rank, comm.size)
-        self._comm, self._origin = comm, origin
-        self._name = self._description = ""
-        self._has_no_spare_core = origin is not None and not _has_spare_cores(comm)
+        self._comm, self._store, self._origin = comm, store, origin
+        self._backend_name, self._name, self._description = NAME, "", ""
 
-    allreduce = _method(reductions.allreduce)
-    allreduce_coalesced = _method(reductions.allreduce_coalesced)
+    allreduce = _method(reductions.allreduce, c10d.AllreduceOptions)
+    allreduce_coalesced = _method(reductions.allreduce_coalesced, c10d.AllreduceCoalescedOptions)
     reduce = _method(reductions.reduce, c10d.ReduceOptions)
-    reduce_scatter = _method(reductions.reduce_scatter)
+    reduce_scatter = _method(reductions.reduce_scatter, c10d.ReduceScatterOptions)
     reduce_scatter_single = _method(reductions.reduce_scatter_single, c10d.ReduceScatterOptions)
-    reduce_scatter_single_coalesced = _method(reductions.reduce_scatter_single_coalesced)
-    barrier = _method(moves.barrier)
-    broadcast = _method(moves.broadcast)
-    allgather = _method(moves.allgather)
-    allgather_coalesced = _method(moves.allgather_coalesced)
+    reduce_scatter_single_coalesced = _method(
+        reductions.reduce_scatter_single_coalesced, c10d.ReduceScatterOptions
+    )
+    barrier = _method(moves.barrier, c10d.BarrierOptions)
+    broadcast = _method(moves.broadcast, c10d.BroadcastOptions)
+    allgather = _method(moves.allgather, c10d.AllgatherOptions)
+    allgather_coalesced = _method(moves.allgather_coalesced, c10d.AllgatherOptions)
     all_gather_single = _method(moves.all_gather_single, c10d.AllgatherOptions)
-    all_gather_single_coalesced = _method(moves.all_gather_single_coalesced)
+    all_gather_single_coalesced = _method(moves.all_gather_single_coalesced, c10d.AllgatherOptions)
     gather = _method(moves.gather, c10d.GatherOptions)
     scatter = _method(moves.scatter, c10d.ScatterOptions)
     alltoall = _method(moves.alltoall, c10d.AllToAllOptions)
-    all_to_all_single = _method(moves.all_to_all_single)
+    all_to_all_single = _method(moves.all_to_all_single, c10d.AllToAllOptions)
 
     # The names before PyTorch 2.13, which libraries still call.
     _allgather_base = all_gather_single
@@ -106,24 +81,51 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
     alltoall_base = all_to_all_single
 
-    def monitored_barrier(self, timeout: timedelta, wait_all_ranks: bool = False) -> None:
+    def monitored_barrier(
+        self, timeout: timedelta | None = None, wait_all_ranks: bool = False
+    ) -> None:
         """Every barrier names all the ranks that are late."""
         opts = c10d.BarrierOptions()
-        opts.timeout = max(timeout, timedelta(milliseconds=1))  # zero would mean the group's
-        self._run(moves.barrier, (opts,))
+        opts.asyncOp = False
+        if timeout is not None:
+            opts.timeout = max(timeout, timedelta(milliseconds=1))  # zero would mean the group's
+        self.barrier(opts)
 
-    def send(self, tensors: list[Tensor], dst: int, tag: int = 0) -> Submitted:
+    def send(self, tensors: list[Tensor], dstRank: int, tag: int = 0) -> Work:
         x = self._message("send", tensors)
-        return self._submit("send", tensors, tensors, self._comm.send, x, dst, tag=tag)
+        return self._submit("send", tensors, tensors, None, self._comm.send, x, dstRank, tag=tag)
 
-    def recv(self, tensors: list[Tensor], src: int, tag: int = 0) -> Submitted:
-        return self._recv("recv", tensors, src, tag)
+    def recv(self, tensors: list[Tensor], srcRank: int, tag: int = 0) -> Work:
+        return self._recv("recv", tensors, srcRank, tag)
 
-    def recv_anysource(self, tensors: list[Tensor], tag: int = 0) -> Submitted:
+    def recv_anysource(self, tensors: list[Tensor], tag: int = 0) -> Work:
         if not all(tensor.is_cpu for tensor in tensors):
             error = TypeError("receiving from any rank is not supported on a GPU. Pass src.")
             raise in_call(error, "recv", self.rank())
         return self._recv("recvAnySource", tensors, ANY_SOURCE, tag)
+
+    def split_group(
+        self,
+        ranks: Sequence[int],
+        timeout: timedelta | None = None,
+        opts: object = None,
+        group_name: str | None = None,
+        group_desc: str | None = None,
+        device_types: object = None,
+    ) -> "ProcessGroup | None":
+        if self.rank() not in ranks:
+            return None
+        name = group_name or f"{self._name}:split:{sorted(ranks)}"
+        try:
+            comm = self._comm.group(sorted(ranks))
+        except Exception as error:
+            raise for_torch(error) from None
+        group = ProcessGroup(comm, dist.PrefixStore(f"{name}/", self._store))
+        group._backend_name, group._name = self._backend_name, name
+        group._description = group_desc or f"{self._description}:split"
+        if timeout:
+            group.set_timeout(timeout)
+        return group
 
     def set_timeout(self, timeout: timedelta) -> None:
         self._comm.timeout = timeout.total_seconds()
@@ -139,14 +141,25 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         if self._origin:
             self._origin.close()
 
-    # PyTorch keeps these in a group's C++ backends, and this group has none.
-    _device_types = (torch.device("cpu"),)  # where checkpoints and object calls put their data
+    # PyTorch asks the rest of a group's C++ backends. This group has none, and stands in for them.
+    supports_splitting = False  # or new groups of NCCL's would be split from it
+    supports_coalescing = supports_time_estimate = supports_shrinking = False
+
+    @property
+    def _device_types(self) -> list[torch.device]:
+        return list(map(torch.device, dist.Backend.backend_capability[NAME]))
 
     def _get_backend(self, device: object) -> "ProcessGroup":
         return self
 
+    def supports_tensor_alloc(self, device: object) -> bool:
+        return False
+
+    def get_group_store(self) -> Any:
+        return self._store
+
     def getBackendName(self) -> str:
-        return NAME
+        return self._backend_name
 
     def getGroupName(self) -> str:
         return self._name
@@ -160,52 +173,46 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     def setGroupDesc(self, description: str) -> None:
         self._description = description
 
-    def _recv(self, call: str, tensors: list[Tensor], src: int | Wildcard, tag: int) -> Submitted:
+    def _recv(self, call: str, tensors: list[Tensor], src: int | Wildcard, tag: int) -> Work:
         out = self._message("recv", tensors)
-        return self._submit(call, tensors, tensors, self._comm.recv, src, tag=tag, out=out)
+        return self._submit(call, tensors, tensors, None, self._comm.recv, src, tag=tag, out=out)
+
+    def _submit_collective(
+        self, collective: Collective, arguments: Arguments, in_background: bool
+    ) -> Work:
+        name, job = collective.__name__, (self._run, collective, arguments)
+        work = self._submit(name, arguments, arguments[0], self._comm, *job)
+        if not in_background:
+            work.wait()
+        return work
 
     def _submit(
-        self, call: str, shown: Any, outputs: list[Tensor] | None, *job: Any, **named: Any
-    ) -> Submitted:
-        event = profiling.begin(call, shown) if profiling.is_on() else None
+        self, call: str, shown: Any, written: Any, turn: Any, *job: Any, **named: Any
+    ) -> Work:
+        event = profiling.begin(self._backend_name, call, shown) if profiling.is_on() else None
         request = self._comm.submit(*job, **named)
-        future = request if event is None else profiling.end_with(event, request)
-        return Submitted(future, outputs, request)
+        work = Submitted(request, written, turn)
+        if event is not None:
+            work.recorded = profiling.end_with(event, request)
+        if c10d._allow_inflight_collective_as_graph_input():
+            work.register()
+        return work
 
-    def _is_better_at_once(self) -> bool:
-        """Whether a call with async_op should be made in the caller's thread after all."""
-        if extension.has_turn(self._comm):
-            return True  # a callback that waits for its call, as PowerSGD's, would wait for itself
-        # Without a core for the thread, DistributedDataParallel's buckets overlap with nothing.
-        # Its ranks reach them in step, unless there are other groups to wait in.
-        in_backward = torch._C._current_graph_task_id() != -1
-        return in_backward and self._has_no_spare_core and len(_world.pg_map) == 1
-
-    def _run(self, collective: Collective, arguments: tuple[Any, ...]) -> list[Tensor]:
+    def _run(self, collective: Collective, arguments: Arguments) -> None:
+        comm, timeout = self._comm, arguments[-1].timeout
         try:
             try:
-                return collective(self._comm, *arguments)
+                if timeout <= _UNSET:
+                    return collective(comm, *arguments)
+                body = partial(collective, comm, *arguments)
+                extension.with_timeout(comm, collective.__name__, timeout.total_seconds(), body)
             except ArgumentError as bad:
-                extension.refuse(self._comm, collective.__name__, bad.error)
+                extension.refuse(comm, collective.__name__, bad.error)
         except Exception as error:
             raise for_torch(error) from None
 
     def _message(self, call: str, tensors: list[Tensor]) -> Any:
         try:
-            return data(only(tensors))
+            return moved(only(tensors))
         except ArgumentError as bad:
             raise in_call(bad.error, call, self.rank()) from None
-
-
-def create(group: Any, options: object) -> ProcessGroup:
-    """Make the default group or a later one. Only its members call this."""
-    members, everyone = list(group.global_ranks_in_group), range(group.group_size)
-    default, timeout = dist.group.WORLD, group.timeout.total_seconds()
-    try:
-        if members and isinstance(default, ProcessGroup) and default._origin:
-            default._origin.timeout = timeout
-            return ProcessGroup(default._origin.group(members))
-        comm = joining.join(group.store, group.group_rank, members or everyone, timeout)
-        return ProcessGroup(comm) if members else ProcessGroup(comm.group(everyone), origin=comm)
-    except Exception as error:
-        raise for_torch(error) from None

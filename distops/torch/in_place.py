@@ -18,7 +18,7 @@ Forms = tuple[str | None, ...]
 
 
 def broadcast(call: InnerCalls, x: Tensor, root: int) -> None:
-    call.sign({"x": _form(x), "root": root})
+    call.sign({"x": form(x), "root": root})
     call.broadcast(x, root=root, out=x)
 
 
@@ -41,7 +41,7 @@ def swap_rows(
 
 def allgather_each(call: InnerCalls, inputs: list[Tensor], outputs: list[list[Tensor]]) -> None:
     """`outputs` has a list for each rank. All are checked before any is written."""
-    sent, *expected = (f"[{', '.join(map(_form, each))}]" for each in (inputs, *outputs))
+    sent, *expected = (f"[{', '.join(map(form, each))}]" for each in (inputs, *outputs))
     _agree(call, {}, (sent,) * call.size, tuple(expected))
     for at, x in enumerate(inputs):
         call.alltoall([x] * call.size, out=[of_rank[at] for of_rank in outputs])
@@ -85,17 +85,17 @@ def _agree(call: InnerCalls, facts: dict[str, Any], sent: Forms, expected: Forms
         call.disagree()
 
 
-def _form(x: Tensor, shape: Sequence[int] | None = None) -> str:
+def form(x: Tensor, shape: Sequence[int] | None = None) -> str:
     dtype = str(x.dtype).removeprefix("torch.")
     return f"{dtype} {tuple(shape or x.shape)}" + (" on a GPU" if x.is_cuda else "")
 
 
 def _forms(blocks: Blocks) -> Forms:
-    return tuple(None if each is None else _form(each) for each in blocks)
+    return tuple(None if each is None else form(each) for each in blocks)
 
 
 def _forms_of_rows(x: Tensor, lengths: list[int]) -> Forms:
-    forms = {length: _form(x, (length, *x.shape[1:])) for length in set(lengths)}
+    forms = {length: form(x, (length, *x.shape[1:])) for length in set(lengths)}
     return tuple(map(forms.get, lengths))
 
 

@@ -5,12 +5,12 @@ an event must begin where a call is submitted, and observers hear of a collectiv
 """
 
 import threading
-from collections.abc import Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager
 from typing import Any
 
 import torch
+
+from distops.torch.tensors import flattened
 
 is_on = torch.autograd._profiler_enabled
 
@@ -25,49 +25,26 @@ _TITLES = {
 }
 
 
-@contextmanager
-def blocking(call: str, arguments: Any) -> Iterator[None]:
-    event = begin(call, arguments)
-    try:
-        yield
-    finally:
-        torch.autograd._record_function_with_args_exit(event)
+def begin(backend: str, call: str, arguments: Any) -> Any:
+    title = f"{backend}:{_TITLES.get(call, call)}"
+    return torch.autograd._record_function_with_args_enter(title, *flattened(arguments))
 
 
-def begin(call: str, arguments: Any) -> Any:
-    title = f"distops:{_TITLES.get(call, call)}"
-    return torch.autograd._record_function_with_args_enter(title, *_tensors(arguments))
-
-
-def end_with(event: Any, future: Future[Any]) -> Future[Any]:
-    """Return a future like `future`, which is done only once `event` has ended."""
-    done, recorded = torch.futures.Future(), Future[Any]()
+def end_with(event: Any, request: Future[Any]) -> Future[None]:
+    """Return a future that is done once `request` is, and `event` has ended."""
+    done, recorded = torch.futures.Future(), Future[None]()
     torch.ops.profiler._call_end_callbacks_on_jit_fut._RecordFunction(event, done)
 
-    def end() -> None:
-        done.set_result(None)
-        if error := future.exception():
-            recorded.set_exception(error)
-        else:
-            recorded.set_result(future.result())
-
-    def end_elsewhere(_: object) -> None:
+    def end(_: object) -> None:
         # Calls in the background overlap, and the profiler nests events that end where they began.
         if threading.get_ident() == caller:
-            thread = threading.Thread(target=end)
+            thread = threading.Thread(target=done.set_result, args=(None,))
             thread.start()
             thread.join()
         else:
-            end()
+            done.set_result(None)
+        recorded.set_result(None)
 
     caller = threading.get_ident()
-    future.add_done_callback(end_elsewhere)
+    request.add_done_callback(end)
     return recorded
-
-
-def _tensors(tree: Any) -> Iterator[Any]:
-    for node in tree:
-        if isinstance(node, torch.Tensor):
-            yield node
-        elif isinstance(node, list):
-            yield from _tensors(node)

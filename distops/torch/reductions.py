@@ -1,4 +1,4 @@
-"""PyTorch's reducing collectives. Each takes a ProcessGroup's arguments and returns its outputs."""
+"""PyTorch's reducing collectives. Each takes a ProcessGroup's arguments, outputs first."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from distops._core import StandardFloatMode
 from distops.comm import extension
 from distops.comm.communicator import Communicator
 from distops.kernels.floats import working_dtype
-from distops.torch import in_place
+from distops.torch import in_place, sparse
 from distops.torch.errors import ArgumentError
 from distops.torch.tensors import check_pairs, data, one_for_each_rank, only, view
 
@@ -28,49 +28,45 @@ _OPS = {
 }
 
 
-def allreduce(comm: Communicator, tensors: list[Tensor], opts: Any) -> list[Tensor]:
-    out = data(only(tensors))
-    comm.allreduce(*_operand(out, opts.reduceOp), out=out)
-    return tensors
+def allreduce(comm: Communicator, tensors: list[Tensor], opts: Any) -> None:
+    tensor, op = only(tensors), opts.reduceOp
+    if tensor.layout is torch.strided:
+        out = data(tensor)
+        comm.allreduce(*_operand(out, op), out=out)
+    else:
+        extension.run(comm, "allreduce", sparse.allreduce, tensor, _OPS.get(hash(op), "premul_sum"))
 
 
-def allreduce_coalesced(comm: Communicator, tensors: list[Tensor], opts: Any) -> list[Tensor]:
+def allreduce_coalesced(comm: Communicator, tensors: list[Tensor], opts: Any) -> None:
     outs = list(map(data, tensors))
     comm.allreduce(*_operands(outs, opts.reduceOp), out=outs)
-    return tensors
 
 
-def reduce(comm: Communicator, tensors: list[Tensor], opts: Any) -> list[Tensor]:
+def reduce(comm: Communicator, tensors: list[Tensor], opts: Any) -> None:
     out = data(only(tensors))
     comm.reduce(*_operand(out, opts.reduceOp), root=opts.rootRank, out=out)
-    return tensors
 
 
 def reduce_scatter(
     comm: Communicator, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any
-) -> list[Tensor]:
+) -> None:
     pieces = list(map(data, one_for_each_rank(only(inputs), comm.size, "input_list")))
     xs, op = _operands(pieces, opts.reduceOp)
     extension.run(comm, "reduce_scatter", in_place.reduce_scatter, xs, op, data(only(outputs)))
-    return outputs
 
 
-def reduce_scatter_single(
-    comm: Communicator, output: Tensor, tensor: Tensor, opts: Any
-) -> list[Tensor]:
+def reduce_scatter_single(comm: Communicator, output: Tensor, tensor: Tensor, opts: Any) -> None:
     x, op = _stacked(comm, tensor, output, opts.reduceOp)
     comm.reduce_scatter(x, op, out=view(output)[None])
-    return [output]
 
 
 def reduce_scatter_single_coalesced(
     comm: Communicator, outputs: list[Tensor], inputs: list[Tensor], opts: Any
-) -> list[Tensor]:
+) -> None:
     check_pairs(inputs, outputs)
     xs = [_stacked(comm, x, out, opts.reduceOp) for x, out in zip(inputs, outputs, strict=True)]
     outs = [view(output)[None] for output in outputs]
     extension.run(comm, "reduce_scatter", in_place.reduce_scatter_each, xs, outs)
-    return outputs
 
 
 def _stacked(comm: Communicator, tensor: Tensor, output: Tensor, op: Any) -> tuple[Any, str]:

@@ -1,5 +1,6 @@
 """PyTorch's arguments as the communicator takes them."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -8,14 +9,16 @@ from torch import Tensor
 from distops.arrays import dtype_of_tensor, view_of_tensor
 from distops.torch.errors import ArgumentError
 
+_INTEGERS = {torch.qint8: torch.int8, torch.qint32: torch.int32}
+
 
 def data(tensor: Tensor) -> Tensor:
     """Return an alias that autograd does not watch, since it sees none of Gloo's writes either."""
     if tensor.layout is not torch.strided:
         raise ArgumentError(
             TypeError(
-                f"sparse tensors are not supported, and this one has layout {tensor.layout}. "
-                "Pass tensor.to_dense(), or give the embedding that it comes from sparse=False."
+                f"only all_reduce takes sparse tensors, and this one has layout {tensor.layout}. "
+                "Pass tensor.to_dense()."
             )
         )
     if type(tensor) is not Tensor and hasattr(tensor, "trigger_wait"):
@@ -23,15 +26,35 @@ def data(tensor: Tensor) -> Tensor:
     return tensor.data
 
 
+def moved(tensor: Tensor) -> Tensor:
+    """As `data`, for a call that only moves it. A quantized tensor travels as its integers."""
+    if not tensor.is_quantized:
+        return data(tensor)
+    integers = torch.empty(0, dtype=_INTEGERS.get(tensor.dtype, torch.uint8))
+    place = tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride()
+    return integers.set_(*place)
+
+
 def view(tensor: Tensor) -> Any:
-    """As `data`, for reshaping or copying. PyTorch would give up the GIL for that, unlike NumPy."""
-    tensor = data(tensor)
+    """As `moved`, for reshaping or copying. PyTorch would give up the GIL, unlike NumPy."""
+    tensor = moved(tensor)
     if not tensor.is_cpu or tensor.is_conj() or tensor.is_neg():
         return tensor
     try:
         return view_of_tensor(tensor, dtype_of_tensor(tensor.dtype))
     except TypeError as error:
         raise ArgumentError(error) from None
+
+
+def flattened(tree: Iterable[Any]) -> list[Tensor]:
+    """Return the tensors among a call's arguments."""
+    found = []
+    for node in tree:
+        if isinstance(node, Tensor):
+            found.append(node)
+        elif isinstance(node, list | tuple):
+            found += flattened(node)
+    return found
 
 
 def only(tensors: list[Any]) -> Any:

@@ -1,22 +1,58 @@
 """What PyTorch gets back from a call."""
 
+import sys
 from concurrent.futures import Future
 from datetime import timedelta
+from types import FrameType
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._C import _distributed_c10d as c10d
 
+from distops.comm import extension
+from distops.comm.communicator import Communicator
 from distops.torch.errors import CollectiveTimeout, for_torch
+from distops.torch.tensors import flattened
+
+_RUN_BACKWARD = torch.autograd.graph._engine_run_backward.__code__
 
 
-class Finished(dist.Work):  # type: ignore[misc]
+class Work(dist.Work):  # type: ignore[misc]
+    written: Any  # the call's argument that holds its outputs, in lists of any depth
+
+    @property
+    def outputs(self) -> list[Tensor]:
+        return flattened([self.written])
+
+    def is_success(self) -> bool:
+        return bool(self.is_completed()) and self.exception() is None
+
+    def result(self) -> list[Tensor]:
+        self.wait()
+        return self.outputs
+
+    def synchronize(self) -> None:
+        if not all(tensor.is_cpu for tensor in self.outputs):
+            self.wait()
+
+    block_current_stream = synchronize
+
+    def for_cpp(self) -> dist.Work:
+        """Return a Work that C++ can keep and read, since it has no Python half to lose."""
+        return c10d._create_work_from_future(self.get_future())
+
+    def boxed(self) -> Any:
+        return self.for_cpp().boxed()
+
+    def _new_future(self) -> Any:
+        """On a GPU, its readers and callbacks are ordered after the stream that completes it."""
+        return torch.futures.Future(devices=[*{it.device for it in self.outputs if it.is_cuda}])
+
+
+class Finished(Work):
     """A call that was made in the caller's thread, and succeeded."""
-
-    def __init__(self, outputs: list[Tensor]) -> None:
-        super().__init__()
-        self._outputs = outputs
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         return True
@@ -24,63 +60,85 @@ class Finished(dist.Work):  # type: ignore[misc]
     def is_completed(self) -> bool:
         return True
 
-    def is_success(self) -> bool:
-        return self.is_completed() and self.exception() is None
-
     def exception(self) -> BaseException | None:
         return None
 
-    def result(self) -> list[Tensor]:
-        return self._outputs
-
     def get_future(self) -> Any:
-        future = torch.futures.Future()
-        future.set_result(self._outputs)
+        future = self._new_future()
+        future.set_result(self.outputs)
         return future
 
 
-class Submitted(dist.Work):  # type: ignore[misc]
-    """A call in the background. Its outputs are the future's, unless they are given."""
+class Submitted(Work):
+    """A call in the background. `turn` is the communicator in whose order it runs, if any."""
 
-    def __init__(self, future: Future[Any], outputs: list[Tensor] | None, request: Any) -> None:
+    def __init__(self, request: Future[Any], written: Any, turn: Communicator | None) -> None:
         super().__init__()
-        self._future, self._outputs, self._request = future, outputs, request
+        self._request, self.written, self._turn = request, written, turn
+        self.recorded = request  # is done once the profiler has the call's end too
+        self._is_registered = False
+
+    def register(self) -> None:
+        """Let a compiled graph wait for the outputs, as for a functional collective's."""
+        self._is_registered = True
+        for tensor in self.outputs:
+            c10d._register_work(tensor, self)
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         seconds = timeout.total_seconds() if timeout else None  # zero is PyTorch's "no limit"
         try:
-            error = self._future.exception(seconds)
+            error = self._request.exception(seconds) if seconds else self._request.exception()
         except TimeoutError:
             raise CollectiveTimeout(
                 f"wait: the call has not finished within {seconds:g} s. It goes on until the "
                 "group's timeout, so leave its tensors alone, or wait again."
             ) from None
+        if self.recorded is not self._request:
+            self.recorded.result()
+        if self._is_registered:
+            self._is_registered = False
+            for tensor in self.outputs:
+                torch.ops._c10d_functional.wait_tensor(tensor)  # which unregisters it
         if error:
             raise for_torch(error)
         return True
 
     def is_completed(self) -> bool:
-        return self._future.done()
-
-    def is_success(self) -> bool:
-        return self.is_completed() and self.exception() is None
+        return self._request.done()
 
     def exception(self) -> BaseException | None:
-        error = self._future.exception() if self._future.done() else None
+        error = self._request.exception() if self._request.done() else None
         return error and for_torch(error)
 
-    def result(self) -> list[Tensor]:
-        self.wait()
-        return self._future.result() if self._outputs is None else self._outputs
-
     def _source_rank(self) -> int | None:
-        return self._request.src  # type: ignore[no-any-return]
+        return self._request.src  # type: ignore[attr-defined, no-any-return]
 
     source_rank = _source_rank
 
     def get_future(self) -> Any:
         # C++ takes what Future.set_exception stores for a result. It sees only a callback's error.
-        ended = torch.futures.Future()
+        ended = self._new_future()
         future = ended.then(lambda _: self.result())
-        self._future.add_done_callback(lambda _: ended.set_result(None))
+
+        def end(request: object = None) -> None:
+            self._request.exception()
+            ended.set_result(None)
+
+        if self._turn and extension.has_turn(self._turn):
+            end()  # a callback that waited in C++, as PowerSGD's does, would hold up this call
+        elif _is_reducer(sys._getframe().f_back):
+            # It would wait for this at the end of the pass, deaf to Ctrl-C and to deadlocks.
+            torch.autograd.Variable._execution_engine.queue_callback(end)
+        else:
+            self._request.add_done_callback(end)
         return future
+
+
+def _is_reducer(caller: FrameType | None) -> bool:
+    """Whether the caller is DistributedDataParallel's C++, in a backward pass inside no other."""
+    if caller is None or caller.f_code is not _RUN_BACKWARD:
+        return False
+    while caller := caller.f_back:
+        if caller.f_code is _RUN_BACKWARD:
+            return False
+    return True

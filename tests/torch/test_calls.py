@@ -273,7 +273,7 @@ def test_the_profiler_shows_calls(rank):
         dist.broadcast(of(rank, (5,)), 0, async_op=True).wait()
     events = [each for each in profile.function_events if each.name.startswith("distops:")]
     assert [(each.name, each.input_shapes, each.is_async) for each in events] == [
-        ("distops:all_reduce", [[3, 4]], False),
+        ("distops:all_reduce", [[3, 4]], True),
         ("distops:broadcast", [[5]], True),
     ]
 

@@ -74,7 +74,8 @@ def test_a_future_carries_the_error(comm):
 def test_a_bad_argument_on_one_rank_is_quoted_by_the_others(comm):
     x = torch.ones(3)
     for call, kind, words in [
-        (lambda: dist.all_reduce(x.to_sparse()), TypeError, "sparse tensors are not supported"),
+        (lambda: dist.broadcast(x.to_sparse(), 0), TypeError, "only all_reduce takes sparse"),
+        (lambda: dist.all_reduce(x.to_sparse(), dist.ReduceOp.MAX), TypeError, "is MAX of"),
         (lambda: dist.all_reduce(x, dist.ReduceOp.BAND), TypeError, "float32, which has no BAND"),
         (lambda: dist.all_reduce(x.to("meta")), TypeError, "on the device meta"),
         (lambda: dist.all_gather([x], x), ValueError, "tensor_list has 1 items"),

@@ -24,12 +24,6 @@ def train(network, rows):
     return list(network.parameters())
 
 
-@pytest.fixture(params=["at once", "in the background"])
-def either_thread(request, world):
-    world._has_no_spare_core = request.param == "at once"
-
-
-@pytest.mark.usefixtures("either_thread")
 @pytest.mark.parametrize("hook", ["none", "unused", "fp16", "powerSGD"])
 def test_ddp_trains_as_one_process_does(comm, hook):
     from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
@@ -48,7 +42,6 @@ def test_ddp_trains_as_one_process_does(comm, hook):
     torch.testing.assert_close(weights, comm.broadcast(weights), atol=0, rtol=0)
 
 
-@pytest.mark.usefixtures("either_thread")
 def test_a_mismatch_inside_ddp_names_the_users_line(comm):
     network = DistributedDataParallel(torch.nn.Linear(2, 2 + comm.rank), init_sync=False)
     with pytest.raises(RuntimeError, match="the calls differ") as caught:
