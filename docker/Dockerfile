@@ -21,6 +21,7 @@ RUN apt-get update \
 WORKDIR /source
 COPY pyproject.toml CMakeLists.txt README.md ./
 COPY distops distops
+COPY _distops_autoload _distops_autoload
 RUN pip wheel --no-cache-dir --no-deps --wheel-dir /wheels .
 
 FROM base AS cpu

@@ -1,4 +1,4 @@
-"""Time torch.distributed.all_reduce and a training step on 2 ranks, over distops and over Gloo.
+"""Time torch.distributed.all_reduce and training steps on 2 ranks, over distops and over Gloo.
 
 Start it with: make bench-torch
 """
@@ -32,9 +32,10 @@ def main() -> None:
     if len(cores := hardware.usable_cores()) < RANKS:
         parser.error("this process may use 1 core, but 2 ranks need one each.")
     os.environ.update(KEEP_FREED_MEMORY, GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
-    print(f"float32 all_reduce, and a step of launch/ddp_digits.py; PyTorch {version('torch')}")
+    print(f"float32 all_reduce, and training steps; PyTorch {version('torch')}")
     print(hardware.describe(RANKS, len(cores)))
-    print("Microseconds for distops, Gloo and three tunings of Gloo; then speed-ups.\n", flush=True)
+    print("Microseconds for distops, Gloo and three tunings of Gloo; then speed-ups; then")
+    print("microseconds for a backend that does nothing.\n", flush=True)
     with TemporaryDirectory() as folder, open(os.memfd_create("starting line")) as line:
         Path(folder, "line").symlink_to(f"/proc/{os.getpid()}/fd/{line.fileno()}")
         distops.spawn(be_rank, RANKS, args=(Path(folder), sizes, cores))

@@ -1,10 +1,12 @@
 """One rank of `benchmarks.torch_backend`. It holds a group of each backend, used in turns."""
 
 import os
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import cycle
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import digits
 import torch
@@ -16,11 +18,13 @@ from benchmarks.harness.contestant import BenchmarkError
 from benchmarks.harness.plain import DTYPE
 from benchmarks.harness.race import BATCH_SECONDS, BATCHES, FEWEST_CALLS, MOST_CALLS
 from benchmarks.harness.starting_line import StartingLine
+from benchmarks.torch_backend import transformer
 from distops.bench import oracle
 from distops.bench.sizes import format_size
 from distops.bench.timing import time_batch, typical_seconds
 
-STEPS = 20  # in a batch; the same for all, so that their weights can be compared
+# In a batch. They are the same for all, so that their weights can be compared.
+DIGITS_STEPS, TRANSFORMER_STEPS = 20, 2
 
 
 class Setting(NamedTuple):
@@ -34,6 +38,22 @@ class Setting(NamedTuple):
             with suppress(ProcessLookupError):
                 os.sched_setaffinity(thread, self.cores)
                 os.sched_setscheduler(thread, self.policy, os.sched_param(0))
+
+
+class Trial(Protocol):
+    def rewrite(self) -> None: ...
+    def call(self) -> None: ...
+
+
+class Training(Trial, Protocol):
+    def weights(self) -> list[torch.Tensor]: ...
+
+
+class Idle(dist.ProcessGroup):  # type: ignore[misc]
+    """A backend that does nothing, whose time is that of `dist.all_reduce` itself."""
+
+    def allreduce(self, tensors: object, opts: object) -> None:
+        pass
 
 
 class Sum:
@@ -59,18 +79,21 @@ class Step:
     """Forward, backward with DDP's exchange, and the update."""
 
     def __init__(self, group: dist.ProcessGroup, batches: list[digits.Examples]) -> None:
-        self.learner, self._batches = Learner(group), cycle(batches)
+        self._learner, self._batches = Learner(group), cycle(batches)
 
     def rewrite(self) -> None:
         self._batch = next(self._batches)
 
     def call(self) -> None:
-        self.learner.step(self._batch)
+        self._learner.step(self._batch)
+
+    def weights(self) -> list[torch.Tensor]:
+        return list(self._learner.network.parameters())
 
 
 class Race:
     def __init__(self, comm: distops.Communicator, folder: Path, all_cores: set[int]) -> None:
-        self._comm = comm
+        self._comm, self._idle = comm, Idle(comm.rank, comm.size)
         self._line = StartingLine(folder / "line", comm.rank, comm.size, crowded=True)
         own_cores = os.sched_getaffinity(0)
         gloo = dist.new_group(backend="gloo")
@@ -87,43 +110,47 @@ class Race:
     def sums(self, nbytes: int) -> None:
         count, ranks = max(1, nbytes // DTYPE.itemsize), range(self._comm.size)
         inputs = [torch.from_numpy(oracle.make_input(rank, count, DTYPE)) for rank in ranks]
-        trials = [Sum(setting.group, inputs) for setting in self.settings]
+        settings = [*self.settings, self.settings[0]._replace(group=self._idle)]
+        trials = [Sum(setting.group, inputs) for setting in settings]
         calls = [
             min(max(FEWEST_CALLS, int(BATCH_SECONDS / max(self._time(*pair, 3)))), MOST_CALLS)
-            for pair in zip(self.settings, trials, strict=True)
+            for pair in zip(settings, trials, strict=True)
         ]
-        seconds = self._take_turns(trials, calls)
-        for setting, trial in zip(self.settings, trials, strict=True):
+        calls[-1] = calls[0]  # or it would spend its batch on rewriting large inputs
+        *seconds, idle = self._take_turns(settings, trials, calls)
+        for setting, trial in zip(self.settings, trials[:-1], strict=True):
             if not trial.is_right():
                 raise BenchmarkError(f"{setting.name} got a wrong sum of {count} elements.")
-        self._show_times(format_size(count * DTYPE.itemsize), seconds)
+        self._show_times(format_size(count * DTYPE.itemsize), seconds, f"{idle * 1e6:.2f}")
 
-    def steps(self) -> None:
-        batches = list(digits.batches(digits.load()[0], epoch=1))
-        trials = [Step(setting.group, batches) for setting in self.settings]
-        seconds = self._take_turns(trials, [STEPS] * len(trials))
-        if len({trial.learner.digest() for trial in trials}) > 1:
-            raise BenchmarkError("The backends trained different weights.")
-        self._show_times("DDP step", seconds)
+    def steps(self, label: str, make: Callable[[dist.ProcessGroup], Training], calls: int) -> None:
+        trials = [make(setting.group) for setting in self.settings]
+        seconds = self._take_turns(self.settings, trials, [calls] * len(trials))
+        for trial in trials:
+            if not all(map(torch.equal, trial.weights(), trials[0].weights())):
+                raise BenchmarkError(f"In {label}, the backends trained different weights.")
+        self._show_times(label, seconds)
 
     def show_row(self, *cells: str) -> None:
         if self._comm.rank == 0:
             print("".join(cell.rjust(12) for cell in cells), flush=True)
 
-    def _show_times(self, label: str, seconds: list[float]) -> None:
+    def _show_times(self, label: str, seconds: list[float], *more: str) -> None:
         ours, *theirs = seconds
-        times = (f"{time * 1e6:.1f}" for time in seconds)
-        self.show_row(label, *times, f"{theirs[0] / ours:.2f}", f"{min(theirs) / ours:.2f}")
+        times = (f"{time * 1e6:.{2 if time < 1e-4 else 0}f}" for time in seconds)
+        self.show_row(label, *times, f"{theirs[0] / ours:.2f}", f"{min(theirs) / ours:.2f}", *more)
 
-    def _take_turns(self, trials: list[Sum] | list[Step], calls: list[int]) -> list[float]:
+    def _take_turns(
+        self, settings: list[Setting], trials: Sequence[Trial], calls: list[int]
+    ) -> list[float]:
         batches: list[list[list[float]]] = [[] for _ in trials]
         for turn in range(BATCHES):
             for place in range(len(trials)):
                 who = (turn + place) % len(trials)
-                batches[who].append(self._time(self.settings[who], trials[who], calls[who]))
+                batches[who].append(self._time(settings[who], trials[who], calls[who]))
         return list(map(typical_seconds, batches))
 
-    def _time(self, setting: Setting, trial: Sum | Step, calls: int) -> list[float]:
+    def _time(self, setting: Setting, trial: Trial, calls: int) -> list[float]:
         """Return each rank's mean time, after a warm-up."""
         setting.apply()
         time_batch(trial.call, trial.rewrite, self._line.wait, 1 + calls // 10)
@@ -136,8 +163,12 @@ def run(comm: distops.Communicator, folder: Path, sizes: list[int], all_cores: s
     store = dist.FileStore(str(folder / "store"), comm.size)
     dist.init_process_group("distops", store=store, rank=comm.rank, world_size=comm.size)
     race = Race(comm, folder, all_cores)
-    race.show_row("", *(setting.name for setting in race.settings), "over Gloo", "over best")
+    names = (setting.name for setting in race.settings)
+    race.show_row("", *names, "over Gloo", "over best", "idle")
     for nbytes in sizes:
         race.sums(nbytes)
-    race.steps()
+    batches = list(digits.batches(digits.load()[0], epoch=1))
+    race.steps("DDP digits", lambda group: Step(group, batches), DIGITS_STEPS)
+    for label, wrap in ("DDP model", transformer.with_ddp), ("FSDP2 model", transformer.with_fsdp):
+        race.steps(label, partial(transformer.TransformerStep, wrap), TRANSFORMER_STEPS)
     dist.destroy_process_group()

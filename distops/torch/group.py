@@ -1,8 +1,10 @@
 """A ProcessGroup over a Communicator: which thread makes a call, and how long the group lives."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from datetime import timedelta
 from functools import partial
+from inspect import unwrap
+from sys import _getframe
 from typing import Any
 
 import torch
@@ -10,18 +12,22 @@ import torch.distributed as dist
 from torch import Tensor
 from torch._C import _distributed_c10d as c10d
 
+from distops._core import blocking_op, view_plain_tensor
 from distops.comm import extension
 from distops.comm.communicator import Communicator
 from distops.enums import ANY_SOURCE, Wildcard
 from distops.errors import in_call
 from distops.torch import moves, profiling, reductions
 from distops.torch.errors import ArgumentError, for_torch
-from distops.torch.options import Arguments, Forms
-from distops.torch.tensors import moved, only
+from distops.torch.options import Arguments, Forms, readable_options
+from distops.torch.profiling import is_profiling
+from distops.torch.reductions import OPS
+from distops.torch.tensors import data, only
 from distops.torch.work import Finished, Submitted, Work
 
 NAME = "distops"
 _UNSET = timedelta(0)  # a call's own timeout is at most this, unless it has one
+_READABLE_OPTIONS, _ALL_REDUCE = readable_options(), unwrap(dist.all_reduce).__code__
 
 Collective = Callable[..., None]
 
@@ -29,7 +35,7 @@ Collective = Callable[..., None]
 def _method(collective: Collective, options: type) -> Callable[..., Work]:
     """The first of a collective's arguments holds its outputs, and the last is of `options`."""
     forms = Forms(collective, options)
-    arity, is_profiling = forms.arity, profiling.is_on
+    arity = forms.arity
 
     def call(self: "ProcessGroup", *arguments: Any, **named: Any) -> Work:
         if named or len(arguments) != arity or type(arguments[-1]) is not options:
@@ -55,7 +61,25 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         self._comm, self._store, self._origin = comm, store, origin
         self._backend_name, self._name, self._description = NAME, "", ""
 
-    allreduce = _method(reductions.allreduce, c10d.AllreduceOptions)
+    def allreduce(self, tensors: Any = None, opts: Any = None, /, *rest: Any, **named: Any) -> Any:
+        """A blocking `dist.all_reduce` skips the steps that would take longer than the call."""
+        if (
+            type(opts) is _READABLE_OPTIONS
+            and (op := OPS.get(blocking_op(opts)))
+            and _getframe(1).f_code is _ALL_REDUCE
+            and (x := view_plain_tensor(tensors[0])) is not None
+            and not is_profiling()
+        ):
+            try:
+                self._comm.allreduce(x, op, out=x)
+                return None  # as NCCL's backend does
+            except extension.SecondThread:
+                pass
+            except Exception as error:
+                raise for_torch(error) from None
+        return self._allreduce(*(it for it in (tensors, opts) if it is not None), *rest, **named)
+
+    _allreduce = _method(reductions.allreduce, c10d.AllreduceOptions)
     allreduce_coalesced = _method(reductions.allreduce_coalesced, c10d.AllreduceCoalescedOptions)
     reduce = _method(reductions.reduce, c10d.ReduceOptions)
     reduce_scatter = _method(reductions.reduce_scatter, c10d.ReduceScatterOptions)
@@ -104,29 +128,6 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
             raise in_call(error, "recv", self.rank())
         return self._recv("recvAnySource", tensors, ANY_SOURCE, tag)
 
-    def split_group(
-        self,
-        ranks: Sequence[int],
-        timeout: timedelta | None = None,
-        opts: object = None,
-        group_name: str | None = None,
-        group_desc: str | None = None,
-        device_types: object = None,
-    ) -> "ProcessGroup | None":
-        if self.rank() not in ranks:
-            return None
-        name = group_name or f"{self._name}:split:{sorted(ranks)}"
-        try:
-            comm = self._comm.group(sorted(ranks))
-        except Exception as error:
-            raise for_torch(error) from None
-        group = ProcessGroup(comm, dist.PrefixStore(f"{name}/", self._store))
-        group._backend_name, group._name = self._backend_name, name
-        group._description = group_desc or f"{self._description}:split"
-        if timeout:
-            group.set_timeout(timeout)
-        return group
-
     def set_timeout(self, timeout: timedelta) -> None:
         self._comm.timeout = timeout.total_seconds()
 
@@ -158,8 +159,13 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     def get_group_store(self) -> Any:
         return self._store
 
-    def getBackendName(self) -> str:
+    def name(self) -> str:
         return self._backend_name
+
+    _get_backend_name = name
+
+    def getBackendName(self) -> str:
+        return NAME  # C++ would take a group that is named "gloo" for Gloo's own class
 
     def getGroupName(self) -> str:
         return self._name
@@ -189,7 +195,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     def _submit(
         self, call: str, shown: Any, written: Any, turn: Any, *job: Any, **named: Any
     ) -> Work:
-        event = profiling.begin(self._backend_name, call, shown) if profiling.is_on() else None
+        event = profiling.begin(self._backend_name, call, shown) if is_profiling() else None
         request = self._comm.submit(*job, **named)
         work = Submitted(request, written, turn)
         if event is not None:
@@ -213,6 +219,6 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
 
     def _message(self, call: str, tensors: list[Tensor]) -> Any:
         try:
-            return moved(only(tensors))
+            return data(only(tensors))
         except ArgumentError as bad:
             raise in_call(bad.error, call, self.rank()) from None

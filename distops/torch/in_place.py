@@ -12,6 +12,7 @@ from torch import Tensor
 from distops.arguments import as_rank
 from distops.arrays import as_array, as_kind, as_out, describe, may_overlap, on_gpu
 from distops.comm.extension import InnerCalls
+from distops.torch.tensors import write
 
 Blocks = Sequence[Tensor | None]  # by rank, with None where nothing moves
 Forms = tuple[str | None, ...]
@@ -61,7 +62,7 @@ def reduce_scatter(call: InnerCalls, pieces: list[Any], op: str, out: Tensor) ->
     ]
     call.finish()
     if clashes:
-        out.copy_(as_kind(as_array(results[call.rank])[0], kind))
+        write(out, as_kind(as_array(results[call.rank])[0], kind))
 
 
 def reduce_scatter_each(call: InnerCalls, inputs: list[tuple[Any, str]], outs: list[Any]) -> None:

@@ -11,11 +11,12 @@ from distops.torch import in_place
 from distops.torch.errors import ArgumentError
 from distops.torch.tensors import (
     check_pairs,
-    moved,
+    data,
     one_for_each_rank,
     only,
     reshaped,
     view,
+    write,
     write_back,
 )
 
@@ -27,7 +28,7 @@ def barrier(comm: Communicator, opts: Any) -> None:
 
 
 def broadcast(comm: Communicator, tensors: list[Tensor], opts: Any) -> None:
-    extension.run(comm, "broadcast", in_place.broadcast, moved(only(tensors)), opts.rootRank)
+    extension.run(comm, "broadcast", in_place.broadcast, data(only(tensors)), opts.rootRank)
 
 
 def allgather(
@@ -38,9 +39,9 @@ def allgather(
         outs = [view(tensor) for tensor in tensors]
         if all((type(out), out.dtype, out.shape) == (type(x), x.dtype, x.shape) for out in outs):
             for out, piece in zip(outs, comm.allgather(x, stack=True), strict=True):
-                out[...] = piece
+                write(out, piece)
             return
-    sent = [moved(inputs[0])] * comm.size
+    sent = [data(inputs[0])] * comm.size
     extension.run(comm, "allgather", in_place.swap_blocks, sent, _last_of_each(tensors))
 
 
@@ -49,12 +50,12 @@ def allgather_coalesced(
 ) -> None:
     for of_rank in one_for_each_rank(outputs, comm.size, "output"):
         check_pairs(inputs, of_rank)
-    xs, *outs = (list(map(moved, each)) for each in (inputs, *outputs))
+    xs, *outs = (list(map(data, each)) for each in (inputs, *outputs))
     extension.run(comm, "allgather", in_place.allgather_each, xs, outs)
 
 
 def all_gather_single(comm: Communicator, output: Tensor, tensor: Tensor, opts: Any) -> None:
-    x, out = moved(tensor), reshaped(output, (comm.size, *tensor.shape))
+    x, out = data(tensor), reshaped(output, (comm.size, *tensor.shape))
     write_back(output, comm.allgather(x, stack=True, out=out))
 
 
@@ -62,7 +63,7 @@ def all_gather_single_coalesced(
     comm: Communicator, outputs: list[Tensor], inputs: list[Tensor], opts: Any
 ) -> None:
     check_pairs(inputs, outputs)
-    xs = list(map(moved, inputs))
+    xs = list(map(data, inputs))
     outs = [reshaped(each, (comm.size, *x.shape)) for each, x in zip(outputs, xs, strict=True)]
     for output, out in zip(outputs, comm.allgather(xs, stack=True, out=outs), strict=True):
         write_back(output, out)
@@ -98,7 +99,7 @@ def all_to_all_single(
     input_splits: list[int],
     opts: Any,
 ) -> None:
-    x, out = moved(tensor), moved(output)
+    x, out = data(tensor), data(output)
     sent, received = (
         _rows(comm, x, input_splits, "input"),
         _rows(comm, out, output_splits, "output"),
@@ -110,20 +111,20 @@ def _last_of_each(outputs: list[Tensor]) -> list[Tensor]:
     """A tensor that stands several times, as in `[out] * size`, gets its last piece."""
     last = {id(tensor): at for at, tensor in enumerate(outputs)}
     return [
-        moved(tensor if last[id(tensor)] == at else torch.empty_like(tensor))
+        data(tensor if last[id(tensor)] == at else torch.empty_like(tensor))
         for at, tensor in enumerate(outputs)
     ]
 
 
 def _blocks(comm: Communicator, tensors: list[Tensor], argument: str) -> list[Tensor]:
-    return list(map(moved, one_for_each_rank(tensors, comm.size, argument)))
+    return list(map(data, one_for_each_rank(tensors, comm.size, argument)))
 
 
 def _rooted(
     comm: Communicator, root: int, own: list[Tensor], roots: list[list[Tensor]], argument: str
 ) -> tuple[in_place.Blocks, in_place.Blocks]:
     """Return the blocks of the side that every rank has, and those of the root's side."""
-    x = moved(only(own))
+    x = data(only(own))
     one = [x if rank == root else None for rank in range(comm.size)]
     return one, _blocks(comm, only(roots), argument) if comm.rank == root else [None] * comm.size
 

@@ -2,11 +2,15 @@
 
 from collections.abc import Callable
 from copy import copy
+from datetime import timedelta
 from inspect import signature
 from types import SimpleNamespace
 from typing import Any
 
 from torch import Tensor
+from torch.distributed import AllreduceOptions, ReduceOp
+
+from distops._core import blocking_op
 
 # A short form's parameters, in their order, and the option that each one sets.
 _FIELDS = {"root": "rootRank", "op": "reduceOp", "timeout": "timeout"}
@@ -56,6 +60,23 @@ class Forms:
         if "op" in self._short:
             fields.reduceOp = copy(opts.reduceOp)
         return *_copied(data), fields
+
+
+def readable_options() -> type | None:
+    """Return AllreduceOptions, if it is laid out as `_core.blocking_op` expects."""
+
+    def read(op: Any, **fields: Any) -> int | None:
+        opts = AllreduceOptions()
+        for name, value in {"reduceOp": op, "asyncOp": False, **fields}.items():
+            setattr(opts, name, value)
+        return blocking_op(opts)
+
+    is_right = (
+        all(read(op) == int(op) for op in (ReduceOp.SUM, ReduceOp.MAX, ReduceOp.BXOR))
+        and read(ReduceOp.SUM, asyncOp=True) is None
+        and read(ReduceOp.SUM, timeout=timedelta(milliseconds=1)) is None
+    )
+    return AllreduceOptions if is_right else None
 
 
 def _nested(data: Any, depth: int) -> Any:

@@ -1,7 +1,7 @@
 """The places where PyTorch treats a backend that is written in Python otherwise than Gloo.
 
 It offers no way in at any of them, so each is wrapped, and left as it is for other backends'
-groups. tests/torch/test_patches.py fails if PyTorch changes one.
+groups. The tests in tests/torch fail if PyTorch changes one.
 """
 
 import inspect
@@ -65,9 +65,13 @@ def _set_timeout(original: Callable[..., None], timeout: timedelta, group: Any =
     ours.set_timeout(timeout) if isinstance(ours, ProcessGroup) else original(timeout, group)
 
 
-def _keep_work(original: Callable[..., None], reducer: Any, work: Any, *rest: Any) -> None:
+def _keep_work(original: Callable[..., None], reducer: Any, work: Any, is_unread: bool) -> None:
     """For `join`, C++ keeps a Work without its Python half, and then waits for it and reads it."""
-    original(reducer, work.for_cpp() if isinstance(work, Work) else work, *rest)
+    if isinstance(work, Work):
+        if not is_unread:
+            work.wait()  # here, where Ctrl-C and the search for deadlocks reach it
+        work = work.for_cpp()
+    original(reducer, work, is_unread)
 
 
 def _register_hook(original: Callable[..., None], model: Any, kind: Any) -> None:

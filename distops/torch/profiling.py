@@ -12,7 +12,7 @@ import torch
 
 from distops.torch.tensors import flattened
 
-is_on = torch.autograd._profiler_enabled
+is_profiling = torch.autograd._profiler_enabled
 
 _TITLES = {
     "allreduce": "all_reduce",

@@ -16,7 +16,7 @@ from distops.torch.errors import ArgumentError
 from distops.torch.tensors import check_pairs, data, one_for_each_rank, only, view
 
 # By hash, which is the operation's number: comparing two ReduceOps costs more than a small call.
-_OPS = {
+OPS: dict[int | None, str] = {
     hash(ReduceOp(ReduceOp.SUM)): "sum",
     hash(ReduceOp(ReduceOp.AVG)): "avg",
     hash(ReduceOp(ReduceOp.PRODUCT)): "prod",
@@ -34,7 +34,7 @@ def allreduce(comm: Communicator, tensors: list[Tensor], opts: Any) -> None:
         out = data(tensor)
         comm.allreduce(*_operand(out, op), out=out)
     else:
-        extension.run(comm, "allreduce", sparse.allreduce, tensor, _OPS.get(hash(op), "premul_sum"))
+        extension.run(comm, "allreduce", sparse.allreduce, tensor, OPS.get(hash(op), "premul_sum"))
 
 
 def allreduce_coalesced(comm: Communicator, tensors: list[Tensor], opts: Any) -> None:
@@ -78,19 +78,19 @@ def _stacked(comm: Communicator, tensor: Tensor, output: Tensor, op: Any) -> tup
                 f"input {comm.size} times as many elements as output."
             )
         )
-    name = _OPS.get(hash(op))
+    name = OPS.get(hash(op))
     x = view(tensor) if name else _scaled(data(tensor), op)
     return x.reshape((comm.size, *output.shape)), name or "sum"
 
 
 def _operand(tensor: Tensor, op: Any) -> tuple[Any, str]:
     """Return the communicator's `x` and `op`."""
-    name = _OPS.get(hash(op))
+    name = OPS.get(hash(op))
     return (tensor, name) if name else (_scaled(tensor, op), "sum")
 
 
 def _operands(tensors: list[Tensor], op: Any) -> tuple[list[Any], str]:
-    name = _OPS.get(hash(op))
+    name = OPS.get(hash(op))
     return (tensors, name) if name else ([_scaled(tensor, op) for tensor in tensors], "sum")
 
 

@@ -6,10 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from distops._core import view_plain_tensor
 from distops.arrays import dtype_of_tensor, view_of_tensor
 from distops.torch.errors import ArgumentError
-
-_INTEGERS = {torch.qint8: torch.int8, torch.qint32: torch.int32}
 
 
 def data(tensor: Tensor) -> Tensor:
@@ -26,18 +25,11 @@ def data(tensor: Tensor) -> Tensor:
     return tensor.data
 
 
-def moved(tensor: Tensor) -> Tensor:
-    """As `data`, for a call that only moves it. A quantized tensor travels as its integers."""
-    if not tensor.is_quantized:
-        return data(tensor)
-    integers = torch.empty(0, dtype=_INTEGERS.get(tensor.dtype, torch.uint8))
-    place = tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride()
-    return integers.set_(*place)
-
-
 def view(tensor: Tensor) -> Any:
-    """As `moved`, for reshaping or copying. PyTorch would give up the GIL, unlike NumPy."""
-    tensor = moved(tensor)
+    """As `data`, for reshaping or copying. PyTorch would give up the GIL, unlike NumPy."""
+    if (array := view_plain_tensor(tensor)) is not None:
+        return array
+    tensor = data(tensor)
     if not tensor.is_cpu or tensor.is_conj() or tensor.is_neg():
         return tensor
     try:
@@ -97,4 +89,12 @@ def reshaped(output: Tensor, shape: tuple[int, ...]) -> Any:
 def write_back(output: Tensor, out: Any) -> None:
     """Finish what `reshaped` began. NumPy skips the copy if `out` was a view."""
     if not output.is_contiguous():
-        view(output)[...] = out.reshape(output.shape)
+        write(view(output), out.reshape(output.shape))
+
+
+def write(out: Any, values: Any) -> None:
+    if isinstance(out, Tensor):
+        with torch.inference_mode():  # which the caller may be in, and this thread not
+            out.copy_(values)
+    else:
+        out[...] = values

@@ -119,18 +119,13 @@ class Submitted(Work):
         # C++ takes what Future.set_exception stores for a result. It sees only a callback's error.
         ended = self._new_future()
         future = ended.then(lambda _: self.result())
-
-        def end(request: object = None) -> None:
-            self._request.exception()
-            ended.set_result(None)
-
+        request = self._request
         if self._turn and extension.has_turn(self._turn):
-            end()  # a callback that waited in C++, as PowerSGD's does, would hold up this call
+            request.exception()  # a callback that waited in C++, as PowerSGD's, would hold it up
         elif _is_reducer(sys._getframe().f_back):
-            # It would wait for this at the end of the pass, deaf to Ctrl-C and to deadlocks.
-            torch.autograd.Variable._execution_engine.queue_callback(end)
-        else:
-            self._request.add_done_callback(end)
+            # It waits for this at the end of the pass, and would be deaf to Ctrl-C and deadlocks.
+            torch.autograd.Variable._execution_engine.queue_callback(request.exception)
+        request.add_done_callback(lambda _: ended.set_result(None))
         return future
 
 

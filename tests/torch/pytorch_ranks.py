@@ -1,7 +1,6 @@
 """Running one of PyTorch's own distributed tests, on ranks forked from this process.
 
-The tests choose themselves by the backend's name when they are imported. So they are imported as
-for Gloo, and each rank then puts the real name in its place.
+The tests ask for Gloo. To run them on distops, each rank calls `replace_gloo()` first.
 """
 
 import gc
@@ -11,7 +10,6 @@ import time
 from multiprocessing.connection import wait
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from unittest.mock import patch
 
 os.environ.update(
     BACKEND="gloo",
@@ -28,6 +26,8 @@ from torch.distributed import distributed_c10d
 from torch.testing._internal.common_distributed import TEST_SKIPS
 from torch.testing._internal.distributed import distributed_test
 
+import distops.torch
+
 RANKS, RANKS_FOR_SUBGROUPS = 3, 8
 SECONDS = 60
 PASSED, FAILED = "passed", "failed"
@@ -37,10 +37,7 @@ FORK = multiprocessing.get_context("fork")
 
 
 class Suite(distributed_test.TestDistBackend, distributed_test.DistributedTest._DistTestBase):
-    def _test_accumulate_gradients_no_sync(self, *args, **kwargs):
-        # It asks for the name as it runs, only to choose a model on the CPU. The group exists.
-        with patch.object(distributed_test, "BACKEND", "gloo"):
-            super()._test_accumulate_gradients_no_sync(*args, **kwargs)
+    pass
 
 
 class NoGloo:
@@ -98,13 +95,10 @@ def be_rank(rank, size, backend, log, name, folder):
     with log.open("a") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
-    os.environ.update(BACKEND=backend, WORLD_SIZE=str(size), TEMP_DIR=folder)
-    distributed_test.BACKEND = backend
+    os.environ.update(WORLD_SIZE=str(size), TEMP_DIR=folder)
     distributed_test.INIT_METHOD = f"file://{folder}/second_store"
     if backend != "gloo":
+        distops.torch.replace_gloo()
         distributed_c10d.ProcessGroupGloo = NoGloo
-        if "profil" in name:  # or these would pass without a look at the profile
-            distributed_test.PROFILING_SUPPORTED_BACKENDS.append(backend)
-            distributed_test.SEND_RECV_PROFILING_SUPPORTED_BACKENDS.append(backend)
     _unread, errors = FORK.Pipe()  # the log has them too
     Suite._run(rank, name, f"{folder}/store", errors)

@@ -15,8 +15,6 @@ import torch
 from pytorch_ranks import FAILED, PASSED
 from pytorch_verdict import complaints, listed_failures
 
-import distops.torch  # noqa: F401  (registers the backend)
-
 ROOT = Path(__file__).resolve().parents[2]
 MANUAL = ROOT / "docs" / "torch.md"
 RESULTS = ROOT / "build" / "pytorch-tests" / torch.__version__

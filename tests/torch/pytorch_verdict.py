@@ -2,7 +2,7 @@
 
 import re
 
-TARGET = 0.9
+TARGET = 0.95
 HEADING = "## PyTorch's own tests\n"
 
 

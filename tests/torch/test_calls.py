@@ -366,3 +366,11 @@ def test_coalesced_gathers_into_outputs_of_any_layout(rank, world):
     ).wait()
     for out, pieces in zip(outs, zip(*inputs, strict=True), strict=True):
         same(out, torch.stack(pieces).reshape(out.shape))
+
+
+def test_an_inference_tensor_is_written_by_a_thread_outside_that_mode(rank):
+    with torch.inference_mode():
+        pieces = list(of(rank))
+        work = dist.reduce_scatter(pieces[2], pieces, async_op=True)
+    work.wait()
+    same(pieces[2], sum(map(of, RANKS))[rank])

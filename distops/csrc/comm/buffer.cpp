@@ -42,6 +42,19 @@ void learn_torch() {
   known.parameter = nb::getattr(torch.attr("nn"), "Parameter").release();
 }
 
+bool is_plain_tensor(nb::handle value) {
+  return value.type().is(known.tensor) || value.type().is(known.parameter);
+}
+
+// An array on a tensor's memory, or None if Python must be asked for one.
+PyObject* view_plain_tensor(PyObject*, PyObject* tensor) {
+  return for_python([&] {
+    if (!known.has_asked_torch) learn_torch();
+    Buffer buffer;
+    return is_plain_tensor(tensor) && buffer.read_tensor(tensor) ? buffer.host_view() : nb::none();
+  });
+}
+
 void read_dims(Dims& dims, nb::handle tuple) {
   dims.clear();
   for (nb::handle each : tuple) dims.push_back(nb::cast<npy_intp>(each));
@@ -106,8 +119,7 @@ void Buffer::read(nb::handle value, Use use, Label label) {
   } else if (type.is(known.cupy_array)) {
     kind = Kind::Cupy;
     return read_gpu_array(value);
-  } else if (type.is(known.tensor) || type.is(known.parameter) ? read_tensor(value)
-                                                               : read_number(value)) {
+  } else if (is_plain_tensor(value) ? read_tensor(value) : read_number(value)) {
     return;
   }
   convert(value, use, label);
@@ -379,6 +391,8 @@ nb::object array_on(nb::handle dtype, Shape shape, const npy_intp* strides, char
 }
 
 void bind_buffer(nb::module_& module) {
+  static PyMethodDef functions[] = {{"view_plain_tensor", view_plain_tensor, METH_O, nullptr}, {}};
+  if (PyModule_AddFunctions(module.ptr(), functions)) throw_python_error();
   module.def("check_out", [](nb::handle out, nb::handle array, nb::handle kind, nb::handle shape,
                              nb::handle dtype, const std::string& argument, bool on_gpu) {
     Buffer view;

@@ -63,6 +63,8 @@ struct Buffer : Layout {
 
   enum class Use { Move, Reduce, MoveInto, ReduceInto };
   void read(nb::handle value, Use use, Label label);
+  // False unless the tensor is strided, on the host, and of a dtype that arithmetic takes.
+  [[gnu::noinline]] bool read_tensor(nb::handle tensor);
   // The rest of `read`, given what arrays.as_array made of `value`.
   void adopt(nb::handle value, nb::handle array, nb::handle kind_name, Use use);
 
@@ -97,7 +99,6 @@ struct Buffer : Layout {
   [[gnu::noinline]] void convert(nb::handle value, Use use, Label label);
   void read_array(nb::handle array);
   void read_gpu_array(nb::handle array);
-  [[gnu::noinline]] bool read_tensor(nb::handle tensor);
   [[gnu::noinline]] bool read_number(nb::handle value);
   char* box();
   void pack_strides();

@@ -33,5 +33,6 @@ void bind_elementwise(nb::module_& module);
 void bind_matmul(nb::module_& module);
 void bind_float_math(nb::module_& module);
 void bind_mpi_exit(nb::module_& module);
+void bind_torch_options(nb::module_& module);
 
 }  // namespace distops::python

@@ -26,4 +26,5 @@ NB_MODULE(_core, module) {
   python::bind_matmul(module);
   python::bind_float_math(module);
   python::bind_mpi_exit(module);
+  python::bind_torch_options(module);
 }
