@@ -53,6 +53,35 @@ def test_what_cupy_refuses_is_refused(cupy, name):
         attempt(cupy, cupy.asarray(HOST))
 
 
+def test_float32_arithmetic_flushes_denormals_and_moves_do_not(cupy):
+    host = np.array([1e-40, -3e-39], np.float32)
+    x = cupy.asarray(host)
+    small = cupy.asarray(np.array([1e-20, 1e-40]))
+    square = small.astype(np.float32)
+    square *= square
+    for result in (x * 2, cupy.log1p(x), cupy.cumsum(x * 1), x.astype(float), square, x != 0):
+        assert result.tolist() == [0, 0]
+    for result in (x[::-1].copy()[::-1], cupy.where(x == x, x, x), x[cupy.arange(2)]):
+        assert result.tolist() == host.tolist()
+    assert (small * 2.0**-900).tolist() == [1e-20 * 2.0**-900, 1e-40 * 2.0**-900]
+
+
+def test_an_arrays_index_wraps_around(cupy):
+    x, at = cupy.asarray(HOST), cupy.asarray([7, -8])
+    assert x[..., None, at].tolist() == HOST[..., None, [1, 4]].tolist()
+    x[at, at] = 99
+    assert np.argwhere(x.get() == 99).tolist() == [[0, 4], [3, 1]]
+
+
+def test_only_getting_a_strided_array_forgets_the_stream_chosen_with_use(cupy):
+    x, stream = cupy.asarray(HOST), cupy.cuda.Stream()
+    stream.use()
+    x.get(), x.set(HOST)
+    assert cupy.cuda.get_current_stream() == stream
+    assert x[:, ::2].get().tolist() == HOST[:, ::2].tolist()
+    assert cupy.cuda.get_current_stream() != stream
+
+
 def test_views_share_memory_and_know_their_address(cupy):
     x = cupy.asarray(HOST)
     view = x.reshape(2, 12)[1, 2:]

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy
 
 from cupy import _memory, _streams
+from cupy._denormals import converted, flushing
 
 SCALARS = (bool, int, float, complex, numpy.generic)
 _DLPACK_CUDA = 2
@@ -86,7 +87,23 @@ def assign(destination, source):
         raise ValueError("a copy between overlapping device arrays has no defined result")
     with destination.device, numpy.errstate(all="ignore"):
         _streams.launch()
-        to[...] = values
+        to[...] = values if values.dtype == to.dtype else converted(values, to.dtype)
+
+
+def _wrapped(parts, shape):
+    """Where NumPy raises for an array's index that is out of range, CuPy wraps it around."""
+    parts = [numpy.asarray(part) if isinstance(part, list) else part for part in parts]
+    kinds = [part.dtype.kind if isinstance(part, numpy.ndarray) else "" for part in parts]
+    spans = [
+        part.ndim if kind == "b" else int(part is not None and part is not ...)
+        for part, kind in zip(parts, kinds, strict=True)
+    ]
+    axis = 0
+    for at, part in enumerate(parts):
+        if kinds[at] in ("i", "u") and shape[axis]:
+            parts[at] = part.astype(numpy.int64) % shape[axis]
+        axis += len(shape) - sum(spans) if part is ... else spans[at]
+    return tuple(parts)
 
 
 class ndarray:
@@ -163,7 +180,7 @@ class ndarray:
             return self
         _streams.launch(self)
         with numpy.errstate(all="ignore"):
-            return upload(self._host.astype(dtype), self._order(order))
+            return upload(converted(self._host, dtype), self._order(order))
 
     def fill(self, value):
         if isinstance(value, numpy.ndarray):
@@ -182,7 +199,8 @@ class ndarray:
         _streams.launch(self, *on_device)
         if any(part.dtype == bool for part in on_device):
             self._wait("a mask")
-        return tuple(part._host if isinstance(part, ndarray) else part for part in parts), False
+        parts = [part._host if isinstance(part, ndarray) else part for part in parts]
+        return _wrapped(parts, self.shape), False
 
     def __getitem__(self, key):
         return wrap(self._host[self._index(key)[0]], [self])
@@ -209,6 +227,13 @@ class ndarray:
         return self._host
 
     def get(self, stream=None, order="C", out=None, blocking=True):
+        wanted = order if out is None else "C" if out.flags.c_contiguous else "F"
+        if not (self._host.flags.forc if wanted == "A" else self.flags[f"{wanted}_CONTIGUOUS"]):
+            # CuPy packs the array within `with stream`, which forgets a stream chosen with use().
+            with self.device:
+                stream = stream or _streams.get_current_stream()
+                with stream:
+                    pass
         if out is None:
             return self._wait("ndarray.get", stream).copy(order)
         self._check_host(out)
@@ -226,9 +251,12 @@ class ndarray:
         self._check_host(arr)
         if not self._host.flags.forc:
             raise RuntimeError("Cannot set to non-contiguous array")
-        with self.device, stream or _streams.get_current_stream():
-            _streams.launch()
-            self._host[...] = arr
+        with self.device:
+            current = _streams.get_current_stream()
+            with stream or current:
+                _streams.launch()
+                self._host[...] = arr
+            current.use()
 
     def _check_host(self, array):
         if not isinstance(array, numpy.ndarray):
@@ -263,7 +291,7 @@ class ndarray:
         return repr(self.get())
 
     def __reduce__(self):
-        return upload, (self.get(),)
+        return upload, (self.get(order="A"),)
 
     def __array__(self, dtype=None, copy=None):
         raise TypeError(
@@ -304,6 +332,9 @@ class ndarray:
 
 
 def _add_operator(name, function):
+    if "matmul" not in name:  # which is cuBLAS
+        function = flushing(function, in_place=name[0] == "i" and name != "invert")
+
     def method(self, *others):
         if not all(isinstance(other, (ndarray, numpy.ndarray, *SCALARS)) for other in others):
             return NotImplemented

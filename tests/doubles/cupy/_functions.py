@@ -5,6 +5,7 @@ from inspect import Parameter, Signature
 import numpy
 
 from cupy._array import SCALARS, ndarray, run_kernel, unwrap, wrap
+from cupy._denormals import flushing
 
 # Names, and the parameters that they share.
 _CREATORS = {
@@ -65,6 +66,9 @@ _UFUNCS = """abs absolute add arccos arccosh arcsin arcsinh arctan arctan2 arcta
     rint sign signbit sin sinh sqrt square subtract tan tanh true_divide trunc"""
 _METHODS = "all any max min sum prod mean var std cumsum cumprod argsort take repeat dot round"
 
+_ARITHMETIC = """all any max min amax amin sum prod mean argmax argmin var std cumsum cumprod
+    count_nonzero clip dot outer isclose allclose array_equal around round nonzero"""
+
 _UNLIKE_NUMPY = {
     "take": lambda a, indices, axis=None, out=None: numpy.take(a, indices, axis, out, "wrap"),
     "argsort": lambda a, axis=-1: numpy.argsort(a, axis, stable=True),
@@ -88,6 +92,8 @@ def _function(name, parameters, run):
     )
     needs_array = name not in " ".join(_CREATORS).split()
     numpys = _UNLIKE_NUMPY.get(name) or getattr(numpy, name)
+    if name in _ARITHMETIC.split():
+        numpys = flushing(numpys)
 
     def function(*args, **kwargs):
         first, *rest = signature.bind_partial(*args, **kwargs).arguments.items()
@@ -114,10 +120,14 @@ def _ufunc(name):
         for operand in args:
             if not isinstance(operand, (ndarray, *SCALARS)):
                 raise TypeError(f"Unsupported type {type(operand)}")
+        function = flushing(getattr(numpy, name))
         if name == "matmul":
             _check_grid(*args)
+            a, b = args[:2]
+            if not (a.ndim == b.ndim == 2 and len(a) == b.shape[1] == 1):
+                function = numpy.matmul  # cuBLAS, where one dot product is CuPy's own kernel
         options = {} if out is None else {"out": out}
-        return run_kernel(getattr(numpy, name), *args, dtype=dtype, casting=casting, **options)
+        return run_kernel(function, *args, dtype=dtype, casting=casting, **options)
 
     ufunc.__name__ = name
     return ufunc
@@ -140,7 +150,7 @@ BY_NAME = {name: _ufunc(name) for name in _UFUNCS.split()} | {
 def _einsum(subscripts, *operands, optimize=False):
     if not all(isinstance(operand, ndarray) for operand in operands):
         raise TypeError("Unsupported type of operand")
-    return run_kernel(lambda *xs: numpy.einsum(subscripts, *xs).copy(), *operands)
+    return run_kernel(flushing(lambda *xs: numpy.einsum(subscripts, *xs).copy()), *operands)
 
 
 BY_NAME["einsum"] = _einsum

@@ -27,6 +27,10 @@ float fmodf(float, float), floorf(float), copysignf(float, float), powf(float, f
 double fmod(double, double), floor(double), copysign(double, double), pow(double, double);
 double log(double), exp(double), sin(double), cos(double);
 double hypot(double, double), atan2(double, double);
+float fabsf(float), ceilf(float), sqrtf(float), erff(float), erfcf(float);
+float expf(float), expm1f(float), logf(float), log1pf(float);
+float sinf(float), cosf(float), tanf(float), asinf(float), acosf(float), atanf(float);
+float sinhf(float), coshf(float), tanhf(float), asinhf(float), acoshf(float), atanhf(float);
 }
 
 // Every kernel of distops takes three pointers and a plan.

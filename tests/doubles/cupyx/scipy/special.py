@@ -3,12 +3,13 @@
 import math
 
 import numpy
-from cupy import _array
+from cupy import _array, _denormals
 
 
 def _ufunc(name):
     function = numpy.frompyfunc(getattr(math, name), 1, 1)
 
+    @_denormals.flushing
     def compute(x, out=None):
         return function(x, numpy.empty_like(x) if out is None else out, casting="unsafe")
 
