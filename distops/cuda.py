@@ -11,6 +11,8 @@ from typing import Any
 from distops.errors import BackendUnavailable
 
 INSTALL = "Run pip install 'distops[cuda12]', or 'distops[cuda13]' for CUDA 13."
+_INSUFFICIENT_DRIVER = 35  # also where there is no driver, whose version is then 0
+_OLDEST_CUDA = 12
 
 
 def load(what: str = "a GPU array") -> Any:
@@ -60,6 +62,21 @@ def on_stream(stream: Any) -> Iterator[None]:
         earlier.use()
 
 
+def to_host(array: Any, out: Any = None) -> Any:
+    """Return a host array as it is, or a GPU array's copy, which waits for the current stream.
+
+    Use this and not `get()`, which forgets the current stream if the array is strided.
+    """
+    if not hasattr(array, "get"):
+        return array
+    with on_device(array.device.id), on_stream(load().cuda.get_current_stream()):
+        return array.get(out=out)
+
+
+def version_text(code: int) -> str:
+    return f"{code // 1000}.{code % 1000 // 10}"
+
+
 @contextmanager
 def _on_torch_stream(device: Any) -> Iterator[None]:
     stream = sys.modules["torch"].cuda.current_stream(device.id)
@@ -78,8 +95,24 @@ def _working_cupy() -> Any:
     try:
         cupy.cuda.runtime.getDeviceCount()  # with no device, CUDA fails rather than counts 0
     except cupy.cuda.runtime.CUDARuntimeError as error:
+        if error.status == _INSUFFICIENT_DRIVER and cupy.cuda.runtime.driverGetVersion():
+            raise BackendUnavailable(_newer_driver(cupy.cuda.runtime)) from None
         raise BackendUnavailable(
             f"a GPU, and CUDA finds none ({error}). Check that nvidia-smi lists one and that "
             "CUDA_VISIBLE_DEVICES does not hide it, or use the CPU."
         ) from None
     return cupy
+
+
+def _newer_driver(runtime: Any) -> str:
+    driver, built = runtime.driverGetVersion(), runtime.runtimeGetVersion()
+    text = (
+        f"a newer driver: this one takes CUDA {version_text(driver)}, and CuPy was built for CUDA "
+        f"{version_text(built)}. Update NVIDIA's driver"
+    )
+    if not _OLDEST_CUDA <= driver // 1000 < built // 1000:
+        return f"{text}."
+    return (
+        f"{text}, or run pip uninstall cupy-cuda{built // 1000}x nvidia-nccl-cu{built // 1000}, "
+        f"and then pip install 'distops[cuda{driver // 1000}]'."
+    )

@@ -174,7 +174,9 @@ def _gpus() -> Iterator[Finding]:
         yield Finding("gpu", f"unavailable: {error}")
         return
     runtime = cupy.cuda.runtime
-    built, driver = map(_cuda_version, (runtime.runtimeGetVersion(), runtime.driverGetVersion()))
+    built, driver = map(
+        cuda.version_text, (runtime.runtimeGetVersion(), runtime.driverGetVersion())
+    )
     yield Finding("cupy", f"{cupy.__version__} for CUDA {built}; the driver takes CUDA {driver}")
     for index in range(cuda.device_count()):
         gpu = runtime.getDeviceProperties(index)
@@ -186,10 +188,6 @@ def _gpus() -> Iterator[Finding]:
     else:
         yield Finding("nccl", f"unavailable: its library does not load. {cuda.INSTALL}")
     yield from _gpu_trial()
-
-
-def _cuda_version(code: int) -> str:
-    return f"{code // 1000}.{code % 1000 // 10}"
 
 
 def _gpu_trial() -> Iterator[Finding]:
@@ -211,7 +209,7 @@ def _try_gpu_collectives(comm: "distops.Communicator") -> list[str]:
     cupy = cuda.load()
     cupy.cuda.Device(comm.device_index).use()
     with warnings.catch_warnings(record=True, action="always") as caught:
-        _try_collectives(comm, cupy.asarray, cupy.asnumpy)
+        _try_collectives(comm, cupy.asarray, cuda.to_host)
     texts = (str(warning.message) for warning in caught)
     return [text.removeprefix("distops: ") for text in texts if text.startswith("distops: ")]
 

@@ -49,7 +49,7 @@ class Gpu:
         return lambda: (call(), drain())
 
     def to_host(self, array: Any) -> Array:
-        copy: Array = array.get()
+        copy: Array = cuda.to_host(array)
         return copy
 
 

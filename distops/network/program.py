@@ -11,7 +11,8 @@ from functools import cached_property
 from operator import itemgetter
 from typing import Any
 
-from distops.arrays import Array, is_plain, may_overlap, on_gpu, on_host
+from distops.arrays import Array, is_plain, may_overlap, on_gpu
+from distops.cuda import to_host
 from distops.network.evaluate import infer_with_values
 from distops.network.graph import Node
 from distops.network.ops.base import Kernel, Op, Setting
@@ -104,7 +105,7 @@ class Program:
         """Return what a stage must do in this run. The stages before it have run."""
         stage = self.stages[number]
         first = stage.steps[0]
-        probed = {at: Spec.holding(on_host(values[first.node.inputs[at]])) for at in first.probes}
+        probed = {at: Spec.holding(to_host(values[first.node.inputs[at]])) for at in first.probes}
         if probed != stage.probed:
             stage.probed = probed
             self._ready = min(self._ready, number)

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar
 
-from distops.arrays import Array, Shape, as_array, on_host
+from distops.arrays import Array, Shape, as_array
+from distops.cuda import to_host
 from distops.dtypes import native
 from distops.kernels.shapes import DYNAMIC
 from distops.network.ops.base import Converter, Kernel, Op, Setting
@@ -19,7 +20,7 @@ def as_weights(value: Any, argument: str = "weights") -> Array:
     """Return a read-only copy, which every engine of the network can share."""
     array, _ = as_array(value, argument)
     weights = empty_on_huge_pages(array.shape, native(array.dtype))
-    weights[...] = on_host(array)
+    weights[...] = to_host(array)
     weights.flags.writeable = False
     return weights
 
