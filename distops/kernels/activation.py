@@ -10,7 +10,7 @@ from distops import _core
 from distops.arrays import Array
 from distops.dtypes import DType
 from distops.enums import ActivationType
-from distops.kernels.floats import Function, contiguously, widening, working_dtype
+from distops.kernels.floats import Function, contiguously, ufuncs, widening, working_dtype
 
 _Type = ActivationType
 
@@ -37,10 +37,10 @@ def activation(
 ) -> Function:
     if arrays is np and kind in _NATIVE:
         return widening(_NATIVE[kind], np, dtype)
-    formula = _FORMULAS[kind]
+    formula, xp = _FORMULAS[kind], ufuncs(arrays)
     with np.errstate(over="ignore"):
         numbers = tuple(map(working_dtype(dtype).type, parameters))
-    function = contiguously(lambda x, out: formula(arrays, x, out, *numbers), arrays)
+    function = contiguously(lambda x, out: formula(xp, x, out, *numbers), arrays)
     return widening(function, arrays, dtype)
 
 
@@ -50,7 +50,7 @@ def _relu(xp: Any, x: Array, out: Array) -> None:
 
 def _sigmoid(xp: Any, x: Array, out: Array) -> None:
     xp.exp(xp.negative(x, out=out), out=out)
-    out += 1
+    xp.add(out, 1, out=out)
     xp.reciprocal(out, out=out)
 
 
@@ -59,28 +59,29 @@ def _tanh(xp: Any, x: Array, out: Array) -> None:
 
 
 def _leaky_relu(xp: Any, x: Array, out: Array, alpha: float) -> None:
-    out[...] = xp.where(x < 0, x * alpha, x)
+    out[...] = xp.where(xp.less(x, 0), xp.multiply(x, alpha), x)
 
 
 def _elu(xp: Any, x: Array, out: Array, alpha: float) -> None:
-    out[...] = xp.where(x < 0, xp.expm1(x) * alpha, x)
+    out[...] = xp.where(xp.less(x, 0), xp.multiply(xp.expm1(x), alpha), x)
 
 
 def _selu(xp: Any, x: Array, out: Array, alpha: float, beta: float) -> None:
     _elu(xp, x, out, alpha)
-    out *= beta
+    xp.multiply(out, beta, out=out)
 
 
 def _softsign(xp: Any, x: Array, out: Array) -> None:
     largest = np.finfo(x.dtype).max
     _clip(xp, x, out, -largest, largest)  # inf / inf would be NaN
-    out /= xp.abs(out) + 1
+    xp.divide(out, xp.add(xp.abs(out), 1), out=out)
 
 
 def _softplus(xp: Any, x: Array, out: Array, alpha: float, beta: float) -> None:
-    scaled = x * beta
-    is_linear = scaled > 40  # to the last bit of float64, and exp would soon overflow
-    out[...] = xp.where(is_linear, x * (alpha * beta), xp.log1p(xp.exp(scaled)) * alpha)
+    scaled = xp.multiply(x, beta)
+    is_linear = xp.greater(scaled, 40)  # to the last bit of float64, and exp would soon overflow
+    curved = xp.multiply(xp.log1p(xp.exp(scaled)), alpha)
+    out[...] = xp.where(is_linear, xp.multiply(x, alpha * beta), curved)
 
 
 def _clip(xp: Any, x: Array, out: Array, alpha: float, beta: float) -> None:
@@ -89,30 +90,30 @@ def _clip(xp: Any, x: Array, out: Array, alpha: float, beta: float) -> None:
 
 def _hard_sigmoid(xp: Any, x: Array, out: Array, alpha: float, beta: float) -> None:
     xp.multiply(x, alpha, out=out)
-    out += beta
+    xp.add(out, beta, out=out)
     _clip(xp, out, out, 0, 1)
 
 
 def _scaled_tanh(xp: Any, x: Array, out: Array, alpha: float, beta: float) -> None:
     xp.tanh(xp.multiply(x, beta, out=out), out=out)
-    out *= alpha
+    xp.multiply(out, alpha, out=out)
 
 
 def _thresholded_relu(xp: Any, x: Array, out: Array, alpha: float) -> None:
-    out[...] = xp.where(x <= alpha, 0, x)
+    out[...] = xp.where(xp.less_equal(x, alpha), 0, x)
 
 
 def _gelu_erf(xp: Any, x: Array, out: Array) -> None:
-    from cupyx.scipy.special import erfc
-
     xp.maximum(x, _GELU_FLOOR, out=out)
-    out *= erfc(out * -math.sqrt(0.5)) * 0.5
+    share = xp.multiply(xp.erfc(xp.multiply(out, -math.sqrt(0.5))), 0.5)
+    xp.multiply(out, share, out=out)
 
 
 def _gelu_tanh(xp: Any, x: Array, out: Array) -> None:
     # (1 + tanh(u)) / 2 is the sigmoid of 2u, which does not cancel where u is negative.
     xp.maximum(x, _GELU_FLOOR, out=out)
-    out /= xp.exp((out * out * 0.044715 + 1) * out * -math.sqrt(8 / math.pi)) + 1
+    cubic = xp.multiply(xp.add(xp.multiply(xp.multiply(out, out), 0.044715), 1), out)
+    xp.divide(out, xp.add(xp.exp(xp.multiply(cubic, -math.sqrt(8 / math.pi))), 1), out=out)
 
 
 _FORMULAS: dict[ActivationType, Callable[..., None]] = {

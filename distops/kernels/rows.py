@@ -10,7 +10,8 @@ import numpy as np
 from distops import _core
 from distops.arrays import Array, Shape
 from distops.dtypes import DType
-from distops.kernels.floats import Function, widening
+from distops.kernels.floats import Function, assign, converted, ufuncs, widening
+from distops.kernels.reduce import reduce
 
 
 def softmax(arrays: Any, dtype: DType, shape: Shape, axis: int) -> Function:
@@ -18,8 +19,9 @@ def softmax(arrays: Any, dtype: DType, shape: Shape, axis: int) -> Function:
         return _nothing
 
     def on_gpu(x: Array, out: Array) -> None:
-        arrays.exp(arrays.subtract(x, x.max(axis, keepdims=True), out=out), out=out)
-        out /= out.sum(axis, keepdims=True)
+        xp = ufuncs(arrays)
+        xp.exp(xp.subtract(x, reduce(x, "max", axis, keepdims=True), out=out), out=out)
+        xp.divide(out, reduce(out, "sum", axis, keepdims=True), out=out)
 
     on_host = _along(partial(_core.softmax, shape[axis]), shape, (axis,))
     return widening(on_host if arrays is np else on_gpu, arrays, dtype)
@@ -38,18 +40,17 @@ def normalization(
         return widening(native, np, dtype)
 
     def on_gpu(x: Array, out: Array) -> None:
-        wide = x.astype("float64")  # as in the core
-        wide -= wide.mean(axes, keepdims=True)
+        wide = converted(arrays, x, np.float64)  # as in the core
+        wide = wide - wide.mean(axes, keepdims=True)
         wide /= arrays.sqrt((wide * wide).mean(axes, keepdims=True) + epsilon)
-        out[...] = wide
+        assign(wide, out)
 
     on_host = _along(lambda x, out: native(x, None, None, out), shape, axes)
-    standardize = on_host if arrays is np else on_gpu
+    standardize, xp = on_host if arrays is np else on_gpu, ufuncs(arrays)
 
     def in_steps(x: Array, scale: Array, bias: Array, out: Array) -> None:
         standardize(x, out)
-        out *= scale
-        out += bias
+        xp.add(xp.multiply(out, scale, out=out), bias, out=out)
 
     return widening(in_steps, arrays, dtype)
 

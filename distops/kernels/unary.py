@@ -7,7 +7,7 @@ import numpy as np
 from distops import _core
 from distops.dtypes import DType
 from distops.enums import UnaryOperation
-from distops.kernels.floats import Function, check_float, contiguously, widening
+from distops.kernels.floats import Function, check_float, contiguously, ufuncs, widening
 
 _Op = UnaryOperation
 _ON_INTEGERS = (_Op.ABS, _Op.NEG, _Op.SIGN)
@@ -38,15 +38,10 @@ def result_dtype(dtype: DType, op: UnaryOperation) -> DType:
 
 
 def unary(arrays: Any, dtype: DType, op: UnaryOperation) -> Function:
-    if op is _Op.ERF:
-        return widening(_erf(arrays), arrays, dtype)
-    ufunc: Function = getattr(arrays, _UFUNC_NAMES.get(op, op.name.lower()))
-    return ufunc if op in _TESTS else widening(contiguously(ufunc, arrays), arrays, dtype)
-
-
-def _erf(arrays: Any) -> Any:
-    if arrays is np:
-        return _core.erf
-    from cupyx.scipy.special import erf
-
-    return erf
+    if op is _Op.ERF and arrays is np:
+        return widening(_core.erf, np, dtype)
+    name = _UFUNC_NAMES.get(op, op.name.lower())
+    if op in _TESTS or op is _Op.NOT:
+        test: Function = getattr(arrays, name)
+        return test
+    return widening(contiguously(getattr(ufuncs(arrays), name), arrays), arrays, dtype)

@@ -36,8 +36,8 @@ ROUNDED = {
     catalog.combiner("float32", "DIV"): "div.rn.f32",
 }
 
-# CUDA's pow, fmod and 128-bit division refine an approximate first step.
-LIBRARY_CALLERS = ("_Pow_", "_FloorDiv_", "_i128")
+# CUDA's math functions and 128-bit division refine an approximate first step.
+LIBRARY_CALLERS = ("_Pow_", "_FloorDiv_", "_Fmod_", "_Remainder_", "_Unary_", "_i128")
 
 
 def elf_length(binary):

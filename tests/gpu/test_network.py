@@ -6,10 +6,14 @@ import sys
 
 import numpy as np
 import pytest
+from support.layers import assert_layer
 
 import distops
+from distops import cuda
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*stag")  # as ranks that share a GPU do
+
+FLOATS = ["bfloat16", "float32", "float64", "complex64", "complex128"]
 
 
 def shard(rank):
@@ -46,6 +50,32 @@ def test_a_network_runs_on_each_ranks_gpu(comm, cupy):
 def test_ranks_that_build_for_different_devices_mismatch(comm, cupy):
     with pytest.raises(distops.MismatchError, match="on a GPU"):
         sharded_product(comm.rank).build(comm, device=("cpu", "cuda")[comm.rank])
+
+
+@pytest.mark.parametrize("source", FLOATS)
+def test_casts_keep_denormals(cupy, source):
+    x = np.array([3, -5]) * 2.0**-133 * (1 + 2j if "complex" in source else 1)
+    for target in FLOATS[3:] if "complex" in source else FLOATS:
+        arrays = [x.astype(source)]
+        assert_layer(
+            "cuda", lambda net, x, to=target: net.add_cast(x, to), arrays, x.astype(target)
+        )
+
+
+def test_reading_a_strided_array_keeps_the_stream_that_was_chosen(cupy):
+    net = distops.Network()
+    shuffle = net.add_shuffle(net.add_input("x", "int32", (6,)))
+    shuffle.set_input(1, net.add_input("shape", "int32", (2,)))
+    net.mark_output(shuffle, "y")
+    engine, x = net.build(device="cuda"), np.arange(6, dtype=np.int32)
+    stream = cupy.cuda.Stream(non_blocking=True)
+    with cuda.on_stream(stream):
+        shape = cupy.asarray(np.array([3, 0, 2], np.int32))[::2]
+        net.add_constant((2,), shape)
+        assert cupy.cuda.get_current_stream() == stream
+        y = engine.run({"x": x, "shape": shape})["y"]
+        assert cupy.cuda.get_current_stream() == stream
+        assert y.tolist() == x.reshape(3, 2).tolist()
 
 
 def test_arrays_in_the_wrong_place_are_refused(cupy):

@@ -3,6 +3,7 @@
 import itertools
 import math
 
+import ml_dtypes
 import numpy as np
 import pytest
 from scipy import special
@@ -128,6 +129,21 @@ def test_activations_are_within_4_epsilons_of_scipy(dtype, device):
         }.get(kind, 0)
         got = run(activation(kind), x, device=device)
         assert_near(got, wanted, x.dtype, 4 * (1 + magnified), kind)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_denormals_are_neither_read_nor_given_as_zero(dtype, device):
+    step = float(ml_dtypes.finfo(dtype).smallest_subnormal)
+    x = np.array([48 * step, -80 * step, -88]).astype(dtype)  # exp(-88) is a denormal
+    wide = x.astype(float)
+    for name, oracle in (UNARY | ACTIVATIONS).items():
+        with np.errstate(all="ignore"):
+            exact = np.array([*map(oracle, wide.tolist())]) if name in UNARY else oracle(wide)
+            wanted = exact.astype(dtype).astype(float)
+        got = run(LAYERS[name], x, device=device).astype(float)
+        near = 8 * float(ml_dtypes.finfo(dtype).eps)
+        np.testing.assert_allclose(got, wanted, rtol=near, atol=4 * step, err_msg=name)
+    assert_same_bits(run(activation("thresholded_relu", 0), x[:1], device=device), x[:1], "at 0")
 
 
 def test_the_error_function_and_the_gelus_across_float32():

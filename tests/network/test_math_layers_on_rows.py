@@ -211,6 +211,17 @@ def test_a_scale_and_bias_may_be_strided_inputs():
     assert_is_scaled(got, standardized(x, 1), inputs["scale"], inputs["bias"])
 
 
+def test_normalization_keeps_denormals(device):
+    def normalized(net, x, scale, bias):
+        layer = net.add_normalization(x, scale, bias, (0,))
+        layer.epsilon = 0
+        return layer
+
+    x = np.array([[1], [3]], "float32") * np.float32(2.0**-140)
+    got = run(normalized, x, x, x[::-1], device=device)
+    np.testing.assert_array_equal(got, np.array([[2], [4]]) * 2.0**-140)
+
+
 @pytest.mark.double_only
 def test_no_layer_waits_for_the_gpu(cupy):
     from cupy import rig

@@ -20,6 +20,33 @@ struct Convert : Operation<From> {
   static To lower(Widened<From> a, i64 /*count*/) { return narrow<To>(a); }
 };
 
+// NumPy's fmod, which has the dividend's sign. An integer divided by 0 leaves 0.
+template <class T>
+struct Fmod : Operation<T> {
+  template <Integer I>
+  static I apply(I a, I b) {
+    const u64 multiple = static_cast<u64>(Div<I>::apply(a, b)) * static_cast<u64>(b);
+    return b == 0 ? I{0} : static_cast<I>(static_cast<u64>(a) - multiple);
+  }
+  template <Float F>
+  static F apply(F a, F b) {
+    return remainder_of(a, b);
+  }
+};
+
+// NumPy's remainder, which has the divisor's sign, even if it is zero.
+template <class T>
+struct Remainder : Operation<T> {
+  template <class A>
+  static A apply(A a, A b) {
+    const A left_over = Fmod<T>::apply(a, b);
+    if constexpr (Float<A>) {
+      if (left_over == 0) return with_sign_of(A{0}, b);
+    }
+    return left_over != 0 && (left_over < 0) != (b < 0) ? static_cast<A>(left_over + b) : left_over;
+  }
+};
+
 template <class T, int kLanes>
 inline Pack<T, kLanes> operand(const char* data, const ElementwisePlan& plan, Item item,
                                int space) {

@@ -15,7 +15,21 @@ _TYPES = {"bool": "Bool"} | _INTEGERS | _FLOATS | _COMPLEX
 _ON_BOOLS = {"SUM": "MAX", "OR": "MAX", "PROD": "MIN", "AND": "MIN"}
 _BITWISE = {"BAND": "BitAnd", "BOR": "BitOr", "BXOR": "BitXor"}
 _IGNORE_SIGN = ("SUM", "PROD", "SUB", "EQUAL")
-_COMPUTE_BOUND = ("POW", "FLOOR_DIV")  # packs would only make these slow to compile
+_REMAINDERS = ("FMOD", "REMAINDER")
+_COMPUTE_BOUND = ("POW", "FLOOR_DIV", *_REMAINDERS)  # packs would only make these slow to compile
+
+# The functions of unary.h.
+UNARY = (
+    "abs", "arccos", "arccosh", "arcsin", "arcsinh", "arctan", "arctanh", "ceil", "cos", "cosh",
+    "erf", "erfc", "exp", "expm1", "floor", "log", "log1p", "negative", "reciprocal", "rint",
+    "sign", "sin", "sinh", "sqrt", "tan", "tanh",
+)  # fmt: skip
+# Between floats, as pairs of source and target.
+CONVERSIONS = frozenset(
+    pair
+    for other in ("float16", "bfloat16", "float64")
+    for pair in ((other, "float32"), ("float32", other))
+)
 
 _PACK_BYTES = 16
 _SHORT_ROW_LANES = 8
@@ -126,6 +140,11 @@ def converter(source: str, target: str) -> Kernel:
     return _elementwise(source, operation, min(_lanes(source), _lanes(target)))
 
 
+@cache
+def unary(name: str) -> Kernel:
+    return _elementwise("float32", f"Unary_{name}", 1)._replace(family="unary")
+
+
 def _elementwise(dtype: str, operation: str, lanes: int) -> Kernel:
     return Kernel("elementwise", dtype, operation, str(lanes), lanes, lanes)
 
@@ -157,11 +176,11 @@ def every_kernel() -> set[Kernel]:
         *(
             combiner(dtype, op)
             for dtype in ordered
-            for op in ("MAX", "MIN", "FLOOR_DIV", "GREATER")
+            for op in ("MAX", "MIN", "FLOOR_DIV", "GREATER", *_REMAINDERS)
         ),
         *(converter(dtype, dtype) for dtype in _UNSIGNED),
-        *(converter(dtype, "float32") for dtype in ("float16", "bfloat16")),
-        *(converter("float32", dtype) for dtype in ("float16", "bfloat16")),
+        *(converter(*pair) for pair in CONVERSIONS),
+        *map(unary, UNARY),
     }
 
 

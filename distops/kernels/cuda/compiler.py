@@ -30,7 +30,7 @@ _OLDEST_CAPABILITY = 70  # the first with __grid_constant__
 _HEADERS = (
     "ops.h",
     "elementwise_ops.h",
-    *(f"cuda/{name}.h" for name in ("layout", "elementwise", "reducers", "reduce")),
+    *(f"cuda/{name}.h" for name in ("layout", "elementwise", "unary", "reducers", "reduce")),
 )
 
 

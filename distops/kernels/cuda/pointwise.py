@@ -18,22 +18,37 @@ _CONSTANT_BYTES = 16
 
 def combine(a: Array, b: Array, op: ElementWiseOperation, out: Array) -> None:
     """One operand may be a number: a host array of no dimensions."""
-    if not out.size:
-        return
     if op is ElementWiseOperation.LESS:
         a, b, op = b, a, ElementWiseOperation.GREATER
+    apply(catalog.combiner(name_of(a), op.name), a, b, out)
+
+
+def apply(kernel: Kernel, a: Array, b: Array | None, out: Array) -> None:
+    """Run an elementwise kernel, whatever the arrays' alignment and overlap."""
+    if not out.size:
+        return
     target = out if is_aligned(out) else empty(out.shape, out.dtype)
-    kernel = catalog.combiner(name_of(a), op.name)
-    _run(kernel, _readable(a, target), _readable(b, target), target)
+    _run(kernel, _readable(a, target), b if b is None else _readable(b, target), target)
     if target is not out:
         copy(target, out)
 
 
 def convert(x: Array, dtype: Any) -> Array:
-    """Return a 16-bit float array as float32, or the reverse, in the same order of strides."""
+    """Return a copy of `x` as `dtype`, in the same order of strides."""
     result: Array = cuda.load().empty_like(x, dtype)
-    _run(catalog.converter(name_of(x), name_of(result)), aligned(x), None, result)
+    assign(x, result)
     return result
+
+
+def assign(x: Array, out: Array) -> None:
+    """Do `out[...] = x`, and keep denormals. bfloat16 keeps them only to and from float32."""
+    if (pair := (name_of(x), name_of(out))) in catalog.CONVERSIONS:
+        apply(catalog.converter(*pair), x, None, out)
+    elif out.dtype.kind == "c" and x.dtype.kind in "fc" and x.dtype != out.dtype:
+        assign(x.real, out.real)
+        assign(x.imag, out.imag)
+    else:
+        out[...] = x
 
 
 def copy(source: Array, out: Array) -> None:

@@ -8,8 +8,8 @@ import numpy as np
 
 from distops.arrays import Array
 from distops.dtypes import DType, as_dtype, check_arithmetic
+from distops.kernels.floats import assign, converted
 from distops.network.ops.base import Converter, Kernel, Op, Setting
-from distops.network.ops.copy import copy_into
 from distops.network.spec import Spec
 
 
@@ -40,8 +40,8 @@ class Cast(Op):
             return _saturating(setting.arrays, source, target)
         if source != target and "bfloat16" in (source.name, target.name):
             # Libraries differ in which other conversions they have, and in how those round.
-            return lambda x, out: copy_into(x.astype("float32", copy=False), out)
-        return copy_into
+            return lambda x, out: assign(converted(setting.arrays, x, np.float32), out)
+        return assign
 
     def __str__(self) -> str:
         return f"cast to {self.to_type}"

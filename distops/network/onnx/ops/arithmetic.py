@@ -10,7 +10,7 @@ from distops.arrays import Array
 from distops.dtypes import check_reducible
 from distops.enums import ElementWiseOperation, ReduceExtremeOperation, ReduceOperation
 from distops.kernels.extreme import reduce_extreme
-from distops.kernels.floats import check_float
+from distops.kernels.floats import assign, check_float, converted, ufuncs, widening, working_dtype
 from distops.kernels.reduce import reduce, reduced_shape
 from distops.kernels.shapes import DYNAMIC
 from distops.network.onnx.ops.base import Steered, known_axes
@@ -89,18 +89,21 @@ class CumSum(Steered):
         return (Spec(dtype, shape),)
 
     def prepare(self, setting: Setting, *inputs: Spec) -> Kernel:
-        (dtype, shape), cumsum = inputs[0].port, setting.arrays.cumsum
+        (dtype, shape), arrays = inputs[0].port, setting.arrays
         axis = as_axis(integers(inputs[1], "axis")[0], len(shape))
         order = _along(axis, slice(None, None, -1 if self.is_reversed else 1))
         skipped = int(self.is_exclusive)
         terms = _along(axis, slice(shape[axis] - skipped))
         zeros, sums = _along(axis, slice(skipped)), _along(axis, slice(skipped, None))
-        # A 16-bit float total would stop growing after a few thousand terms.
-        wide = np.float32 if dtype.name in ("float16", "bfloat16") else dtype
+        wide = working_dtype(dtype)  # a 16-bit total would stop growing after a few thousand terms
+        # CuPy flushes the denormals of float32, which are normal numbers in float64.
+        summed = np.float64 if arrays is not np and wide == np.float32 else wide
 
         def accumulate(x: Array, _: Array, out: Array) -> None:
             out[order][zeros] = 0
-            out[order][sums] = cumsum(x[order][terms], axis, wide)
+            addends = converted(arrays, converted(arrays, x[order][terms], wide), summed)
+            totals = arrays.cumsum(addends, axis, summed)
+            assign(converted(arrays, totals, wide), out[order][sums])
 
         return accumulate
 
@@ -115,7 +118,8 @@ class Mod(Op):
         return ElementWise(ElementWiseOperation.FLOOR_DIV).infer(*inputs)
 
     def prepare(self, setting: Setting, *inputs: Spec) -> Kernel:
-        remainder = setting.arrays.fmod if self.has_dividends_sign else setting.arrays.remainder
+        xp = ufuncs(setting.arrays)
+        remainder = xp.fmod if self.has_dividends_sign else xp.remainder
         return lambda a, b, out: remainder(a, b, out=out)
 
 
@@ -132,8 +136,8 @@ class NearZero(Op):
         return (Spec(*inputs[0].port),)
 
     def prepare(self, setting: Setting, *inputs: Spec) -> Kernel:
-        function = getattr(setting.arrays, self.function)
-        return lambda x, out: function(x, out=out)
+        function = getattr(ufuncs(setting.arrays), self.function)
+        return widening(function, setting.arrays, inputs[0].dtype)
 
     def __str__(self) -> str:
         return self.function

@@ -3,9 +3,13 @@
 import re
 from dataclasses import dataclass
 
+import numpy as np
+
 from distops.arrays import Array, Shape
+from distops.kernels.floats import assign, converted, working_dtype
 from distops.kernels.matmul import product_dtype
 from distops.kernels.shapes import broadcast
+from distops.network.onnx.ops.contraction import Labels, contract
 from distops.network.ops.base import Kernel, Op, Setting
 from distops.network.spec import Spec
 
@@ -28,17 +32,32 @@ class Einsum(Op):
         return (Spec(dtype, shape),)
 
     def prepare(self, setting: Setting, *inputs: Spec) -> Kernel:
-        einsum, equation, dtype = setting.arrays.einsum, self.equation, inputs[0].dtype
-        wide = "float32" if dtype.name in ("float16", "bfloat16") else dtype
+        arrays, wide = setting.arrays, working_dtype(inputs[0].dtype)
 
-        def contract(*arrays: Array) -> None:
-            operands = (x.astype(wide, copy=False) for x in arrays[:-1])
-            arrays[-1][...] = einsum(equation, *operands, optimize=True)
+        def on_cpu(*tensors: Array) -> None:
+            operands = (x.astype(wide, copy=False) for x in tensors[:-1])
+            tensors[-1][...] = np.einsum(self.equation, *operands, optimize=True)
 
-        return contract
+        if arrays is np:
+            return on_cpu
+        written = self.equation.partition("->")[0].split(",")
+        terms = [_labels(term, len(spec.shape)) for term, spec in zip(written, inputs, strict=True)]
+        kept = _labels(self._kept(), len(self.infer(*inputs)[0].shape))
+
+        def on_gpu(*tensors: Array) -> None:
+            operands = [converted(arrays, x, wide) for x in tensors[:-1]]
+            assign(contract(operands, terms, kept), tensors[-1].reshape(-1))
+
+        return on_gpu
+
+    def _kept(self) -> str:
+        """Return the result's term. Without an arrow, it has the labels that appear once."""
+        left, arrow, right = self.equation.partition("->")
+        once = sorted(label for label in left if label.isalpha() and left.count(label) == 1)
+        return right if arrow else "".join(["...", *once])
 
     def _result_shape(self, shapes: list[Shape]) -> Shape | None:
-        left, arrow, right = self.equation.partition("->")
+        left, _, right = self.equation.partition("->")
         terms = left.split(",")
         if len(terms) != len(shapes) or not all(re.fullmatch(_TERM, t) for t in (*terms, right)):
             return None
@@ -52,11 +71,16 @@ class Einsum(Op):
                 lengths[label], shape = joint, shape[count:]
             if shape:
                 return None
-        once = sorted(label for label in lengths if label != "..." and left.count(label) == 1)
-        kept = re.findall(_LABEL, right) if arrow else ["...", *once]
+        kept = re.findall(_LABEL, self._kept())
         if len(lengths.keys() & kept) != len(kept):
             return None
         return tuple(length for label in kept for length in lengths[label])
 
     def __str__(self) -> str:
         return f"einsum {self.equation}"
+
+
+def _labels(term: str, ndim: int) -> Labels:
+    """Return a label for each axis. Those under the dots count from the last, as they broadcast."""
+    before, _, after = term.partition("...")
+    return [*before, *range(len(before) + len(after) - ndim, 0), *after]

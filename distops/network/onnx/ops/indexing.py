@@ -3,6 +3,7 @@
 import numpy as np
 
 from distops.arrays import Array
+from distops.cuda import to_host
 from distops.network.ops.base import Kernel, Op, Setting
 from distops.network.spec import Spec, can_be_equal
 
@@ -10,7 +11,7 @@ from distops.network.spec import Spec, can_be_equal
 class FromFront(Op):
     """Indices, counted from the front of the lengths in the second input, which broadcast.
 
-    On the CPU, one that is out of range is an error. To know on a GPU, the host would have to wait.
+    One that is out of range is an error. On a GPU the host waits to know, since CuPy would wrap it.
     """
 
     kind = "from_front"
@@ -26,14 +27,12 @@ class FromFront(Op):
 
         def count_from_front(indices: Array, lengths: Array, out: Array) -> None:
             arrays.add(indices, lengths * (indices < 0), out=out)
-
-        def check_and_count(indices: Array, lengths: Array, out: Array) -> None:
-            count_from_front(indices, lengths, out)
             if (is_outside := (out < 0) | (out >= lengths)).any():
-                index, length = (x[is_outside][0] for x in np.broadcast_arrays(indices, lengths))
+                pairs = np.broadcast_arrays(to_host(indices), to_host(lengths))
+                index, length = (x[to_host(is_outside)][0] for x in pairs)
                 raise ValueError(f"index {index} is outside an axis of length {length}.")
 
-        return check_and_count if arrays is np else count_from_front
+        return count_from_front
 
 
 class ScatterND(Op):
