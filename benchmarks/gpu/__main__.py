@@ -4,7 +4,7 @@ import sys
 from argparse import ArgumentParser
 
 import distops
-from benchmarks.gpu import allreduce, kernels
+from benchmarks.gpu import allreduce, halves, kernels
 from benchmarks.harness.contestant import BenchmarkError
 from benchmarks.harness.table import add_sizes
 from benchmarks.kernels.cases import CASES, DTYPES
@@ -12,7 +12,7 @@ from distops import cuda
 from distops.bench.devices import Gpu
 from distops.bench.options import at_least
 
-PARTS = ("kernels", "allreduce")
+PARTS = ("kernels", "allreduce", "16bit")
 SIZES = ("8", "1K", "64K", "1M", "16M")
 
 
@@ -43,8 +43,11 @@ def main() -> None:
         print(f"{gpu.name}, CuPy {cupy.__version__}")
         if "kernels" in args.parts:
             kernels.compare(gpu, args.dtypes, args.cases, args.elements)
+        ranks = args.ranks or max(2, cuda.device_count())
         if "allreduce" in args.parts:
-            allreduce.compare(args.ranks or max(2, cuda.device_count()), args.sizes, args.calls)
+            allreduce.compare(ranks, args.sizes, args.calls)
+        if "16bit" in args.parts:
+            halves.compare(ranks, args.sizes, args.calls)
     except (BenchmarkError, distops.DistopsError) as error:
         sys.exit(f"benchmark failed: {error}")
 

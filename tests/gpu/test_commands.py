@@ -80,5 +80,6 @@ def test_the_benchmark_runs_on_one_gpu(cupy, tmp_path, monkeypatch):
     output = run(BENCHMARK, CUDA_VISIBLE_DEVICES=first)
     assert re.search(r"^float32 sum-rows( +[\d.]+){3} .*%$", output, re.M), output
     assert re.search(r"^1 KiB( +-?[\d.]+){6}$", output, re.M), output
+    assert len(re.findall(r"^b?float16 1 KiB( +[\d.]+){4}$", output, re.M)) == 2, output
     assert "more ranks than GPUs" in output
     assert gpu.IS_REAL or "is left out: it has no CUDA" in output
