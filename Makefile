@@ -38,9 +38,9 @@ test: .venv/.build
 	@$(MAKE) --no-print-directory --jobs=2 build .venv/.test
 	$(BIN)/pytest -n 3
 
+# `tests/gpu/run.py --list` gives the PARTS, each with its pytest line.
 test-gpu: $(GPU_SETUP)
-	DISTOPS_TEST_GPU=1 $(ON_GPU) -m pytest tests/gpu tests/network tests/conformance \
-	  --ignore tests/conformance/test_torch.py -m 'gpu and not double_only and not mpi'
+	$(ON_GPU) tests/gpu/run.py --installed $(or $(PARTS),tests)
 
 test-torch: build .venv/.test
 	$(BIN)/python tests/torch/pytorch_suite.py
@@ -126,7 +126,7 @@ bench: build .venv/.test
 	$(BIN)/python -m benchmarks.everyday
 
 bench-gpu: $(GPU_SETUP)
-	$(ON_GPU) -m benchmarks.gpu
+	$(ON_GPU) tests/gpu/run.py --installed $(or $(PARTS),benchmarks)
 
 bench-torch: build .venv/.examples .venv/.test
 	PYTHONPATH=launch $(BIN)/python -m benchmarks.torch_backend
