@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parents[2]
-SELECTION = "gpu and not double_only and not mpi"
+ON_GPUS = "gpu and not double_only and not mpi"
+ON_THE_DOUBLE = "gpu and not mpi"  # whose own tests stand in for those that need a real GPU
 HOST_TENSORS = "tests/conformance/test_torch.py"  # takes seconds to import, and has no GPU pass
 _MOST_WORKERS = 8
 
@@ -30,7 +31,7 @@ class Tests(NamedTuple):
         workers = min(len(os.sched_getaffinity(0)) // 2, _MOST_WORKERS)
         return [
             *("-m", "pytest", *map(str, own), *(f"--ignore={path}" for path in taken)),
-            *("-m", SELECTION),
+            *("-m", ON_THE_DOUBLE if on_double else ON_GPUS),
             *(["-n", str(workers)] if self.compiles and workers > 1 else []),
         ]
 
