@@ -79,9 +79,9 @@ def test_a_signal_ends_ddps_wait_for_a_peer(comm, joins):
     if comm.rank == 0:
         earlier = signal.signal(signal.SIGUSR1, signal.default_int_handler)
         threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGUSR1)).start()
-        with pytest.raises(KeyboardInterrupt):
-            with model.join(divide_by_initial_world_size=False, enable=joins):
-                model(torch.ones(2)).sum().backward()
+        joined = model.join(divide_by_initial_world_size=False, enable=joins)
+        with pytest.raises(KeyboardInterrupt), joined:
+            model(torch.ones(2)).sum().backward()
         signal.signal(signal.SIGUSR1, earlier)
-        dist.destroy_process_group(model.process_group)
+        model.process_group.abort()
     comm.barrier()
