@@ -15,6 +15,7 @@ MAX_RANKS = 1024  # on one host; csrc/shm/segment.h sizes its tables by this
 ENDING = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM)  # the signals that ask a job to end
 GRACE_SECONDS = 30.0  # from one of them until its ranks are killed
 UNNAMED = "mpi"  # the nonce of a job whose launcher gives it none
+OWN_PORT = "DISTOPS_MASTER_PORT"  # our launcher's MASTER_PORT, which tells it from the user's
 
 _REPORT_SECONDS = 1.0  # how long a report waits for room in the launcher's queue
 

@@ -111,6 +111,14 @@ class Origin:
                 return {}
         return found
 
+    def set_for_a_new_job(self, names: Iterable[str]) -> dict[str, str]:
+        """Return these variables, but for those that came with the RANK of a job around it."""
+        found = _values(names)
+        if not (outer := _values([TORCHRUN.rank]) | _identity(DISTOPS) | _identity(TORCHRUN)):
+            return found
+        beneath = self._first_without(outer)
+        return {k: value for k, value in found.items() if self._first_without({k: value}) < beneath}
+
     def has_launcher_between(self) -> bool:
         """Tell whether some process beneath the launcher, and above this one, set WORLD_SIZE."""
         setter = self._first_without(_values([TORCHRUN.size]))

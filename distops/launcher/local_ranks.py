@@ -10,7 +10,7 @@ from contextlib import ExitStack, suppress
 from functools import partial
 
 from distops import mpi4py_alias, origin
-from distops.launcher import channel, diagnostics
+from distops.launcher import channel, diagnostics, rendezvous
 from distops.launcher.events import Event, Exited, Message, Stopped, from_report
 from distops.launcher.output import STDERR, STDOUT, Pipe, Sink
 from distops.launcher.ranks import Ranks, allow_descriptors
@@ -46,9 +46,10 @@ class LocalRanks(Ranks):
         blocked: Iterable[int] = (),
     ) -> None:
         allow_descriptors(len(places) * _DESCRIPTORS_PER_RANK)
+        is_direct = origin.is_without_mpi(places[0].variables)
+        users = rendezvous.chosen(environment) if is_direct else {}
         # Unbuffered, so that output is live and a crash loses none.
         environment = {"PYTHONUNBUFFERED": "1", **os.environ, **environment}
-        is_direct = origin.is_without_mpi(places[0].variables)
         has_alias = is_direct and mpi4py_alias.is_wanted(environment)
         environment = mpi4py_alias.environment_for(environment, has_alias)
         super().__init__(len(places), places[0].variables.get(origin.DISTOPS.sign, ""))
@@ -59,6 +60,9 @@ class LocalRanks(Ranks):
         if with_diagnostics:
             environment |= diagnostics.variables(environment)
         with self._resources as ours, ExitStack() as theirs:
+            if is_direct:
+                port = ours.enter_context(rendezvous.free_port())
+                environment |= rendezvous.variables(users, rendezvous.LOOPBACK, port, 0, self.size)
             self._link, far_link = socket.socketpair(type=socket.SOCK_SEQPACKET)
             ours.enter_context(self._link).setblocking(True)
             theirs.enter_context(far_link).setblocking(True)

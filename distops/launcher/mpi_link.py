@@ -18,7 +18,7 @@ import socket
 import time
 from contextlib import suppress
 from functools import partial
-from ipaddress import IPv6Address, ip_address
+from ipaddress import IPv4Address, IPv6Address, ip_address
 from typing import NamedTuple
 
 from distops.errors import DistopsError
@@ -47,8 +47,18 @@ class Contact(NamedTuple):
         return json.dumps(self)
 
     def proof(self, role: str, number: int, address: str) -> bytes:
-        plain = getattr(parsed := ip_address(address), "ipv4_mapped", None) or parsed
-        return hmac.digest(self.token.encode(), f"{role} {number} {plain}".encode(), "sha256")
+        claim = f"{role} {number} {_plain(address)}"
+        return hmac.digest(self.token.encode(), claim.encode(), "sha256")
+
+
+def _plain(address: str) -> IPv4Address | IPv6Address:
+    return getattr(parsed := ip_address(address), "ipv4_mapped", None) or parsed
+
+
+def route(connection: socket.socket) -> tuple[str, str] | None:
+    """Return the addresses of a wrapper's host and of the launcher's, unless that is one host."""
+    own, other = _plain(connection.getsockname()[0]), _plain(connection.getpeername()[0])
+    return None if own.is_loopback else (str(own), str(other))
 
 
 def _own_addresses() -> list[str]:

@@ -9,10 +9,10 @@ from contextlib import suppress
 from functools import partial
 
 from distops import job
-from distops.launcher import channel, mpi_link, mpi_wrapper, mpiexec
+from distops.launcher import channel, mpi_link, mpi_wrapper, mpiexec, rendezvous
 from distops.launcher.events import Collapsed, Deserted, Event, Exited, Finishing, StartedMpi
 from distops.launcher.local_ranks import LocalRanks
-from distops.launcher.mpi_wrapper import Printed
+from distops.launcher.mpi_wrapper import Arrived, Printed, Start
 from distops.launcher.output import Lines, Sink
 from distops.launcher.ranks import STEP_SECONDS, Ranks, allow_descriptors
 from distops.launcher.resources import Place
@@ -52,7 +52,10 @@ class MpiRanks(Ranks):
         self._links: dict[int, channel.LauncherEnd] = {}
         self._awaited = set(range(size + stdin))  # one more connection carries rank 0's input
         self._unproven: dict[socket.socket, bytes] = {}
-        self._early: list[bytes] = []  # messages for the wrappers that are yet to come
+        self._users = rendezvous.chosen(environment)
+        self._arrivals: dict[int, Arrived] = {}
+        self._has_started = False  # no rank does until all wrappers have come
+        self._early: list[bytes] = []  # messages from before that
         self._is_paused = False
         self._in_mpi: set[int] = set()
         self._finishing: dict[int, int] = {}
@@ -92,7 +95,7 @@ class MpiRanks(Ranks):
             link.socket.close()
 
     def send(self, message: bytes) -> None:
-        self._early += [message] if self._awaited else []
+        self._early += [message] if not self._has_started else []
         self._order(self._links, "send", message)
 
     def signal(self, sig: int, ranks: Iterable[int]) -> None:
@@ -101,7 +104,7 @@ class MpiRanks(Ranks):
         if sig == signal.SIGKILL:
             self._later(_SILENCE_SECONDS, partial(self._write_off, ranks, -sig))
         if sig == signal.SIGKILL or sig in job.ENDING:
-            unborn = ranks - self._links.keys()
+            unborn = set() if self._has_started else ranks
             self._awaited -= unborn
             self._later(0, partial(self._write_off, unborn, -sig))
 
@@ -111,7 +114,7 @@ class MpiRanks(Ranks):
             self._order(self._links, "pause_output", is_paused)
 
     def _order(self, ranks: Iterable[int], *order: object) -> None:
-        for rank in self._links.keys() & ranks:
+        for rank in self._links.keys() & ranks if self._has_started else ():
             self._links[rank].send(pickle.dumps(order))
             self._watch_link(rank)
 
@@ -152,11 +155,23 @@ class MpiRanks(Ranks):
             mpi_link.carry_input(os.dup(0), connection.detach())
         else:
             self._links[number] = channel.LauncherEnd(connection)
-            self._order([number], "pause_output", self._is_paused)
-            for message in self._early:
-                self._order([number], "send", message)
+            self._watch_link(number)
         if not self._awaited:
             self._stop_listening()
+
+    def _start_ranks(self) -> None:
+        arrivals = [self._arrivals[rank] for rank in range(self.size)]
+        hosts = {host: n for n, host in enumerate(dict.fromkeys(each.host for each in arrivals))}
+        # An address that a connection has used, since a host's name may be known only to ssh.
+        first, routes = arrivals[0], [each.route for each in arrivals if each.route]
+        address = first.route[0] if first.route else routes[0][1] if routes else rendezvous.LOOPBACK
+        for rank, each in enumerate(arrivals):
+            start = Start(self._users, address, first.port, hosts[each.host])
+            self._links[rank].send(pickle.dumps(start))
+        self._has_started = True
+        self._order(self._links, "pause_output", self._is_paused)
+        while self._early:
+            self._order(self._links, "send", self._early.pop(0))
 
     def _stop_listening(self) -> None:
         for connection in list(self._unproven):
@@ -169,6 +184,13 @@ class MpiRanks(Ranks):
         link = self._links[rank]
         for report in map(pickle.loads, link.exchange()):
             match report:
+                case Arrived():
+                    self._arrivals[rank] = report
+                    if (
+                        len(self._arrivals) == len(self.running) == self.size
+                        and not self.is_stopping
+                    ):
+                        self._start_ranks()
                 case Printed(stream, text):
                     self._sink(rank, stream, text)
                 case Exited(_, status):

@@ -4,7 +4,8 @@ Only here is it known which cores a host has and how many ranks share them. mpie
 killing process groups, so it is left only a stand-in to kill. The wrapper moves to a session of its
 own, where it can still deliver the rank's last words and remove MPI's files.
 
-It sends `Printed` and the rank's events, and obeys the name of a method with its arguments.
+It sends `Arrived`, and is answered with `Start`. Then it sends `Printed` and the rank's events, and
+obeys the name of a method with its arguments.
 """
 
 import json
@@ -12,21 +13,23 @@ import math
 import os
 import pickle
 import re
+import select
 import signal
 import socket
 import sys
 from collections.abc import Iterable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 from typing import NamedTuple, NoReturn
 
 from distops import job, mpi_host
 from distops.errors import DistopsError
-from distops.launcher import channel, mpi_link, resources
+from distops.launcher import channel, mpi_link, rendezvous, resources
 from distops.launcher.events import Aborted, Deserted, Event, Exited, StartedMpi
 from distops.launcher.local_ranks import LocalRanks
 from distops.launcher.output import STDERR, STDOUT
 from distops.launcher.signals import PASSED_ON
+from distops.system.host import identity
 
 # The rank and the size, in the job and then on the host.
 _OPEN_MPI = [f"OMPI_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")]
@@ -48,6 +51,21 @@ class Task(NamedTuple):
         return [sys.executable, "-P", "-c", start, json.dumps(self)]
 
 
+class Arrived(NamedTuple):
+    host: str  # equal for the ranks that mpiexec counts as one host's
+    route: tuple[str, str] | None  # as `mpi_link.route` gives it
+    port: int  # from rank 0, one that is free on its host
+
+
+class Start(NamedTuple):
+    """The arguments of `rendezvous.variables` that only the launcher knows."""
+
+    users: dict[str, str]
+    address: str
+    port: int
+    host: int
+
+
 class Printed(NamedTuple):
     stream: int
     text: bytes
@@ -57,15 +75,24 @@ class _Wrapper:
     def __init__(self, launcher: socket.socket, stand_in: socket.socket) -> None:
         self._launcher = channel.LauncherEnd(launcher)
         self._stand_in = stand_in
+        self._orders: list[bytearray] = []  # those that came along with `Start`
         self._is_paused = False
         self._pmi: list[socket.socket] = []  # to Hydra, and to the rank
         self._abort_code: int | None = None
         self._is_in_mpi = False
         self._files: set[str] = set()
 
-    def run(self, task: Task, place: resources.Place) -> None:
+    def meet(self, arrived: Arrived) -> Start | None:
+        """Wait until all wrappers have come. Return None if the job has ended before that."""
+        self.tell(arrived)
+        while not (self._orders or self._launcher.ended):
+            select.select([self._launcher.socket], [], [])
+            self._orders += self._launcher.exchange()
+        return pickle.loads(self._orders.pop(0)) if self._orders else None
+
+    def run(self, task: Task, place: resources.Place, variables: dict[str, str]) -> None:
         """Return when the launcher hangs up."""
-        environment, descriptors = mpi_host.needed_variables(), {}
+        environment, descriptors = mpi_host.needed_variables() | variables, {}
         if task.with_diagnostics:
             environment["DISTOPS_WATCH_MPI"] = "1"
         near, far = socket.socketpair()
@@ -89,6 +116,7 @@ class _Wrapper:
             rank.watch(self._stand_in.fileno(), self._release)
             for end in self._pmi:
                 rank.watch(end.fileno(), partial(self._relay_pmi, end))
+            self._obey()
             while not self._launcher.ended:
                 rank.watch(self._launcher.socket.fileno(), self._obey, self._launcher.awaited)
                 rank.pause_output(self._is_paused or bool(self._launcher.unsent))
@@ -99,7 +127,7 @@ class _Wrapper:
             rank.close()
             mpi_host.remove(self._files)
 
-    def tell(self, report: Printed | Event) -> None:
+    def tell(self, report: Arrived | Printed | Event) -> None:
         self._launcher.send(pickle.dumps(report))
 
     def _judge(self, end: Exited) -> list[Event]:
@@ -109,7 +137,8 @@ class _Wrapper:
         return [Deserted(0, "MPI_Finalize"), end] if self._is_in_mpi and not end.status else [end]
 
     def _obey(self) -> None:
-        for name, *arguments in map(pickle.loads, self._launcher.exchange()):
+        orders, self._orders = self._orders + self._launcher.exchange(), []
+        for name, *arguments in map(pickle.loads, orders):
             if name == "release":
                 self._release()
             elif name == "pause_output":
@@ -179,6 +208,7 @@ def main() -> NoReturn:
     rank, size, local_rank, local_size = (int(env[name]) for name in names)
     signal.pthread_sigmask(signal.SIG_BLOCK, PASSED_ON)  # the launcher decides what a rank gets
     _close_inherited()
+    host = f"{identity()} {os.getppid()}"  # mpiexec has a daemon for each name of a host
     stand_in = _leave_a_stand_in()
     try:
         _close_streams(0)
@@ -187,7 +217,7 @@ def main() -> NoReturn:
             os.dup2(ours, 0)
             os.close(ours)
             mpi_link.carry_input(mpi_link.dial(contact, size).detach(), theirs)
-        wrapper = _Wrapper(mpi_link.dial(contact, rank), stand_in)
+        wrapper = _Wrapper(link := mpi_link.dial(contact, rank), stand_in)
     except DistopsError as error:
         print(f"distops: rank {rank} on {socket.gethostname()} {error}", file=sys.stderr)
         stand_in.send(b"!")
@@ -195,7 +225,10 @@ def main() -> NoReturn:
     _close_streams(STDOUT, STDERR)  # or mpiexec would wait for their end
     try:
         member = job.Job(task.nonce, rank, size, under_mpi=True)
-        wrapper.run(task, resources.of_rank(member, local_rank, local_size))
+        with rendezvous.free_port() if rank == 0 else nullcontext(0) as port:
+            if start := wrapper.meet(Arrived(host, mpi_link.route(link), port)):
+                variables = rendezvous.variables(*start, local_size)
+                wrapper.run(task, resources.of_rank(member, local_rank, local_size), variables)
     except Exception as error:
         wrapper.tell(Printed(STDERR, f"distops: the wrapper of rank {rank}: {error}\n".encode()))
     os._exit(0)

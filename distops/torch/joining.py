@@ -13,7 +13,7 @@ from distops.comm.communicator import Communicator
 from distops.comm.timeouts import as_timeout
 from distops.errors import BackendUnavailable, in_call, name_ranks
 from distops.system.host import identity
-from distops.torch.launchers import NO_STORE
+from distops.torch import launchers
 from distops.transport import failures
 from distops.transport.shm.bootstrap import Bootstrap
 from distops.transport.shm.transport import SharedMemory
@@ -24,7 +24,7 @@ _PAUSE_SECONDS = 0.002  # between looks at the store, whose own waits ignore Ctr
 def join(store: Any, rank: int, world_ranks: Sequence[int], timeout: float) -> Communicator:
     """Return a new communicator of the ranks that share `store`."""
     try:
-        if store._underlying_non_prefix_store is NO_STORE and not dist.is_initialized():
+        if launchers.is_the_jobs(store) and not dist.is_initialized():
             return _from_launcher(rank, timeout)
         return _from_store(store, rank, world_ranks, as_timeout(timeout))
     except Exception as error:
