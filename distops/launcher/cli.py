@@ -51,7 +51,8 @@ a job file, whose paths are relative to it:
   [environment]
   SEED = "1"
 
-Ranks find RANK, LOCAL_RANK and WORLD_SIZE set, and rank 0 gets standard input.
+Ranks find RANK, LOCAL_RANK, WORLD_SIZE, LOCAL_WORLD_SIZE, GROUP_RANK, MASTER_ADDR
+and MASTER_PORT set, and rank 0 gets standard input.
 The exit code is that of the first rank to fail (128 + N for signal N), or that
 given to comm.abort(), or 124 after --timeout."""
 
@@ -140,6 +141,11 @@ def _parser() -> argparse.ArgumentParser:
         action=argparse.BooleanOptionalAction,
         help="without --mpi, `import mpi4py` gives distops' own, which spans the job; "
         "--no-mpi4py leaves the installed one alone",
+    )
+    add(
+        "--replace-gloo",
+        action=argparse.BooleanOptionalAction,
+        help='PyTorch\'s backend "gloo" means distops, as after distops.torch.replace_gloo()',
     )
     add(
         "--hosts",

@@ -121,6 +121,7 @@ _KEYS: dict[str, Callable[[Any], object]] = {
     "python": _flag,
     "mpi": _flag,
     "mpi4py": _flag,
+    "replace_gloo": _flag,
     "hosts": _hosts,
     "environment": _environment,
 }

@@ -12,7 +12,7 @@ from typing import Any
 from distops import mpi4py_alias
 from distops.errors import name_ranks
 from distops.job import ENDING
-from distops.launcher import resources
+from distops.launcher import replace_gloo, resources
 from distops.launcher.console import Console
 from distops.launcher.events import Exited, Raised, exit_code
 from distops.launcher.failures import LATE_EXIT_SECONDS, Supervisor
@@ -68,6 +68,8 @@ class Launch:
         environment = {**settings.environment, "DISTOPS_RESTART": str(restart)}
         if settings.mpi4py is not None:
             environment[mpi4py_alias.VARIABLE] = str(int(settings.mpi4py))
+        if settings.replace_gloo is not None:
+            environment |= replace_gloo.variables(os.environ | environment, settings.replace_gloo)
         with ExitStack() as cleanup:
             will: list[str] = []
             if settings.trace is not None:

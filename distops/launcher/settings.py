@@ -25,6 +25,7 @@ class Settings(NamedTuple):
     directory: str | None = None  # where the ranks run
     mpi: bool = False
     mpi4py: bool | None = None  # whether ours stands in, without MPI; None leaves it to a variable
+    replace_gloo: bool | None = None  # None leaves it as a job around this one has it
     hosts: Mapping[str, int] | None = None  # each one's number of ranks
     python: bool = True  # if not, `command` starts with an absolute path
 
