@@ -15,6 +15,7 @@ SANITIZED := build/sanitize
 OPENMPI := build/openmpi
 MPI4PY := build/mpi4py
 PACKAGES := build/mpi4py-packages
+LIBRARIES := build/torch-libraries
 SANITIZE_TESTS ?= kernels $(patsubst %,conformance/test_%.py,arithmetic layouts moves reductions) \
   $(patsubst %,conformance/test_%.py,empty nested transfers) \
   $(patsubst %,conformance/test_%.py,futures callbacks wildcards objects strides) shm/test_front_end.py \
@@ -26,7 +27,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .venv/.examples .venv/.test .venv/.lint: private PIP += --no-compile
 
 .PHONY: run test test-gpu test-openmpi sanitize lint lint-docker format build clean
-.PHONY: test-install test-cpus test-minilm test-mpi4py test-mpi4py-packages
+.PHONY: test-install test-cpus test-minilm test-mpi4py test-mpi4py-packages test-torch-libraries
 .PHONY: bench bench-gpu faults deadlocks gpt2 test-gpt2 bench-gpt2 test-torch bench-torch
 
 run: build .venv/.examples
@@ -44,6 +45,17 @@ test-gpu: $(GPU_SETUP)
 
 test-torch: build .venv/.test
 	$(BIN)/python tests/torch/pytorch_suite.py
+
+test-torch-libraries: build .venv/.test $(LIBRARIES)/.ready
+	$(BIN)/pytest tests/torch/real_libraries.py
+
+# An environment of its own, which borrows from .venv only distops itself.
+$(LIBRARIES)/.ready: pyproject.toml | .venv/.core
+	$(BIN)/python -m venv --clear --without-pip $(LIBRARIES)
+	$(BIN)/pip --python $(LIBRARIES)/bin/python install --quiet --no-compile --group torch-libraries
+	ln -s "$$($(BIN)/python $(SITE_PACKAGES))"/*distops* \
+	  "$$($(LIBRARIES)/bin/python $(SITE_PACKAGES))"
+	@touch $@
 
 test-mpi4py: build .venv/.test $(MPI4PY)/sdist
 	$(BIN)/python tests/mpi4py_layer/suite.py
