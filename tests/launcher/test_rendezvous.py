@@ -53,6 +53,12 @@ def test_spawn_sets_them_and_leaves_the_callers_alone():
     assert "MASTER_PORT" not in os.environ
 
 
+@pytest.mark.ranks(2)
+def test_the_plugins_ranks_have_them(comm):
+    first, second = comm.allgather_object([os.environ[name] for name in NAMES])
+    assert first == second == ["127.0.0.1", first[1], "2", "0"]
+
+
 @pytest.mark.parametrize("users", [{"MASTER_ADDR": "localhost"}, dict.fromkeys(NAMES[1:], "7")])
 def test_each_value_of_the_users_is_kept(run, either, users):
     [values] = shown(run(1, SHOW, flags=either, env=os.environ | users))

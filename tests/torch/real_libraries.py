@@ -69,7 +69,8 @@ def test_distops_carries_the_traffic_and_gives_gloos_bits(program, flags, on_glo
     assert ours == on_gloo(program)
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     sums = Counter(event["pid"] for event in events if event["name"] == "allreduce")
-    assert min(sums[0], sums[1]) >= STEPS
+    assert len(sums) == 2
+    assert min(sums.values()) >= STEPS
 
 
 def test_the_real_gloo_could_not_have_served(tmp_path):
