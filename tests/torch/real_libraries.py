@@ -22,8 +22,7 @@ STEPS = 4  # no program makes fewer
 
 
 def run(folder, launcher, program, interface):
-    # The installed libraries have no bytecode yet, and the number of threads may change bits.
-    env = os.environ | {"PYTHONDONTWRITEBYTECODE": "", "OMP_NUM_THREADS": "1"}
+    env = os.environ | {"OMP_NUM_THREADS": "1"}  # the launchers' own numbers may give other bits
     env |= {"GLOO_SOCKET_IFNAME": interface, "HF_HUB_OFFLINE": "1"}
     env["TORCHINDUCTOR_CACHE_DIR"] = str(HOME / "inductor")
     script, *arguments = program.split()
