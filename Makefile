@@ -45,6 +45,7 @@ test-gpu: $(GPU_SETUP)
 
 test-torch: build .venv/.test
 	$(BIN)/python tests/torch/pytorch_suite.py
+	DISTOPS_TEST_COMPILER=inductor $(BIN)/pytest tests/torch/test_as_gloo.py -k compiled
 
 test-torch-libraries: build .venv/.test $(LIBRARIES)/.ready
 	$(BIN)/pytest tests/torch/real_libraries.py

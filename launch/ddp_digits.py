@@ -14,8 +14,6 @@ import torch
 import torch.distributed as dist
 from console import describe_accuracy, describe_agreement, digest, is_milestone, parse_arguments
 
-import distops.torch  # noqa: F401  (registers the backend)
-
 FLAGS: dict[str, dict[str, Any]] = {
     "--backend": {
         "choices": ["distops", "gloo"],

@@ -187,7 +187,8 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         self, collective: Collective, arguments: Arguments, in_background: bool
     ) -> Work:
         name, job = collective.__name__, (self._run, collective, arguments)
-        work = self._submit(name, arguments, arguments[0], self._comm, *job)
+        inputs = arguments[1:2] if len(arguments) > 2 else arguments[:1]
+        work = self._submit(name, inputs, arguments[0], self._comm, *job)
         if not in_background:
             work.wait()
         return work

@@ -18,7 +18,7 @@ from torch._C._dynamo import eval_frame
 from torch.distributed import distributed_c10d
 from torch.nn.parallel import DistributedDataParallel
 
-from distops.torch import backend
+from distops.torch import backend, stores
 from distops.torch.group import NAME, ProcessGroup
 from distops.torch.work import Finished, Submitted, Work
 
@@ -48,6 +48,8 @@ def _make_group(original: Callable[..., Any], *args: Any, **named: Any) -> Any:
     asked = call.arguments["backend"]
     if not backend.is_ours(asked):
         backend.check_whole(asked)
+        if isinstance(store := call.arguments["store"], dist.PrefixStore):
+            stores.serve(store)
         return original(*args, **named)
     call.arguments["backend"] = NAME
     group, store = original(*call.args, **call.kwargs)

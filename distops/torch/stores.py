@@ -20,6 +20,12 @@ def create(comm: Communicator, address: str) -> Any:
     return _LazyStore(comm, address)
 
 
+def serve(store: Any) -> None:
+    """Another backend is about to use `store`, perhaps on ranks among which rank 0 is not."""
+    if isinstance(beneath := store._underlying_non_prefix_store, _LazyStore) and not beneath._rank:
+        beneath._connected()
+
+
 def _shared_file(comm: Communicator) -> int | None:
     """Open a file that is in no folder, and so goes with the last rank however that ends."""
     descriptor, offer = None, None
@@ -68,7 +74,7 @@ class _LazyStore(dist.Store):  # type: ignore[misc]
         except dist.DistError as error:
             error.add_note(
                 f"Rank {self._rank} needs PyTorch's store, which rank 0 serves at {self._address} "
-                "from its own first use. Make a first group of this backend that includes rank 0, "
+                "once it calls new_group for another backend. Make that call on all ranks, "
                 "or set MASTER_ADDR and MASTER_PORT to have a store from the start."
             )
             raise

@@ -41,7 +41,7 @@ class Work(dist.Work):  # type: ignore[misc]
 
     def for_cpp(self) -> dist.Work:
         """Return a Work that C++ can keep and read, since it has no Python half to lose."""
-        return c10d._create_work_from_future(self.get_future())
+        return c10d._create_work_from_future(self.get_future())  # type: ignore[attr-defined]
 
     def boxed(self) -> Any:
         return self.for_cpp().boxed()

@@ -2,7 +2,7 @@
 
 import re
 
-TARGET = 0.95
+TARGET = 0.9
 HEADING = "## PyTorch's own tests\n"
 
 

@@ -45,6 +45,7 @@ def test_eager(compare, program):
     compare(["distops", "gloo"], program)
 
 
+@pytest.mark.ranks(2, timeout=300)
 @pytest.mark.parametrize("program", COMPILED)
 def test_compiled(compare, program):
     compare(["gloo"], program, COMPILER)

@@ -72,6 +72,8 @@ for _ in range(2):
     dist.init_process_group("distops")
     dist.barrier()
     opened.append(len(ports() - before))
+    dist.new_group([1], backend="gloo")  # whose store rank 0 may have to serve
+    dist.barrier()
     side, rank = dist.new_group(backend="gloo"), dist.get_rank()
     assert isinstance(side._get_backend(torch.device("cpu")), dist.ProcessGroupGloo)
     dist.all_reduce(x := torch.tensor([10**rank]), group=side)

@@ -56,6 +56,8 @@ def test_a_group_in_place_of_gloo_answers_as_gloo(init, backend):
 
 
 def test_a_group_that_is_shared_with_another_backend_is_refused_or_left_to_gloo(init):
+    import torch.testing._internal.distributed.fake_pg  # noqa: F401
+
     with pytest.raises(ValueError, match=r"cannot share a group.*new_group\(backend='nccl'\)"):
         init("cpu:distops,cuda:nccl")
     distops.torch.replace_gloo()
