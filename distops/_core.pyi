@@ -119,6 +119,7 @@ class Request:
     tag: int | None
     _error: BaseException | None
     _result: Any
+    _background: Any
     _nbytes: int
     _is_done: bool
     _is_collective: bool

@@ -54,11 +54,27 @@ def describe(value: Any, free_axis: int | None = None) -> str:
 
 
 def empty_on_gpu(shape: Shape, dtype: DType) -> Any:
+    if _is_only_bytes_to_cupy(dtype):
+        return cuda.load().empty(shape, np.uint8).view(dtype)
     return cuda.load().empty(shape, dtype)
 
 
+def copy_on_gpu(array: Array) -> Any:
+    """Return a contiguous copy, on the current device."""
+    copy(fresh := empty_on_gpu(array.shape, array.dtype), array)
+    return fresh
+
+
 def copy(dst: Array, src: Any) -> None:
-    module_of(dst).copyto(dst, as_array(src)[0])
+    src = as_array(src)[0]
+    if on_gpu(dst) and _is_only_bytes_to_cupy(dst.dtype):
+        dst, src = dst.view(np.uint8), src.view(np.uint8)
+    module_of(dst).copyto(dst, src)
+
+
+def _is_only_bytes_to_cupy(dtype: DType) -> bool:
+    """It views memory as an 8-bit float, but neither allocates nor copies one."""
+    return dtype.itemsize == 1 and dtype.type.__module__ == "ml_dtypes"
 
 
 def as_kind(array: Array, kind: Kind) -> Any:
@@ -263,6 +279,12 @@ def view_of_tensor(tensor: Any, dtype: DType) -> Array:
 def _to_torch(array: Array) -> Any:
     import torch
 
+    if on_gpu(array) and (memory := cuda.tensor_under(array)) is not None:
+        # On the very storage, which PyTorch can then resize, count and record on other streams.
+        tensor = torch.empty(0, dtype=getattr(torch, array.dtype.name), device=memory.device)
+        start = (address(array) - memory.data_ptr()) // array.itemsize if array.size else 0
+        strides = [stride // array.itemsize for stride in array.strides]
+        return tensor.set_(memory.untyped_storage(), start, array.shape, strides)
     if array.dtype.type.__module__ == "ml_dtypes":
         return _to_torch(array.view(f"i{array.itemsize}")).view(getattr(torch, array.dtype.name))
     return torch.from_dlpack(array) if on_gpu(array) else torch.from_numpy(array)

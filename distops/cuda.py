@@ -37,7 +37,7 @@ def load_nccl() -> Any:
 
 
 def beside(array: Any, kind: str) -> AbstractContextManager[Any]:
-    """Make the device of `array`, and the current stream of its library, CuPy's current ones."""
+    """Make the device of `array`, and its library's current stream and allocator, CuPy's."""
     if kind == "torch-cuda":
         return _on_torch_stream(array.device)
     return on_device(array.device.id) if kind == "cupy" else nullcontext()
@@ -63,8 +63,37 @@ def on_stream(stream: Any) -> Iterator[None]:
 @contextmanager
 def _on_torch_stream(device: Any) -> Iterator[None]:
     stream = sys.modules["torch"].cuda.current_stream(device.id)
-    with on_device(device.id), on_stream(load().cuda.Stream.from_external(stream)):
+    with (
+        on_device(device.id),
+        on_stream(load().cuda.Stream.from_external(stream)),
+        allocating_for("torch-cuda"),
+    ):
         yield
+
+
+def allocating_for(kind: str) -> AbstractContextManager[Any]:
+    """Beside tensors, this thread's new CuPy arrays take PyTorch's memory, which it can reuse."""
+    return load().cuda.using_allocator(_from_torch) if kind == "torch-cuda" else nullcontext()
+
+
+def tensor_under(array: Any) -> Any:
+    """Return the tensor of bytes that `allocating_for` gave a CuPy array, or None."""
+    memory = array.data.mem
+    return memory.tensor if isinstance(memory, _tensor_memory()) else None
+
+
+def _from_torch(nbytes: int) -> Any:
+    torch, cuda = sys.modules["torch"], load().cuda
+    device = cuda.runtime.getDevice()
+    tensor = torch.empty(nbytes, dtype=torch.uint8, device=f"cuda:{device}")
+    memory = _tensor_memory()(tensor.data_ptr(), nbytes, tensor, device)
+    memory.tensor = tensor
+    return cuda.MemoryPointer(memory, 0)
+
+
+@cache
+def _tensor_memory() -> Any:
+    return type("TensorMemory", (load().cuda.UnownedMemory,), {})
 
 
 @cache

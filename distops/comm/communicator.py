@@ -1,12 +1,13 @@
 """The Communicator. The core takes the calls of its `native` methods: see csrc/comm."""
 
+import math
 import os
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 from weakref import WeakSet, proxy
 
-from distops import _core, cuda, job
+from distops import _core, job
 from distops.arguments import as_int, as_rank
 from distops.arrays import Kind
 from distops.comm import empty, groups, messages, objects, shutdown, unreceived, user_ops
@@ -21,8 +22,8 @@ from distops.transport import contract
 from distops.transport.contract import Transport
 
 if TYPE_CHECKING:
+    from distops.transport.gpu.placement import Placement
     from distops.transport.gpu.rendezvous import Rendezvous
-    from distops.transport.gpu.streams import Placement
 
 Op = ReduceOperation | str | user_ops.Function
 Counts = Sequence[int] | None
@@ -50,7 +51,7 @@ class Communicator(_core.Communicator):
         self._name, self._timeout = transport.name, transport.timeout
         self._local_rank, self._local_size = transport.local_rank, transport.local_size
         self._world_ranks = tuple(world_ranks)
-        self._gpus = Gpus(transport, exact_order)
+        self._gpus = Gpus(transport, self._world_ranks, exact_order)
         shutdown.enrol(self)
         if folder := os.environ.get("DISTOPS_TRACE"):
             from distops.comm import tracing
@@ -72,9 +73,12 @@ class Communicator(_core.Communicator):
 
     @property
     def device_index(self) -> int:
-        """The GPU that this rank should select: its local rank modulo the visible GPUs."""
+        """The GPU that this rank should select: its place on its host, modulo the visible GPUs.
+
+        It is the same in every group.
+        """
         try:
-            return self._local_rank % int(cuda.load("it").cuda.runtime.getDeviceCount())
+            return self._gpus.device_index()
         except Exception as error:
             raise in_call(error, "device_index", self.rank) from None
 
@@ -270,6 +274,7 @@ class Communicator(_core.Communicator):
         """
         if self._transport is None:
             return
+        gpu_seconds = shutdown.HASTY_SECONDS
         try:
             self._finish_submitted()
             for comm in self._with_inner_groups():
@@ -279,8 +284,10 @@ class Communicator(_core.Communicator):
             self._attribute(error, "close")
             self._note_given(error)
             raise
+        else:
+            gpu_seconds = math.inf
         finally:
-            self._drop()
+            self._drop(gpu_seconds)
         shutdown.raise_unread(self)
         if left_over:
             unreceived.warn(self.rank, left_over)
@@ -366,10 +373,19 @@ class Communicator(_core.Communicator):
 
     def _child(self, transport: Transport, members: Iterable[int]) -> "Communicator":
         world_ranks = [self._world_ranks[rank] for rank in members]
-        return Communicator(transport, world_ranks, self._gpus.exact_order)
+        child = Communicator(transport, world_ranks, self._gpus.exact_order)
+        child._gpus.first_local_rank = self._gpus.first_local_rank
+        return child
 
     def _has_used_gpus(self) -> bool:
         return self._gpus.started is not None
+
+    def _finish_gpu_work(self) -> None:
+        try:
+            self._gpus.finish()
+        except Exception as error:
+            self._attribute(error, "a GPU call")
+            raise
 
     def _place_on_gpu(self, kind: Kind, arrays: list[tuple[Any, Kind]], hint: Any) -> "Placement":
         return self._gpus.transport().place(kind, arrays, hint)

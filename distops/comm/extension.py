@@ -56,6 +56,11 @@ def take_turns(owner: Any, comm: Communicator) -> None:
     owner._takes_turns_in = comm
 
 
+def run_on_gpu(owner: Any, device: int) -> None:
+    """Have `owner`'s submitted methods count as GPU calls, whatever their arguments."""
+    owner._runs_on_gpu = device
+
+
 def await_turn(comm: Communicator) -> None:
     """Let the collectives that were submitted earlier run first."""
     comm._await_turn()

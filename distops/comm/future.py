@@ -175,7 +175,10 @@ def wait_for_any(requests: Sequence[Request]) -> None:
 
 def call_back(function: Callable[[Any], object], request: Request) -> None:
     try:
-        function(request)
+        if background := request._background:
+            background.call_back(lambda: function(request), request._result)
+        else:
+            function(request)
     except Exception:
         logging.getLogger("concurrent.futures").exception("a callback of %r raised", request)
 

@@ -1,13 +1,22 @@
 """A communicator's GPU side, which is imported and started by its first GPU call."""
 
+import math
+import sys
 import threading
-from typing import TYPE_CHECKING
+import traceback
+from collections.abc import Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any, NoReturn
 
+from distops import cuda, exit_status, job
 from distops.comm import messages
-from distops.errors import BROKEN, PeerLostError
+from distops.comm.blame import attribute
+from distops.errors import BROKEN, DistopsError
 from distops.transport.contract import Transport
+from distops.transport.mpi import finalize
 
 if TYPE_CHECKING:
+    from distops.transport.gpu.background import Background
     from distops.transport.gpu.rendezvous import Control, Rendezvous
     from distops.transport.gpu.transport import GpuTransport
 
@@ -19,9 +28,20 @@ class Gpus:
     _rendezvous: "Rendezvous | None" = None
     _has_raised = False  # whether a call has said that the communicator is broken
 
-    def __init__(self, host: Transport, exact_order: bool) -> None:
+    def __init__(self, host: Transport, world_ranks: Sequence[int], exact_order: bool) -> None:
         self._host: Transport | None = host
+        self._rank, self._world_ranks = host.rank, world_ranks
         self.exact_order = exact_order
+        self.first_local_rank = host.local_rank  # in the communicator that this one descends from
+
+    def device_index(self) -> int:
+        place = job.current()
+        rank, ranks_on_host = job.on_host(place)
+        if place.size == 1:  # no launcher of ours started the ranks, so they share a host
+            rank = self._world_ranks[self._rank]
+        elif ranks_on_host == 1:  # as is also said if the launcher does not say
+            rank = self.first_local_rank
+        return rank % int(cuda.load("it").cuda.runtime.getDeviceCount())
 
     def transport(self) -> "GpuTransport":
         if started := self.started:
@@ -31,7 +51,8 @@ class Gpus:
         with _starting:
             if self._host is None:
                 raise messages.closed_during_call()
-            self.started = self.started or GpuTransport(self._host, self.exact_order)
+            end_process = partial(_end_process, self._rank, self._world_ranks)
+            self.started = self.started or GpuTransport(self._host, self.exact_order, end_process)
             return self.started
 
     def rendezvous(self, send: "Control", recv: "Control") -> "Rendezvous":
@@ -42,24 +63,60 @@ class Gpus:
             self._rendezvous = self._rendezvous or Rendezvous(gpu, send, recv)
             return self._rendezvous
 
+    def background(self, method: Any, arguments: Any, is_opaque: bool) -> "Background":
+        """For a submitted `method`, or with None for a transfer."""
+        from distops.transport.gpu.background import Background, leaves_of_engine
+        from distops.transport.gpu.streams import gpu_leaves
+
+        leaves = gpu_leaves(arguments)
+        if (device := getattr(getattr(method, "__self__", None), "_runs_on_gpu", None)) is not None:
+            leaves += leaves_of_engine(device)
+        return Background(self.transport, leaves, is_transfer=method is None, is_opaque=is_opaque)
+
+    def join_submitted(self) -> bool:
+        return self.started is None or self.started.join_submitted()
+
     def explain(self, error: Exception) -> None:
-        """The host knows only that this rank broke the communicator. Say why it did."""
         if self.started and isinstance(error, BROKEN):
-            watchdog, self._has_raised = self.started.watchdog, True
-            if watchdog.cause and isinstance(error, PeerLostError):
-                error.args = (
-                    f"{watchdog.cause}. The communicator is broken. Run with NCCL_DEBUG=WARN for "
-                    "NCCL's own account.",
-                )
+            self._has_raised = True
+            self.started.watchdog.explain(error)
 
     def finish(self) -> None:
         """Wait for the work that is enqueued. Raise if some was aborted and no call has said so."""
-        if self.started:
-            self.started.watchdog.close(float("inf"))
-            if self.started.watchdog.cut_short and not self._has_raised:
-                self.started.watchdog.check()
+        if started := self.started:
+            started.watchdog.drain(math.inf)
+            if started.watchdog.cut_short and not self._has_raised:
+                started.watchdog.check()
 
     def close(self, patience: float) -> None:
         started, self._host, self.started, self._rendezvous = self.started, None, None, None
         if started:
-            started.watchdog.close(patience)
+            started.close(patience)
+
+
+def has_gpu_arrays(arguments: Any) -> bool:
+    from distops.transport.gpu.streams import gpu_leaves
+
+    return bool(gpu_leaves(arguments))
+
+
+def _end_process(
+    rank: int,
+    world_ranks: Sequence[int],
+    cause: DistopsError,
+    reason: str,
+    leaving: BaseException | None,
+) -> NoReturn:
+    """The program may be in a synchronise, so nothing of its own can run first."""
+    try:
+        if (
+            leaving
+            and not isinstance(leaving, SystemExit)
+            and leaving is not exit_status.uncaught()
+        ):
+            traceback.print_exception(leaving)
+        attribute(cause, "a GPU call", rank, world_ranks)
+        text = "".join(traceback.format_exception_only(cause))
+        sys.stderr.write(f"{text}distops: rank {world_ranks[rank]} ends, because {reason}\n")
+    finally:
+        finalize.abort(exit_status.code() or 1)

@@ -5,7 +5,7 @@ from typing import Any
 
 from distops.arrays import describe
 from distops.comm.trees import CONTAINERS, container_name
-from distops.errors import DistopsError
+from distops.errors import CollectiveTimeout, DistopsError
 from distops.transport.contract import Transport
 
 Nodes = list[tuple[str, Any]]
@@ -51,6 +51,15 @@ def interrupted_transfer() -> DistopsError:
 
 def waits_for_itself() -> DistopsError:
     return DistopsError("a submitted call cannot wait for its own future.")
+
+
+def earlier_gpu_call(seconds: float) -> CollectiveTimeout:
+    return CollectiveTimeout(
+        f"a GPU collective that this thread submitted earlier has not run within {seconds:g} s, "
+        "and this one must follow it. The communicator is broken. Make GPU collectives in the same "
+        "order on all ranks, across communicators too.",
+        [],
+    )
 
 
 def no_threads(needs_helper: bool) -> DistopsError:

@@ -25,6 +25,8 @@ class _Closable(Protocol):
 
     def _has_used_gpus(self) -> bool: ...
 
+    def _finish_gpu_work(self) -> None: ...
+
     def _has_unfinished(self) -> bool: ...
 
     def _finish_submitted(self) -> bool: ...
@@ -50,11 +52,13 @@ def close_all(gpu_seconds: float = HASTY_SECONDS) -> None:
 
 
 def finish_submitted() -> None:
-    """Wait for every communicator's submitted calls, and raise an error that nobody has read."""
+    """Wait for all submitted calls and GPU work, and raise an error that nobody has read."""
     # A callback may submit to a communicator that had nothing left.
     while any(comm._finish_submitted() for comm in list(enrolled)):
         pass
     raise_unread(None)
+    for comm in list(enrolled):
+        comm._finish_gpu_work()
 
 
 def raise_unread(comm: _core.Communicator | None) -> None:
@@ -114,6 +118,8 @@ os.register_at_fork(after_in_child=_after_fork)
 @atexit.register
 def _close_gpu_users() -> None:
     """Or peers whose GPU work is unfinished would take this exit for a death."""
+    if any(comm._has_used_gpus() for comm in list(enrolled)):
+        _finish_or_fail()
     for comm in list(enrolled):
         if comm._has_used_gpus():
             comm._drop(math.inf)

@@ -1,5 +1,6 @@
 """What a rank of `spawn` runs, and the answers that it can give."""
 
+import math
 import os
 import pickle
 import sys
@@ -21,11 +22,13 @@ class Returned(NamedTuple):
 
 def main() -> None:
     launcher, pid, rank = RankEnd(), os.getpid(), int(os.environ["DISTOPS_RANK"])
+    has_returned = False
     try:
         function, arguments = pickle.loads(launcher.receive())
         result = function(distops.init(), *arguments)
         sys.modules[_SHUTDOWN].finish_submitted()
         launcher.send(shipping.dumps(Returned(result)))
+        has_returned = True
     except BaseException as error:
         if os.getpid() != pid:  # a child that the function forked
             raise
@@ -37,4 +40,4 @@ def main() -> None:
         launcher.close()
         # Threads that the function left may keep the process alive, but the rank is done.
         if shutdown := sys.modules.get(_SHUTDOWN):
-            shutdown.close_all()
+            shutdown.close_all(math.inf if has_returned else shutdown.HASTY_SECONDS)

@@ -15,6 +15,7 @@ class Device:
     """The CPU."""
 
     is_gpu = False
+    index: int | None = None  # of the GPU
     arrays: Any = np  # the module that makes them
 
     def take(self, array: Array, argument: str) -> Array:
@@ -55,6 +56,7 @@ class Gpu(Device):
                 "Use comm.device_index."
             )
         self._device = self.arrays.cuda.Device(index)
+        self.index = self._device.id
         with cuda.on_device(self._device.id):
             self._sample = self.arrays.empty(1)
 

@@ -49,6 +49,8 @@ class Engine:
         self._last_exchange = max(with_peers, default=None)
         if comm.size > 1:
             extension.take_turns(self, comm)
+        if device.index is not None:
+            extension.run_on_gpu(self, device.index)
         self._programs: dict[int, Program] = {}
         self._one_run = threading.Lock()  # as local runs share buffers
 

@@ -261,8 +261,8 @@ void Buffer::carve(const Buffer& whole, size_t offset) {
 }
 
 void Buffer::detach() {
-  static Name copy("copy");
-  if (on_gpu()) return read_gpu_array(copy(owner));
+  static Imported copy_on_gpu(kArrays, "copy_on_gpu");
+  if (on_gpu()) return read_gpu_array(copy_on_gpu(owner));
   Scattered old;
   old.add(data, itemsize, shape, strides);
   const nb::object old_owner = owner;

@@ -89,7 +89,8 @@ bool Call::exchange(Collective collective, Exchange& exchange, const Pieces& sou
 // The ranks agree on the host, so the mismatch check never waits for a stream.
 void Call::exchange_on_gpu(Collective collective, Exchange& exchange, const Pieces& sources,
                            const Pieces& targets, const Layout& like) {
-  static Name join("join"), room_for("room_for"), spread("spread"), engine("engine");
+  static Name join("join"), room_for("room_for"), spread("spread"), engine("engine"),
+      end_turn("end_turn");
   place(like.kind);
   const auto listed = [](const Pieces& pieces) {
     nb::list arrays;
@@ -107,13 +108,32 @@ void Call::exchange_on_gpu(Collective collective, Exchange& exchange, const Piec
   try {
     const nb::object key =
         bytes_from({reinterpret_cast<char*>(devices.data()), size * sizeof(int)});
-    call_engine(engine(placement_, key), collective, exchange, src, dst);
+    const nb::object mover = engine(placement_, key);
+    const bool has_turn = take_launch_turn(Signature().add(exchange.header.signature).add(1));
+    call_engine(mover, collective, exchange, src, dst);
+    if (has_turn) end_turn(placement_);
     if (!is_direct) spread(placement_, dst, listed(targets));
   } catch (...) {
     const nb::object error = caught();
     abort();
     raise_again(error);
   }
+}
+
+// A step of its own, since a ticket holds up the device's other launches until all ranks have one.
+bool Call::take_launch_turn(Signature signature) {
+  static Name draw("draw"), take_turn("take_turn");
+  const nb::object stamp = draw(placement_);
+  if (stamp.is_none()) return false;
+  const std::string_view own = text_of(stamp);
+  std::string all(size * own.size(), 0);
+  share(signature, own.data(), all.data(), own.size());
+  nb::list stamps;
+  for (size_t at = 0; at < all.size(); at += own.size()) {
+    stamps.append(bytes_from({all.data() + at, own.size()}));
+  }
+  take_turn(placement_, stamps);
+  return true;
 }
 
 void Call::agree(Signature signature) { share(signature, nullptr, nullptr, 0); }

@@ -68,6 +68,8 @@ class Call {
   bool transport(Collective collective, Exchange& exchange);
   void exchange_on_gpu(Collective collective, Exchange& exchange, const Pieces& sources,
                        const Pieces& targets, const Layout& like);
+  // Returns false if the engine needs none. See transport/gpu/launch_order.py.
+  bool take_launch_turn(Signature signature);
   void refuse(nb::handle error);
   nb::list describe_calls(nb::handle error);
   void abort();

@@ -1,6 +1,7 @@
 #include "comm/communicator.h"
 
 #include "comm/adapter.h"
+#include "comm/collectives.h"
 #include "comm/p2p.h"
 #include "comm/tree.h"
 
@@ -14,6 +15,12 @@ bool is_large(nb::handle x) {
   }
   const nb::object bytes = nb::getattr(x, nbytes.get(), nb::none());
   return PyLong_CheckExact(bytes.ptr()) && !int_below(bytes, kUrgentBytes);
+}
+
+// A rank that is not the root learns only during the call where the data of these two lies.
+bool is_surely_on_host(const Method* method, PyObject* const* given, size_t count) {
+  return method && method->collective && method->collective != broadcast &&
+         method->collective != scatter && count && PyArray_CheckExact(given[0]);
 }
 
 void read_transfer(Transfer& transfer, Communicator& comm, PyObject* const* given, size_t count,
@@ -76,7 +83,11 @@ nb::object Communicator::run(const Method& method, PyObject* const* arguments, n
                              bool is_composite, FunctionRef<nb::object(Call&)> body) {
   nb::object error, end;
   try {
+    PyObject* const alone = first.ptr();
+    GpuChain::await_last(
+        *this, arguments ? std::span(arguments, method.parameters.size()) : std::span(&alone, 1));
     const Queue::Turn turn(queue);
+    queue.join_streams();
     if (PyList_GET_SIZE(observers.ptr())) {
       open();
       try {
@@ -128,8 +139,14 @@ nb::object Communicator::submit(PyObject* const* given, size_t count, PyObject* 
   const size_t all = count + (keywords ? PyTuple_GET_SIZE(keywords) : 0);
   for (size_t at = 0; at < all; ++at) request.arguments.push_back(nb::borrow(given[at]));
   request.site = CallSite::here();
-  request.selection = gpu_selection();
-  const bool is_urgent = !is_own || (all && is_large(given[0]));
+  bool is_on_gpu = false;
+  if (!is_surely_on_host(method, given, count) && may_use_gpus()) {
+    static Name on_gpu("is_on_gpu");
+    request.background =
+        background_of(*this, function, {given, all}, !method || !method->collective);
+    is_on_gpu = on_gpu.of(request.background).is(Py_True);
+  }
+  const bool is_urgent = !is_own || is_on_gpu || (all && is_large(given[0]));
   if (!other.is_none()) {
     request.partner = Request::make(of(other), false);
     Request& placeholder = Request::of(request.partner);
@@ -138,6 +155,7 @@ nb::object Communicator::submit(PyObject* const* given, size_t count, PyObject* 
     of(other).queue.add(placeholder);
   }
   queue.add(request);
+  if (is_on_gpu) GpuChain::append(request);
   if (!other.is_none()) of(other).queue.alert(false);
   queue.alert(is_urgent);
   return future;

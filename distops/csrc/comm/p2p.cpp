@@ -71,6 +71,7 @@ nb::object Transfers::run(Communicator& comm, const Method& method, Read read) {
     }
     raise_again(error);
   }
+  request.join_streams(true);
   if (!request.error) return held;
   comm.note_given(request.error);
   raise_again(request.error);
@@ -224,12 +225,12 @@ void Transfers::collect(Matcher::News& news) {
     const Transfer* transfer = each.taker ? request_of(*each.taker).transfer.get() : nullptr;
     const nb::handle out = transfer ? or_none(transfer->out) : nb::handle(Py_Ellipsis);
     for (auto other = pending_.begin(); !transfer && other != pending_.end(); ++other) {
-      if (Request::of(*other).transfer->selection) transfer = Request::of(*other).transfer.get();
+      if (Request::of(*other).transfer->background) transfer = Request::of(*other).transfer.get();
     }
     requests.append(nb::make_tuple(each.peer,
                                    bytes_from({each.block.piece.data, each.block.piece.bytes}), out,
                                    transfer ? or_none(transfer->x) : nb::none(),
-                                   transfer ? or_none(transfer->selection) : nb::none()));
+                                   transfer ? or_none(transfer->background) : nb::none()));
   }
   static Name answer("answer");
   for (size_t at = 0; at < news.announced.size(); ++at) {
@@ -300,11 +301,13 @@ void Transfers::complete(Request& request) {
     const bool is_request = !error && transfer.receives &&
                             transfer.receive.envelope.content == Envelope::Content::Request;
     try {
+      transfer.need_background(comm_);  // the message may be what has loaded CuPy
+      request.background = transfer.background;
       outcome = finish_on_gpu(
           rendezvous(comm_.self()), or_none(transfer.sent),
           is_request ? nb::object(nb::make_tuple(transfer.receive.peer, result)) : nb::none(),
           or_none(result), or_none(error), or_none(transfer.out), or_none(transfer.x),
-          or_none(transfer.selection));
+          transfer.background);
     } catch (...) {
       error = caught();
     }

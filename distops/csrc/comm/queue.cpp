@@ -9,6 +9,20 @@ namespace distops::python {
 using Phase = Request::Phase;
 using Role = Request::Role;
 
+namespace {
+
+void await_earlier_gpu_call(Request& request) {
+  try {
+    GpuChain::await(request.comm(), std::exchange(request.follows, {}));
+  } catch (...) {
+    const nb::object error = caught();
+    request.comm().attribute(error, nb::getattr(request.function, "__name__", nb::str("submit")));
+    raise_again(error);
+  }
+}
+
+}  // namespace
+
 // The turn, for running one entry.
 class Queue::Hold {
  public:
@@ -49,6 +63,7 @@ nb::object Queue::hold(nb::handle body) {
   const Turn turn(*this);
   if (is_held_) complain("interrupted_collective");
   comm_.open();
+  join_streams();
   is_held_ = true, in_call_ = false;
   const std::unique_ptr<bool, void (*)(bool*)> lets_go(&is_held_, [](bool* it) { *it = false; });
   return invoke(body);
@@ -73,9 +88,19 @@ bool Queue::await_turn() {
   return is_inner;
 }
 
-void Queue::wait_for(Request& request) {
+void Queue::join_submitted() {
+  static Name gpus("_gpus"), join("join_submitted");
+  has_unjoined_ = false;
+  if (!join(gpus.of(comm_.self())).is(Py_True)) has_unjoined_ = true;
+}
+
+void Queue::wait_until(FunctionRef<bool()> is_done, double seconds) {
   if (owner_ == PyThread_get_thread_ident() && in_call_) complain("interrupted_collective");
-  run_until([&] { return request.is_done(); }, nullptr);
+  run_until(is_done, nullptr, seconds);
+}
+
+void Queue::wait_for(Request& request) {
+  wait_until([&] { return request.is_done(); }, INFINITY);
   if (request.is_done()) return;
   if (find(&request) == entries_.end()) Counted(comm_.open())->raise_failure();  // forked
   complain("waits_for_itself");
@@ -85,6 +110,7 @@ void Queue::finish_earlier() {
   const bool is_inner = owner_ == PyThread_get_thread_ident();
   if (is_inner && (in_call_ || !place_)) return;
   run_until([&] { return !is_busy(); }, is_inner ? place_ : nullptr);
+  join_streams();
 }
 
 bool Queue::finish_all(double seconds) {
@@ -126,11 +152,13 @@ void Queue::run(Request& request) {
   was_interrupted_ = false;
   const CallSite* const outer_site = std::exchange(CallSite::submitted, &request.site);
   try {
+    const GpuChain::Apart chain;
     result = call(request);
   } catch (...) {
     error = caught();
   }
   CallSite::submitted = outer_site;
+  has_unjoined_ |= bool(request.background);
   // Ctrl-C is meant for the thread that ran the call, and not only for whoever reads the result.
   const bool is_for_this_thread =
       error && !Helper::is_any_this_thread() && (was_interrupted_ || is_interruption(error));
@@ -151,15 +179,19 @@ void Queue::run(Request& request) {
 }
 
 nb::object Queue::call(Request& request) {
-  static Imported with_selection("distops.transport.gpu.streams", "call_with");
+  static Name run("run");
   const auto call_function = [&] {
     SmallVector<PyObject*, 8> raw;
-    if (request.selection)
-      raw.push_back(request.selection.ptr()), raw.push_back(request.function.ptr());
+    nb::object in_background;
+    if (request.background) {
+      await_earlier_gpu_call(request);
+      in_background = run.of(request.background);
+      raw.push_back(request.function.ptr());
+    }
     for (const nb::object& argument : request.arguments) raw.push_back(argument.ptr());
     const size_t named = request.keywords ? PyTuple_GET_SIZE(request.keywords.ptr()) : 0;
-    return checked(vectorcall(request.selection ? with_selection.get() : request.function,
-                              raw.data(), raw.size() - named, request.keywords.ptr()));
+    return checked(vectorcall(in_background ? in_background : request.function, raw.data(),
+                              raw.size() - named, request.keywords.ptr()));
   };
   if (!request.partner) return call_function();
 

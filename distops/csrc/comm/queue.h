@@ -50,9 +50,17 @@ class Queue {
   nb::object hold(nb::handle body);
 
   void wait_for(Request& request);
+  // Runs entries, or waits for whoever does, but for at most `seconds`.
+  void wait_until(FunctionRef<bool()> is_done, double seconds);
   // These return at once to a signal handler that has interrupted a collective.
   void finish_earlier();
   bool finish_all(double seconds = INFINITY);
+
+  // For a blocking call, after which the program may use the results of those submitted before it.
+  void join_streams() {
+    if (has_unjoined_ && !place_) [[unlikely]]
+      join_submitted();
+  }
 
   // Visits the calls that are queued straight after the one being run, until it returns false.
   void look_ahead(FunctionRef<bool(const Request&)> visit);
@@ -75,6 +83,7 @@ class Queue {
   class Hold;
 
   bool await_turn();
+  void join_submitted();
   void run_until(FunctionRef<bool()> is_done, const Request* stop, double seconds = INFINITY);
   void run(Request& request);
   nb::object call(Request& request);
@@ -95,6 +104,7 @@ class Queue {
   unsigned long helpers_thread_ = 0;  // while it is at work
   Request* place_ = nullptr;          // of the entry that the owner is running
   bool in_call_ = false, is_held_ = false, was_interrupted_ = false;
+  bool has_unjoined_ = false;  // GPU work of submitted calls, which their callers' streams ignore
   std::atomic<uint32_t> changes_ = 0;
   std::vector<unsigned long> sleepers_;
   std::shared_ptr<Helper> helper_;

@@ -66,6 +66,7 @@ PyObject* result(PyObject* self, PyObject* const* given, Py_ssize_t count, PyObj
   return for_python([&] {
     Request& request = Request::of(self);
     await_outcome(request, given, count, keywords);
+    request.join_streams(true);
     if (!request.error) return request.result;
     PyErr_SetObject(request.error.type().ptr(), request.error.ptr());
     return nb::object();
@@ -76,6 +77,7 @@ PyObject* exception(PyObject* self, PyObject* const* given, Py_ssize_t count, Py
   return for_python([&] {
     Request& request = Request::of(self);
     await_outcome(request, given, count, keywords);
+    request.join_streams();
     return request.error ? request.error : nb::none();
   });
 }
@@ -92,7 +94,9 @@ PyObject* done(PyObject* self, PyObject*) {
       caller.before_long_work();
       std::this_thread::yield();
     }
-    return nb::bool_(request.is_done());
+    const bool is_done = request.is_done();
+    request.join_streams();
+    return nb::bool_(is_done);
   });
 }
 
@@ -134,6 +138,7 @@ PyObject* share(PyObject* self, PyObject*) {
       wait(request);
     }
     alert_helper(request);
+    request.join_streams();
     return nb::none();
   });
 }
@@ -214,14 +219,16 @@ PyMethodDef methods[] = {{"result", c_function(result), kAnyArguments, nullptr},
                          {"_watch", watch, METH_O, nullptr},
                          {"_show_waiter", show_waiter, METH_O, nullptr},
                          {}};
-PyGetSetDef properties[] = {{"src", get_object<&Request::source>, nullptr, nullptr, nullptr},
-                            {"tag", get_object<&Request::tag>, nullptr, nullptr, nullptr},
-                            {"_result", get_object<&Request::result>, nullptr, nullptr, nullptr},
-                            {"_error", get_object<&Request::error>, nullptr, nullptr, nullptr},
-                            {"_nbytes", get_bytes, nullptr, nullptr, nullptr},
-                            {"_is_collective", get_is_collective, nullptr, nullptr, nullptr},
-                            {"_is_done", get_is_done, nullptr, nullptr, nullptr},
-                            {}};
+PyGetSetDef properties[] = {
+    {"src", get_object<&Request::source>, nullptr, nullptr, nullptr},
+    {"tag", get_object<&Request::tag>, nullptr, nullptr, nullptr},
+    {"_result", get_object<&Request::result>, nullptr, nullptr, nullptr},
+    {"_error", get_object<&Request::error>, nullptr, nullptr, nullptr},
+    {"_background", get_object<&Request::background>, nullptr, nullptr, nullptr},
+    {"_nbytes", get_bytes, nullptr, nullptr, nullptr},
+    {"_is_collective", get_is_collective, nullptr, nullptr, nullptr},
+    {"_is_done", get_is_done, nullptr, nullptr, nullptr},
+    {}};
 PyType_Slot slots[] = {{Py_tp_dealloc, reinterpret_cast<void*>(deallocate)},
                        {Py_tp_traverse, reinterpret_cast<void*>(traverse)},
                        {Py_tp_clear, reinterpret_cast<void*>(clear)},
@@ -259,11 +266,12 @@ std::vector<nb::object> Request::finish(nb::object its_result, nb::object its_er
   result = std::move(its_result), error = std::move(its_error);
   if (error && is_future && !comm().is_ending) PyDict_SetItem(unread, self().ptr(), owner.ptr());
   // Letting go of these may run any code, so they go last, once the state is whole.
-  const nb::object held[] = {std::move(owner),   std::move(function),  std::move(selection),
-                             std::move(partner), std::move(site.code), std::move(site.outer_code)};
+  const nb::object held[] = {std::move(owner), std::move(function), std::move(partner),
+                             std::move(site.code), std::move(site.outer_code)};
   const std::unique_ptr<Transfer> held_transfer = std::move(transfer);
   std::vector<nb::object> waiting = std::move(callbacks);
   phase = Phase::Done;
+  if (chained) GpuChain::finish(*this);
   if (is_shared) announce(self());
   arguments.clear();
   return waiting;
@@ -271,6 +279,7 @@ std::vector<nb::object> Request::finish(nb::object its_result, nb::object its_er
 
 nb::object Request::await_result() {
   if (!is_done()) wait(*this);
+  join_streams(true);
   if (!error) return result;
   hand_over_error();
   raise_again(error);
@@ -291,6 +300,7 @@ void Request::call_back() {
   const CallSite* const outer = std::exchange(CallSite::submitted, nullptr);
   nb::object raised;
   try {
+    const GpuChain::Apart chain;
     call_back(function, arguments[0]);
   } catch (...) {
     raised = caught();
@@ -301,15 +311,9 @@ void Request::call_back() {
   if (raised && !is_future) raise_again(raised);
 }
 
-nb::object gpu_selection() {
-  static Name cupy("cupy"), torch("torch"), cuda("cuda"), is_initialized("is_initialized");
-  static Imported select("distops.transport.gpu.streams", "selection_of_this_thread");
-  if (!loaded_module(cupy)) {
-    const nb::handle module = loaded_module(torch);
-    if (!module || !is_initialized(cuda.of(module)).is(Py_True)) return {};
-  }
-  nb::object selection = select();
-  return selection.is_none() ? nb::object() : selection;
+void Request::join_background(bool gives_result) {
+  static Name join("join");
+  join(nb::object(background), gives_result && result ? result : nb::none());
 }
 
 void bind_request(nb::module_& module) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "comm/call_site.h"
+#include "comm/gpu_calls.h"
 #include "comm/waits.h"
 #include "transport/small_vector.h"
 
@@ -32,6 +33,10 @@ struct Request {
   }
   // Gives the program the error, which then no longer counts as unread.
   void hand_over_error();
+  // Orders this thread's GPU streams after it, as the program learns that it is done.
+  void join_streams(bool gives_result = false) {
+    if (background && is_done()) join_background(gives_result);
+  }
   // Of a callback's request. What it raises goes to the caller, or in a helper is left unread.
   void call_back();
 
@@ -41,6 +46,7 @@ struct Request {
   bool is_shared = false;  // it has the state that concurrent.futures waits on
   nb::object source, tag;  // of a finished receive
   size_t bytes = 0;
+  nb::object background;  // of one that may have work on a GPU
 
   // These last until it is done.
   nb::object owner;  // the communicator
@@ -52,19 +58,19 @@ struct Request {
   enum class Role { Call, Callback, Placeholder } role = Role::Call;
   nb::object function, keywords;
   SmallVector<nb::object, 3> arguments;  // the last are named by `keywords`
-  nb::object selection;                  // of the GPUs and streams of the thread that made it
+  GpuChain::Entry chained, follows;      // of a GPU collective: itself, and the one before it
   nb::object partner;  // a call that has a place in two queues, and its placeholder in the second
   bool is_collective = false;  // its function runs none of the program's code
   void* plan = nullptr;        // what `function` runs, for the collective before it to look at
   bool is_lent = false;        // a placeholder that the holder of its queue's turn waits for
 
   std::unique_ptr<Transfer> transfer;
+
+ private:
+  void join_background(bool gives_result);
 };
 
 bool is_request(nb::handle object);
-
-// What streams.Selection captures of this thread. Null in a program that uses no GPU library.
-nb::object gpu_selection();
 
 void bind_request(nb::module_& module);
 

@@ -86,7 +86,12 @@ void Transfer::read(const Communicator& comm, PyObject* const* arguments) {
       as_tag(given_tag, dst.is_none() && kind != Send && kind != SendObject, big_tag);
   if (!dst.is_none()) prepare_send(comm, given, to, tag, big_tag);
   if (!src.is_none()) prepare_receive(from, tag, out);
-  if (receives && !receive.fills && !selection) selection = gpu_selection();
+  if (receives && !receive.fills && may_use_gpus()) need_background(comm);
+}
+
+void Transfer::need_background(const Communicator& comm) {
+  PyObject* const arrays[] = {source.on_gpu() ? x.ptr() : nullptr, out.ptr()};
+  if (!background) background = background_of(comm, nb::none(), arrays);
 }
 
 void Transfer::prepare_send(const Communicator& comm, nb::handle given, int dst, int64_t tag,
@@ -103,9 +108,9 @@ void Transfer::prepare_send(const Communicator& comm, nb::handle given, int dst,
     source.encode(envelope.description);
     if (source.on_gpu()) {
       envelope.content = Content::Request;
-      selection = gpu_selection();
+      need_background(comm);
       const nb::object pair = request_to_send(rendezvous(comm.self()), source.owner,
-                                              name_of(source.kind), dst, selection);
+                                              name_of(source.kind), dst, background);
       kept = add_parts(outgoing, pair[0]);
       sent = pair[1];
     } else {

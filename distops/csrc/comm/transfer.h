@@ -38,6 +38,8 @@ struct Transfer {
   // The tag of the empty message that the sender of this one waits for, or 0.
   int64_t receipt_due() const;
 
+  // Marks where on the caller's streams its GPU work may begin.
+  void need_background(const Communicator& comm);
   // Whether the result must wait for NCCL's part, once the operations have finished.
   bool needs_gpu() const;
   nb::object result(Request& request);
@@ -80,9 +82,9 @@ struct Transfer {
   nb::handle judge;
   nb::object datatype;
 
-  nb::object selection;  // of the GPUs and streams of the thread that made it
-  nb::object sent;       // the Future of NCCL's part of a send
-  nb::object end;        // what the observers want called
+  nb::object background;  // of one that may have work on a GPU
+  nb::object sent;        // the Future of NCCL's part of a send
+  nb::object end;         // what the observers want called
   int watchers = 0;
   double since = 0;
   std::list<nb::object>::iterator place;  // among the pending

@@ -5,7 +5,6 @@ lacks several dtypes. So it does only the sums of float32 and float64. For all e
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -66,7 +65,6 @@ class Nccl:
         if op is ReduceOperation.AVG and total.size:
             # CuPy's own division flushes denormals.
             elementwise(total, self._size, "div", out=total)
-            self.channel.hold(total)
 
     def allgather(
         self, src: Array, dst: Array, counts: Counts, sender: int | None, receiver: int | None
@@ -105,9 +103,6 @@ def _copy(dst: Array, src: Array) -> None:
 class _GpuFolds(Folds):
     def __init__(self, channel: NcclChannel) -> None:
         super().__init__(channel, range(channel.size), SCRATCH_BYTES)
-        self._hold, self._cupy = channel.hold, cuda.load()
-        self._scratch: Any = None
-        self._scratch_free = self._cupy.cuda.Event(disable_timing=True)
 
     def _fold(
         self, pieces: Sequence[Array], senders: int, dst: Array, dtype: DType, op: Reduction
@@ -117,14 +112,8 @@ class _GpuFolds(Folds):
         if not (senders and dst.size):
             self._channel.swap(sends, {})
             return
-        stream = self._cupy.cuda.get_current_stream()
-        stream.wait_event(self._scratch_free)  # the last fold may have been on another stream
-        if self._scratch is None or self._scratch.size < senders * dst.size:
-            self._scratch = self._cupy.empty(senders * dst.size, np.uint8)
-        rows = self._scratch[: senders * dst.size].reshape(senders, dst.size)
+        rows = cuda.load().empty((senders, dst.size), np.uint8)  # reused only in stream order
         if me < senders:
             _copy(rows[me], own)
         self._channel.swap(sends, {rank: rows[rank] for rank in range(senders) if rank != me})
         kernels.fold(rows.view(dtype), dst.view(dtype), op)
-        self._scratch_free.record(stream)
-        self._hold((rows, dst))

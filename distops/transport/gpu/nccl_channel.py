@@ -1,4 +1,4 @@
-"""Enqueuing on one NCCL communicator, under the watchdog's eye."""
+"""Enqueuing collectives on one NCCL communicator, under the watchdog's eye."""
 
 from collections.abc import Callable, Hashable, Mapping
 from functools import partial
@@ -6,27 +6,47 @@ from typing import Any
 
 from distops import cuda
 from distops.arrays import Array, address
-from distops.errors import DistopsError
+from distops.transport.gpu.launch_order import Ticket
+from distops.transport.gpu.launch_thread import LaunchThread
+from distops.transport.gpu.pending import LOOK_SECONDS
+from distops.transport.gpu.streams import mark
 from distops.transport.gpu.watchdog import Watchdog
 
 
 class NcclChannel:
-    def __init__(self, watchdog: Watchdog, device: int, rank: int, size: int) -> None:
-        self.watchdog, self.device, self.rank, self.size = watchdog, device, rank, size
-        self.peers = [peer for peer in range(size) if peer != rank]
-        self.comm: Any = None
+    """Calls go between `take_turn` and `end_turn`. The first turn starts NCCL, with `name`."""
+
+    def __init__(
+        self, watchdog: Watchdog, thread: LaunchThread, device: int, rank: int, size: int
+    ) -> None:
+        self._watchdog, self._thread, self._device = watchdog, thread, device
+        self.rank, self.size, self.name = rank, size, b""
+        self._peers = [peer for peer in range(size) if peer != rank]
+        self._comm: Any = None
+        self._ticket: Ticket | None = None
         self._connected: set[Hashable] = set()
-        self._cupy = cuda.load()
 
-    def start(self, name: bytes) -> None:
-        def connect() -> None:
-            self.comm = self.watchdog.connect(self.size, name, self.rank)
+    def draw(self) -> bytes:
+        """Return the stamp that this rank proposes for the next turn."""
+        self._ticket = self._watchdog.draw(self._device, self._peers)
+        return self._ticket.stamp
 
-        self._on_errand(connect)
+    def take_turn(self, stamps: list[bytes]) -> None:
+        assert self._ticket
+        self._ticket.fix(stamps)
+        while not self._ticket.await_turn(LOOK_SECONDS):
+            self._watchdog.check()
+        if self._comm is None:
+            self._thread.run(self._ticket, self._connect)
+
+    def end_turn(self) -> None:
+        """After a failure a call may still be running, so it is the watchdog that ends the turn."""
+        assert self._ticket
+        self._watchdog.give_back(self._ticket)
 
     def call(self, method: str, src: Array, dst: Array, *arguments: int) -> None:
         """Enqueue one of NCCL's collectives on the current stream."""
-        enqueue = partial(getattr(self.comm, method), _pointer(src), _pointer(dst), *arguments)
+        enqueue = partial(getattr(self._comm, method), _pointer(src), _pointer(dst), *arguments)
         self._launch(enqueue, {method}, (src, dst))
 
     def swap(self, sends: Mapping[int, Array], receives: Mapping[int, Array]) -> None:
@@ -37,62 +57,46 @@ class NcclChannel:
             for peer, data in pieces.items()
             if data.size
         }
-        nccl = cuda.load_nccl()
-
-        def enqueue(stream: int) -> None:
-            nccl.groupStart()
-            try:
-                for (method, peer), data in moves.items():
-                    move = getattr(self.comm, method)
-                    move(address(data), data.size, nccl.NCCL_UINT8, peer, stream)
-            finally:
-                nccl.groupEnd()
-
         if moves:
-            self._launch(enqueue, set(moves), moves)
+            listed = [(*path, data) for path, data in moves.items()]
+            self._launch(partial(enqueue_group, self._comm, listed), set(moves), moves)
 
-    def hold(self, arrays: object) -> None:
-        """Keep `arrays` alive until what is now on the current stream is done."""
-        self.watchdog.follow(self.device, self._cupy.cuda.get_current_stream(), (), arrays)
+    def _connect(self) -> None:
+        self._comm = self._watchdog.connect(self.size, self.name, self.rank, self._peers)
 
-    def has_called(self, method: str) -> bool:
-        return method in self._connected
-
-    def _launch(self, enqueue: Callable[[int], None], paths: set[Any], keep: object) -> None:
-        stream, watchdog = self._cupy.cuda.get_current_stream(), self.watchdog
+    def _launch(self, enqueue: Callable[[int], None], paths: set[Any], arrays: object) -> None:
+        stream, watchdog = cuda.load().cuda.get_current_stream(), self._watchdog
+        if paths <= self._connected:
+            with watchdog.inside_nccl(self._device):
+                enqueue(stream.ptr)
+                watchdog.follow(self._device, stream, self._peers, None)
+            return
+        # NCCL's first use of a path waits for the peer. The per-thread default stream is another
+        # stream in the launch thread, so events join the two.
+        before, after = mark(), cuda.load().cuda.Event(disable_timing=True)
 
         def launch() -> None:
-            with watchdog.lock:
-                watchdog.before_call(self.device)
-                enqueue(stream.ptr)
-                watchdog.follow(self.device, stream, self.peers, keep)
-
-        if not paths <= self._connected:  # NCCL's first use of a path waits for the peer
-            self._launch_on_errand(launch, stream)
-            self._connected |= paths
-            return
-        try:
-            launch()
-        except DistopsError:
-            raise
-        except Exception as error:
-            watchdog.fail(error)
-
-    def _launch_on_errand(self, launch: Callable[[], None], stream: Any) -> None:
-        """The per-thread default stream is another stream there, so events join the two."""
-        before, after = (self._cupy.cuda.Event(disable_timing=True) for _ in range(2))
-
-        def in_order() -> None:
             stream.wait_event(before)
-            launch()
+            enqueue(stream.ptr)
+            # The caller may have left, if it had to give up on this.
+            watchdog.follow(self._device, stream, self._peers, arrays)
             after.record(stream)
 
-        before.record(stream)
-        self._on_errand(in_order)
+        assert self._ticket
+        self._thread.run(self._ticket, launch)
         stream.wait_event(after)
+        self._connected |= paths
 
-    def _on_errand(self, work: Callable[[], None]) -> None:
-        self.watchdog.wait_for(self.watchdog.send_on(self.device, self.peers, work))
+
+def enqueue_group(comm: Any, moves: list[tuple[str, int, Array]], stream: int) -> None:
+    """Make one launch of sends and receives, each a method's name, a peer and the data."""
+    nccl = cuda.load_nccl()
+    nccl.groupStart()
+    try:
+        for method, peer, data in moves:
+            getattr(comm, method)(address(data), data.nbytes, nccl.NCCL_UINT8, peer, stream)
+    finally:
+        nccl.groupEnd()
 
 
 def _pointer(array: Array) -> int:

@@ -1,54 +1,57 @@
-"""One direction of a pair of ranks: an NCCL communicator and a stream of its own.
+"""The transfers of a pair of ranks: an NCCL communicator and a stream of its own.
 
-Only the two ranks need to be there to start it. With the stream, a send that is ahead of a receive
-in the user's stream on both ranks cannot keep either from running.
+Only the two ranks need to be there to start it. Both directions share it, because NCCL makes one
+kernel of a group's sends and receives only within a communicator.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from distops import cuda
-from distops.arrays import Array, address
-from distops.errors import DistopsError
+from distops.arrays import Array
+from distops.transport.gpu.nccl_channel import enqueue_group
 from distops.transport.gpu.watchdog import Watchdog
 
-_SENDER, _RECEIVER = 0, 1
+
+class Move(NamedTuple):
+    method: str  # "send" or "recv"
+    data: Array
+    after: Any  # an event
+    keep: object  # until it is done
 
 
 class Link:
-    def __init__(self, watchdog: Watchdog, device: int, peer: int, name: bytes, sends: bool):
-        """Begin to connect, in the background."""
-        self._watchdog, self._device, self._peer, self._sends = watchdog, device, peer, sends
-        self._cupy = cuda.load()
-        self.start = watchdog.send_on(device, [peer], lambda: self._connect(name))
+    def __init__(self, watchdog: Watchdog, device: int, peer: int, is_first: bool) -> None:
+        """The first of the two ranks makes NCCL's id, and the other must learn it."""
+        self._watchdog, self._device, self._peer = watchdog, device, peer
+        self._far_end = int(is_first)
+        self.name: bytes = cuda.load_nccl().get_unique_id() if is_first else b""
+        self._comm: Any = None
 
-    def move(self, data: Array, after: Any) -> Any:
-        """Send or fill `data` once the event `after` has passed. Return the event of its end."""
-        watchdog = self._watchdog
-        watchdog.wait_for(self.start)
-        try:
-            with self._cupy.cuda.Device(self._device), watchdog.lock:
-                watchdog.check()
-                self._stream.wait_event(after)
-                self._enqueue(data)
-                watchdog.follow(self._device, self._stream, [self._peer], data)
-                end = self._cupy.cuda.Event(disable_timing=True)
-                end.record(self._stream)
-                return end
-        except DistopsError:
-            raise
-        except Exception as error:
-            watchdog.fail(error)
+    def learn(self, name: bytes) -> None:
+        self.name = self.name or name
 
-    def _connect(self, name: bytes) -> None:
-        self._comm = self._watchdog.connect(2, name, _SENDER if self._sends else _RECEIVER)
-        self._stream = self._cupy.cuda.Stream(non_blocking=True)
-        # NCCL's first transfer waits on the host for the peer's. Let that be here.
+    def launch(self, moves: list[Move]) -> Any:
+        """Enqueue them as one group, and return the event of its end. This needs their turn."""
+        if self._comm is None:
+            self._connect()
+        for move in moves:
+            self._stream.wait_event(move.after)
+        self._enqueue([(move.method, move.data) for move in moves], [move.keep for move in moves])
+        return self._stream.record(cuda.load().cuda.Event(disable_timing=True))
+
+    def _connect(self) -> None:
+        cupy = cuda.load()
+        self._comm = self._watchdog.connect(2, self.name, 1 - self._far_end, [self._peer])
+        self._stream = cupy.cuda.Stream(non_blocking=True)
+        # A direction's first transfer waits on the host for the peer's. The ranks may group their
+        # transfers differently, so they connect both directions now.
         with self._stream:
-            self._first_byte = self._cupy.zeros(1, np.uint8)
-        self._enqueue(self._first_byte)
+            first = cupy.empty(2, np.uint8)
+        self._enqueue([("send", first[:1]), ("recv", first[1:])], first)
 
-    def _enqueue(self, data: Array) -> None:
-        move, peer = (self._comm.send, _RECEIVER) if self._sends else (self._comm.recv, _SENDER)
-        move(address(data), data.nbytes, cuda.load_nccl().NCCL_UINT8, peer, self._stream.ptr)
+    def _enqueue(self, moves: list[tuple[str, Array]], keep: object) -> None:
+        listed = [(method, self._far_end, data) for method, data in moves]
+        enqueue_group(self._comm, listed, self._stream.ptr)
+        self._watchdog.follow(self._device, self._stream, [self._peer], keep)

@@ -4,8 +4,7 @@ NCCL has no tags, and its kernels spin until the peer's run. So nothing is enque
 are there. The sender's request to send has its place among the pair's messages, and is matched as
 any is. The receiver answers each as it arrives, in order, with one of:
 
-    clear    the receive is enqueued, so enqueue the send;
-    connect  start a link with this NCCL id, say when it is ready, and wait for another answer;
+    clear    here is my stamp for the launch order. The sender replies with the one that holds.
     stage    NCCL cannot join us, so send the data itself through the host.
 
 Each side of a transfer is a generator, which yields the futures that it waits for.
@@ -13,27 +12,29 @@ Each side of a transfer is a generator, which yields the futures that it waits f
 
 import itertools
 import marshal
-import threading
 from collections import defaultdict
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from distops import cuda
-from distops.arrays import Array, Kind, Shape, as_kind, as_out, is_plain, may_overlap, on_gpu, plain
+from distops import arrays, cuda
+from distops.arrays import Array, Kind, Shape, as_array, as_out, is_plain, may_overlap, on_gpu
 from distops.dtypes import DType
 from distops.transport.contract import abort
 from distops.transport.gpu import staged
-from distops.transport.gpu.nccl_link import Link
+from distops.transport.gpu.background import Background, Held
+from distops.transport.gpu.nccl_link import Link, Move
+from distops.transport.gpu.placement import choose_device
 from distops.transport.gpu.sites import Site, obstacle
-from distops.transport.gpu.streams import Selection, gpu_arrays, mark, placed
+from distops.transport.gpu.streams import Leaf, gpu_leaves, mark
 from distops.transport.gpu.transport import GpuTransport
 
-_ANSWER, _READY, _DATA = -1, -2, -3  # tags, which no receive of the program's can match
+_ANSWER, _STAMP, _DATA = -1, -2, -3  # tags, which no receive of the program's can match
+_UNMATCHED = ...  # the `out` of a request that no receive has taken yet
 
 Steps = Generator[Future[Any], Any, Any]
 Control = Callable[[Any, int, int], Future[Any]]  # takes an `x` or an `out`, a peer and a tag
@@ -44,47 +45,48 @@ class _Message(NamedTuple):
     kind: Kind
     filled: Any = None  # the event after which it may be read
     is_for_its_receive: bool = False  # it is `out`, or lies where the result should
+    held: Held | None = None  # by the link
 
 
 class _Receive(NamedTuple):
     out: Any
     x: Any  # of a sendrecv
-    selection: Selection | None
+    background: Background | None
 
 
 class Rendezvous:
     def __init__(self, gpu: GpuTransport, send: Control, recv: Control) -> None:
         self._gpu, self._send, self._recv = gpu, send, recv
         self._site = cache(Site.of)
-        self._links: dict[tuple[bool, int, int, int], Link] = {}
+        self._links: dict[tuple[int, int, int], Link] = {}
         self._numbers: defaultdict[int, itertools.count[int]] = defaultdict(itertools.count)
-        # By direction, peer and number. Each side of a transfer begins once the last one is over.
+        # By direction, peer and number. Each side of a transfer is arranged after the last one's.
         self._over: dict[tuple[bool, int, int], Future[None]] = {}
         self._messages: dict[tuple[int, int], Future[_Message]] = {}
 
     def request_to_send(
-        self, x: Any, kind: Kind, dst: int, selection: Selection
+        self, x: Any, kind: Kind, dst: int, background: Background
     ) -> tuple[bytes, Future[Any]]:
-        """Return the request, and the future of a function that orders the stream after it."""
+        """Return the request, and a future that is done once the send is enqueued."""
         is_own = dst == self._gpu.host.rank
-        with placed(self._gpu, kind, [(x, kind)], selection):
-            data, filled = x.copy() if is_own else plain(x), mark()
-
-        def order_after(event: Any) -> None:
-            with placed(self._gpu, kind, [(x, kind)], selection):
-                cuda.load().cuda.get_current_stream().wait_event(event)
+        device = self._gpu.last_device = x.device.id
+        with cuda.beside(x, kind):
+            data = x if is_plain(x) and not is_own else arrays.copy_on_gpu(x)
+            filled = mark()
 
         def steps() -> Steps:
-            event = yield from self._send_data(data, kind, filled, dst, selection)
-            return event and (lambda: order_after(event))
+            held = Held([Leaf(data, kind, device)])
+            arranged = self._send_data(Move("send", data, filled, held), kind, dst, background)
+            if launched := (yield from self._in_order(True, dst, number, arranged)):
+                background.end_after(device, kind, "link", (yield launched), held)
 
-        request = marshal.dumps((number := next(self._numbers[dst]), *self._site(x.device.id)))
+        request = marshal.dumps((number := next(self._numbers[dst]), *self._site(device)))
         sent: Future[Any] = Future()
         if is_own:
             self._message(dst, number).set_result(_Message(data, kind, filled))
             sent.set_result(None)
         else:
-            _drive(self._in_order(True, dst, number, steps()), sent)
+            _drive(steps(), sent)
         return request, sent
 
     def answer(
@@ -92,8 +94,13 @@ class Rendezvous:
     ) -> None:
         """`receive` is the one that has taken the message, or else any other, with no `out`."""
         number, *site = marshal.loads(request)
-        steps = self._receive_data(layout, src, Site(*site), _Receive(*receive))
-        _drive(self._in_order(False, src, number, steps), self._message(src, number))
+
+        def steps() -> Steps:
+            arranged = self._receive_data(layout, src, Site(*site), _Receive(*receive))
+            message, launched = yield from self._in_order(False, src, number, arranged)
+            return message._replace(filled=(yield launched)) if launched else message
+
+        _drive(steps(), self._message(src, number))
 
     def finish(
         self,
@@ -106,13 +113,12 @@ class Rendezvous:
         """Return the outcome of a call whose messages on the host have come and gone."""
 
         def steps() -> Steps:
-            order_after_send = sent and (yield sent)
+            if sent:
+                yield sent
             if taken:
                 key = taken[0], marshal.loads(taken[1])[0]
                 message = yield self._message(*key)
                 del self._messages[key]
-            if order_after_send:  # only now, or a ring's receives would wait for its sends
-                order_after_send()
             if error:
                 raise error
             return self._deliver(message, _Receive(*receive)) if taken else result
@@ -136,98 +142,111 @@ class Rendezvous:
         own.set_result(None)
         return result
 
-    def _send_data(
-        self, data: Any, kind: Kind, filled: Any, dst: int, selection: Selection
-    ) -> Steps:
-        """Give the event after which `data` may be overwritten, if that is not now."""
-        while data.size:
-            what, theirs, name = marshal.loads((yield self._recv(None, dst, _ANSWER)))
-            key = True, dst, data.device.id, theirs
-            if what == "connect":
-                link = self._links[key] = Link(self._gpu.watchdog, key[2], dst, name, sends=True)
-                yield self._started(link)
-                yield self._tell(dst, _READY)
-                continue
-            with placed(self._gpu, kind, [(data, kind)], selection):
-                if what == "clear":
-                    return self._links[key].move(data, filled)
-                copy = staged.download(data)
+    def _send_data(self, move: Move, kind: Kind, dst: int, background: Background) -> Steps:
+        """Give the future of the launch, if there is one."""
+        if not move.data.size:
+            return None
+        what, theirs, stamp, name = marshal.loads((yield self._recv(None, dst, _ANSWER)))
+        device = move.data.device.id  # type: ignore[union-attr]
+        if what == "stage":
+            with background.on_own_stream(device, kind, []):
+                cuda.load().cuda.get_current_stream().wait_event(move.after)
+                copy = staged.download(move.data)
             self._gpu.warned = True  # by the receiver
             yield self._send(copy, dst, _DATA)
-            break
-        return None
+            return None
+        link = self._link(dst, device, theirs)
+        link.learn(name)
+        ticket = self._gpu.watchdog.draw(device, [dst])
+        launched = self._gpu.launch_thread.submit(ticket, link.launch, move)
+        ticket.fix([stamp])
+        yield self._tell(dst, _STAMP, ticket.stamp, link.name)
+        return launched
 
     def _receive_data(
         self, layout: tuple[DType, Shape, Kind], src: int, theirs: Site, receive: _Receive
     ) -> Steps:
+        """Give the message, and the future of the launch that fills it, if there is one."""
         dtype, shape, kind = layout
         if 0 in shape:
-            return _Message(np.empty(shape, dtype), kind)
-        outs = gpu_arrays(receive.out)
-        with placed(self._gpu, kind, outs, receive.selection, receive.x) as device:
+            return _Message(np.empty(shape, dtype), kind), None
+        is_matched = receive.out is not _UNMATCHED
+        if not (is_matched and receive.background):
+            selection = receive.background.selection if receive.background else None
+            stand_in = Background(lambda: self._gpu, [], is_transfer=True, selection=selection)
+            receive = receive._replace(background=stand_in)
+        with self._receiving(kind, receive, receive.x) as device:
             reason = obstacle({src: theirs, self._gpu.host.rank: self._site(device)})
             room = staged.pinned(shape, dtype) if reason else _room_for(shape, dtype, receive)
             free = mark()
         if reason:
             self._gpu.warn_of_staging(reason)
-            yield self._tell(src, _ANSWER, "stage", device, b"")
+            yield self._tell(src, _ANSWER, "stage", device, b"", b"")
             yield self._recv(room, src, _DATA)
-            return _Message(room, kind)
-        if (key := (False, src, device, theirs.device)) not in self._links:
-            name = cuda.load_nccl().get_unique_id()
-            self._links[key] = Link(self._gpu.watchdog, device, src, name, sends=False)
-            yield self._tell(src, _ANSWER, "connect", device, name)
-            yield self._recv(None, src, _READY)
-        with placed(self._gpu, kind, [(room, kind)], receive.selection):
-            filled = self._links[key].move(room, free)
-        yield self._tell(src, _ANSWER, "clear", device, b"")
-        return _Message(room, kind, filled, receive.out is not _UNMATCHED)
+            return _Message(room, kind), None
+        link = self._link(src, device, theirs.device)
+        ticket = self._gpu.watchdog.draw(device, [src])
+        held = Held([Leaf(room, kind, device)])
+        move = Move("recv", room, free, held)
+        launched = self._gpu.launch_thread.submit(ticket, link.launch, move)
+        yield self._tell(src, _ANSWER, "clear", device, ticket.stamp, link.name)
+        stamp, name = marshal.loads((yield self._recv(None, src, _STAMP)))
+        link.learn(name)
+        ticket.fix([stamp])
+        return _Message(room, kind, None, is_matched, held), launched
 
     def _deliver(self, message: _Message, receive: _Receive) -> Any:
-        cupy, data, out = cuda.load(), message.data, receive.out
+        data, out, background = message.data, receive.out, receive.background
+        assert background
         hint = data if message.is_for_its_receive else receive.x
-        with placed(self._gpu, message.kind, gpu_arrays(out), receive.selection, hint) as device:
-            stream = cupy.cuda.get_current_stream()
+        with self._receiving(message.kind, receive, hint) as device:
+            stream = cuda.load().cuda.get_current_stream()
             if message.filled:
                 stream.wait_event(message.filled)
-            if not message.is_for_its_receive:
-                data = cupy.empty(data.shape, data.dtype)
-                (cupy.copyto if on_gpu(message.data) else staged.upload)(data, message.data)
-            if out is not None:
-                view = as_out(out, data.shape, data.dtype, gpu=True)
-                if not may_overlap(view, data):
-                    cupy.copyto(view, data)
-            self._gpu.watchdog.follow(device, stream, (), (message, data))
-            return as_kind(data, message.kind) if out is None else out
+            if message.is_for_its_receive and message.held:
+                message.held.release()
+            else:
+                data = arrays.empty_on_gpu(data.shape, data.dtype)
+                (arrays.copy if on_gpu(message.data) else staged.upload)(data, message.data)
+                self._gpu.watchdog.follow(device, stream, (), message.data)
+            if out is None:
+                return arrays.as_kind(data, message.kind)
+            view = as_out(out, data.shape, data.dtype, gpu=True)
+            if not may_overlap(view, data):
+                background.await_ends(stream)  # `out` may be what this call sends
+                arrays.copy(view, data)
+            return out
+
+    @contextmanager
+    def _receiving(self, kind: Kind, receive: _Receive, hint: Any) -> Iterator[int]:
+        """Select the transfers' stream on the device of the result, and give that device."""
+        assert receive.background
+        if outs := gpu_leaves(receive.out):
+            _, kind, device = outs[0]
+        else:
+            device = choose_device(self._gpu, kind, hint, receive.background.selection)
+        self._gpu.last_device = device
+        with receive.background.on_own_stream(device, kind, outs), cuda.allocating_for(kind):
+            yield device
+
+    def _link(self, peer: int, device: int, its_device: int) -> Link:
+        if (key := (peer, device, its_device)) not in self._links:
+            link = Link(self._gpu.watchdog, device, peer, is_first=self._gpu.host.rank < peer)
+            self._links.setdefault(key, link)  # the other direction may be in another thread
+        return self._links[key]
 
     def _tell(self, peer: int, tag: int, *content: Any) -> Future[Any]:
         return self._send(marshal.dumps(content), peer, tag)
-
-    def _started(self, link: Link) -> Future[None]:
-        started: Future[None] = Future()
-
-        def wait() -> None:
-            try:
-                self._gpu.watchdog.wait_for(link.start)
-            except Exception as error:
-                started.set_exception(error)
-            else:
-                started.set_result(None)
-
-        threading.Thread(target=wait, name="distops NCCL", daemon=True).start()
-        return started
-
-
-_UNMATCHED = ...  # the `out` of a request that no receive has taken yet
 
 
 def _room_for(shape: Shape, dtype: DType, receive: _Receive) -> Array:
     """Return `out` itself, if NCCL can write it."""
     with suppress(TypeError, ValueError):
         view = as_out(receive.out, shape, dtype, gpu=True)
-        if is_plain(view) and not any(may_overlap(view, x) for x, _ in gpu_arrays(receive.x)):
+        sent = (as_array(leaf.value)[0] for leaf in gpu_leaves(receive.x))
+        if is_plain(view) and not any(may_overlap(view, x) for x in sent):
             return view
-    room: Array = cuda.load().empty(shape, dtype)
+    room: Array = arrays.empty_on_gpu(shape, dtype)
     return room
 
 

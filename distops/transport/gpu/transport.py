@@ -4,24 +4,33 @@ Each rank's device travels with the agreement, and each set of devices gets an e
 """
 
 import marshal
+import threading
 import warnings
+from collections.abc import Hashable
 from typing import Any, cast
 
 from distops import cuda
 from distops.arrays import Kind
 from distops.transport.contract import Agreeing, Engine, Transport, share
+from distops.transport.gpu.background import Background
+from distops.transport.gpu.launch_thread import LaunchThread
 from distops.transport.gpu.nccl import Nccl
 from distops.transport.gpu.nccl_channel import NcclChannel
+from distops.transport.gpu.own_streams import OwnStream
+from distops.transport.gpu.placement import Placement
 from distops.transport.gpu.sites import Site, obstacle
 from distops.transport.gpu.staged import Staged
-from distops.transport.gpu.streams import Placement
-from distops.transport.gpu.watchdog import Watchdog
+from distops.transport.gpu.watchdog import EndProcess, Watchdog
 
 
 class GpuTransport:
-    def __init__(self, host: Transport, exact_order: bool) -> None:
+    def __init__(self, host: Transport, exact_order: bool, end_process: EndProcess) -> None:
         self.host, self._exact_order = host, exact_order
-        self.watchdog = Watchdog(host)
+        self.watchdog = Watchdog(host, end_process)
+        self.launch_thread = LaunchThread(self.watchdog)
+        self.unjoined: dict[Hashable, Background] = {}  # submitted calls, for `join_submitted`
+        self._own_streams: dict[tuple[int, bool], OwnStream] = {}
+        self._making_stream = threading.Lock()
         self.last_device = 0
         self._engines: dict[bytes, Engine] = {}
         self.warned = False
@@ -35,6 +44,29 @@ class GpuTransport:
             self._engines[devices] = self._start(own)
         return self._engines[devices]
 
+    def own_stream(self, device: int, for_transfers: bool) -> OwnStream:
+        """Transfers have a second, since they are independent of the collectives."""
+        with self._making_stream:
+            if (key := (device, for_transfers)) not in self._own_streams:
+                self._own_streams[key] = OwnStream(device)
+            return self._own_streams[key]
+
+    def join_submitted(self) -> bool:
+        """Order streams after the submitted collectives that have run. Return whether all are."""
+        for key, background in list(self.unjoined.items()):
+            if background.join() and self.unjoined.get(key) is background:
+                self.unjoined.pop(key, None)
+        return not self.unjoined
+
+    def close(self, patience: float) -> None:
+        """Give the work that is enqueued `patience` seconds to finish, and free NCCL."""
+        self.watchdog.close(patience)
+        self.launch_thread.retire()
+        self.unjoined.clear()
+        if self.watchdog.is_idle():
+            for own in self._own_streams.values():
+                own.give_back()
+
     def warn_of_staging(self, reason: str) -> None:
         if not self.warned:
             self.warned = True
@@ -42,7 +74,7 @@ class GpuTransport:
 
     def _start(self, device: int) -> Engine:
         rank, size = self.host.rank, self.host.size
-        channel = NcclChannel(self.watchdog, device, rank, size)
+        channel = NcclChannel(self.watchdog, self.launch_thread, device, rank, size)
         if size > 1:
             host = cast(Agreeing, self.host)
             sites = share(host, marshal.dumps(tuple(Site.of(device))))
@@ -52,5 +84,5 @@ class GpuTransport:
                 self.warned = True
                 return Staged(host)
             name = b"" if rank else cuda.load_nccl().get_unique_id()
-            channel.start(share(host, name)[0])
+            channel.name = share(host, name)[0]
         return Nccl(channel, self._exact_order)

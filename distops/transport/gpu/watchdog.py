@@ -1,123 +1,123 @@
-"""Seeing a communicator's GPU work through, while its user may be blocked in a synchronise.
+"""Seeing a communicator's NCCL work through, while its user may be blocked in a synchronise.
 
-NCCL's kernels spin until their peers come. So a thread looks at the unfinished work: it frees the
-buffers of what has finished, and aborts NCCL if a peer is lost, time runs out or NCCL has failed.
+NCCL's kernels spin until their peers come. So a thread watches for a lost peer, the deadline and
+NCCL's errors. It never calls CUDA, which could block it. An aborted kernel leaves garbage that a
+synchronise accepts, so work that cannot finish ends the process, unless the user has chosen to
+recover.
 """
 
-import atexit
 import logging
-import math
 import os
+import sys
 import threading
 import time
-from collections import defaultdict, deque
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from typing import Any, NoReturn
-from weakref import WeakSet
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any, NamedTuple, NoReturn
 
 from distops import cuda
 from distops._core import Fault
-from distops.errors import DistopsError
+from distops.errors import DistopsError, PeerLostError
 from distops.transport.contract import Transport, abort, check
+from distops.transport.gpu import launch_order
+from distops.transport.gpu.launch_order import LaunchOrder, Ticket, order_of
+from distops.transport.gpu.pending import LINGER_SECONDS, LOOK_SECONDS, Pending
 from distops.waits.own import LibraryThread
 
-_LOOK_SECONDS = 0.02
-_LINGER_SECONDS = 1.0  # with no work, before the thread ends
-_LAUNCH_SECONDS = 0.2  # for a call that is inside NCCL to come out before NCCL is aborted
+RECOVER = "DISTOPS_RECOVER_GPUS"
+
+_GRACE_SECONDS = 1.0  # after a failure, for work whose peers had done their part
+_LAUNCH_SECONDS = 0.2  # for a call that is inside NCCL to come out
 _END_SECONDS = 5.0  # for NCCL to free its communicators
-_NOT_READY = 600  # cudaErrorNotReady
 
-_watchdogs: "WeakSet[Watchdog]" = WeakSet()
+# Takes the cause, why the rank cannot go on, and any exception that was leaving the communicator.
+EndProcess = Callable[[DistopsError, str, BaseException | None], NoReturn]
 
 
-class Errand:
-    """Makes NCCL calls that block on a peer, in a thread that can be left behind."""
+class _Comm(NamedTuple):
+    nccl: Any
+    device: int
+    peers: Sequence[int]
 
-    def __init__(self, device: int, work: Callable[[], None]) -> None:
-        self.error: Exception | None = None
-        self._ended = threading.Event()
-        self._thread = threading.Thread(
-            target=self._run, args=(device, work), name="distops NCCL", daemon=True
-        )
-        self._thread.start()
 
-    def wait(self, seconds: float) -> bool:
-        if self._ended.wait(seconds):
-            self._thread.join()
-        return self.done
+@dataclass(eq=False)
+class _Running:
+    """A call that is inside NCCL."""
 
-    @property
-    def done(self) -> bool:
-        return self._ended.is_set()
-
-    def _run(self, device: int, work: Callable[[], None]) -> None:
-        try:
-            cuda.load().cuda.Device(device).use()  # `with` would end by making a context on GPU 0
-            work()
-        except Exception as error:
-            self.error = error
-        self._ended.set()
+    order: LaunchOrder
+    may_be_left: bool  # its thread is not the program's
 
 
 class Watchdog:
-    def __init__(self, host: Transport) -> None:
-        self._host, self._cuda, self._pid = host, cuda.load().cuda, os.getpid()
-        # Held during NCCL calls, since aborting frees what they use.
-        self.lock = threading.RLock()
+    def __init__(self, host: Transport, end_process: EndProcess) -> None:
+        self._host, self._end_process, self._pid = host, end_process, os.getpid()
         self.stopped = False
-        self.cause: str | None = None  # what failed, if it was NCCL or CUDA on this rank
-        self.cut_short = False  # whether work was aborted
-        self._comms: list[tuple[int, Any]] = []  # each with its device
-        # An event or an errand, its device, the ranks that it needs, and what it keeps alive.
-        self._pending: deque[tuple[Any, int, Sequence[int], object]] = deque()
-        self._spare_events: defaultdict[int, list[Any]] = defaultdict(list)
-        self._progress = 0.0  # when work last finished, or was added to none
-        self._reaping, self._stopping = threading.Lock(), threading.Lock()
+        self.cut_short = False  # whether results are undefined
+        self._cause: str | None = None  # what failed, if it was NCCL or CUDA on this rank
+        self._failure: DistopsError | None = None
+        self._leaving: BaseException | None = None
+        self._pending = Pending(self._check_nccl)
+        self._sound = 0  # of its finished work, as much as no peer can have aborted
+        self._comms: list[_Comm] = []
+        self._tickets: dict[Ticket, Sequence[int]] = {}  # each with the ranks that it needs
+        self._running: set[_Running] = set()
+        self._left_behind: set[_Running] = set()  # which end NCCL themselves, if they come out
+        self._busy_at = 0.0
+        self._starting, self._stopping = threading.Lock(), threading.RLock()
         self._thread: threading.Thread | None = None
-        _watchdogs.add(self)
 
-    def before_call(self, device: int) -> None:
-        """Call this under the lock. Any NCCL call may wait for a peer, to connect in a new way."""
-        if self.stopped:
+    def draw(self, device: int, peers: Sequence[int]) -> Ticket:
+        """Return a ticket for a launch, which is watched until it is given back."""
+        with launch_order.changed:
             self.check()
-        if self._thread is None:
-            self._start(device)
+            ticket = order_of(device).draw()
+            if not self._tickets:
+                self._busy_at = time.monotonic()
+            self._tickets[ticket] = peers
+        self._start()
+        return ticket
+
+    def give_back(self, ticket: Ticket) -> None:
+        self._busy_at = time.monotonic()
+        self._tickets.pop(ticket, None)
+        ticket.give_back()
+
+    @contextmanager
+    def inside_nccl(self, device: int, *, may_be_left: bool = False) -> Iterator[None]:
+        """For the calls of a ticket whose turn it is. Any may wait for a peer, to connect."""
+        running = _Running(order_of(device), may_be_left)
+        while not (lock := running.order.lock).acquire(timeout=LOOK_SECONDS):
+            self.check()
+        try:
+            with launch_order.changed:  # `_stop` sees this call, or this sees `stopped`
+                self.check()
+                self._running.add(running)
+            yield
+        except DistopsError:
+            raise
+        except Exception as error:
+            self.fail(error)
+        finally:
+            with launch_order.changed:
+                self._running.discard(running)
+                was_left = running in self._left_behind
+                self._left_behind.discard(running)
+            lock.release()
+            if was_left and self._failure:
+                self._stop(self._failure)
+
+    def connect(self, size: int, name: bytes, rank: int, peers: Sequence[int]) -> Any:
+        """Return a new NCCL communicator on the current device. Call it `inside_nccl`."""
+        comm = cuda.load_nccl().NcclCommunicator(size, name, rank)
+        self._comms.append(_Comm(comm, cuda.load().cuda.runtime.getDevice(), peers))
+        self.check()
+        return comm
 
     def follow(self, device: int, stream: Any, peers: Sequence[int], keep: object) -> None:
         """Watch all that is on `stream`, and hold `keep` until it is done. `device` is current."""
-        spare = self._spare_events[device]
-        with self.lock:
-            event = spare.pop() if spare else self._cuda.Event(disable_timing=True)
-            event.record(stream)
-            self._pending.append((event, device, peers, keep))
-            if self._thread is None:
-                self._start(device)
-
-    def send_on(self, device: int, peers: Sequence[int], work: Callable[[], None]) -> Errand:
-        errand = Errand(device, work)
-        with self._reaping:
-            self._pending.append((errand, device, peers, None))
-            if self._thread is None:
-                self._start(device)
-        return errand
-
-    def wait_for(self, errand: Errand) -> None:
-        while not errand.wait(_LOOK_SECONDS):
-            self.check()
-        if errand.error:
-            self.fail(errand.error)
-        self.check()
-
-    def connect(self, size: int, name: bytes, rank: int) -> Any:
-        """Return a new NCCL communicator on the current device. This blocks, so it is an errand."""
-        comm = cuda.load_nccl().NcclCommunicator(size, name, rank)
-        with self._stopping:
-            if not self.stopped:
-                self._comms.append((self._cuda.runtime.getDevice(), comm))
-                return comm
-        comm.abort()
-        raise DistopsError("the communicator broke while NCCL started.")
+        self._pending.add(device, stream, peers, keep)
+        self._start()
 
     def check(self) -> None:
         if self.stopped:
@@ -128,139 +128,182 @@ class Watchdog:
         """Break the communicator for an error from NCCL or CUDA, and raise what its calls will."""
         check(self._host, range(self._host.size))  # a death is the likeliest cause
         if not self.stopped:
-            self.cause = f"NCCL or CUDA failed on this rank ({type(error).__name__}: {error})"
+            self._cause = f"NCCL or CUDA failed on this rank ({type(error).__name__}: {error})"
         abort(self._host)
         check(self._host)
         raise error
 
-    def make_room(self) -> None:
-        """Let go of the buffers of finished work now, so that a new result can take their place."""
-        try:
-            self._reap()
-        except Exception as error:
-            self.fail(error)
-
-    def _reap(self) -> None:
-        with self._reaping:
-            pending = self._pending
-            while pending and self._has_ended(pending[0][0]):
-                marker, device, _, _ = pending.popleft()
-                self._progress = time.monotonic()
-                if not isinstance(marker, Errand):
-                    self._spare_events[device].append(marker)
-                elif marker.error:
-                    raise marker.error
-
-    def _has_ended(self, marker: Any) -> bool:
-        if isinstance(marker, Errand):
-            return marker.done
-        # After a fault on the device, `Event.done` only stays False for ever.
-        status: int = self._cuda.runtime.eventQuery(marker.ptr)
-        if status not in (0, _NOT_READY):
-            raise self._cuda.runtime.CUDARuntimeError(status)
-        return status == 0
+    def explain(self, error: Exception) -> None:
+        """The host knows only that this rank broke the communicator. Say why it did."""
+        if self._cause and isinstance(error, PeerLostError):
+            error.args = (
+                f"{self._cause}. The communicator is broken. Run with NCCL_DEBUG=WARN for NCCL's "
+                "own account.",
+            )
 
     def drain(self, patience: float) -> None:
-        end = time.monotonic() + patience
-        while os.getpid() == self._pid and self._look() and time.monotonic() < end:
-            time.sleep(_LOOK_SECONDS / 20)
+        """Give the work `patience` seconds to finish or fail."""
+        if os.getpid() == self._pid:
+            self._wait_while(lambda: not (self.stopped or self.is_idle()), patience)
+            with self._stopping:  # until then, a failure is still being dealt with
+                self._look()
 
     def close(self, patience: float) -> None:
-        """Give the work that is enqueued `patience` seconds to finish, and free NCCL."""
+        """Free NCCL. With a finite `patience` the rank is failing, and so leaves alone."""
         if os.getpid() != self._pid:
             return
+        is_alone = patience < float("inf")
+        self._leaving = sys.exception() if is_alone else None
         try:
             self.drain(patience)
         finally:
-            if self._pending and not self.stopped:
+            if self._peers() and not self.stopped:
                 abort(self._host)  # or the peers' kernels would wait for ours
+            with self._stopping:
                 self._look()
-            self._stop("destroy")
-            if (thread := self._thread) and thread is not threading.current_thread():
+                if not self.stopped:
+                    self.stopped = True
+                    self._free(is_alone or self._is_deserted())
+            self._leaving = None
+            self._pending.retire(_LAUNCH_SECONDS)
+            if thread := self._thread:
                 thread.join(_END_SECONDS)
 
-    def _start(self, device: int) -> None:
-        self._progress = time.monotonic()
-        self._thread = LibraryThread(
-            target=self._watch, args=(device,), name="distops watchdog", daemon=True
+    def is_idle(self) -> bool:
+        return not (self._tickets or self._pending)
+
+    def _peers(self) -> set[int]:
+        # A launch adds its work before it gives back its ticket, so tickets are read first.
+        return {peer for peers in self._tickets.copy().values() for peer in peers}.union(
+            self._pending.peers()
         )
-        self._thread.start()
 
-    def _watch(self, device: int) -> None:
-        self._cuda.Device(device).use()
-        busy_at = time.monotonic()
-        while not self.stopped:
-            time.sleep(_LOOK_SECONDS)
-            if self._look() or not self.lock.acquire(blocking=False):
-                busy_at = time.monotonic()
-                continue
-            try:
-                with self._reaping:
-                    self._progress = time.monotonic()
-                    if not self._pending and self._progress > busy_at + _LINGER_SECONDS:
-                        self._thread = None
-                        return
-            finally:
-                self.lock.release()
-
-    def _look(self) -> bool:
-        """Return whether work is unfinished, after aborting it if it cannot finish."""
-        if self.stopped:
-            return False
+    def _is_deserted(self) -> bool:
+        """Whether it is broken, or some NCCL communicator has no peer left to be destroyed with."""
         try:
-            try:
-                self._reap()
-                return self._check_pending()
-            except DistopsError:
-                raise
-            except Exception as error:
+            check(self._host, everyone := range(self._host.size))
+            gone = self._host.poll(everyone).keys()
+        except DistopsError:
+            return True
+        return any(gone >= set(comm.peers) for comm in self._comms)
+
+    def _wait_while(self, condition: Callable[[], object], seconds: float) -> None:
+        end = time.monotonic() + seconds
+        while condition() and time.monotonic() < end:
+            self._pending.hurry()
+            time.sleep(LOOK_SECONDS / 20)
+
+    def _start(self) -> None:
+        with self._starting:
+            if self._thread is None and not self.stopped:
+                self._thread = LibraryThread(
+                    target=self._watch, name="distops watchdog", daemon=True
+                )
+                self._thread.start()
+
+    def _watch(self) -> None:
+        while not self.stopped:
+            time.sleep(LOOK_SECONDS)
+            with self._stopping:
+                self._look()
+            with self._starting:
+                if self.is_idle() and self._waited() > LINGER_SECONDS:
+                    self._thread = None
+                    return
+
+    def _waited(self) -> float:
+        """The seconds since anything moved. New launches do not count while older work is stuck."""
+        moved_at = self._pending.moved_at
+        return time.monotonic() - (moved_at if self._pending else max(moved_at, self._busy_at))
+
+    def _look(self) -> None:
+        if self.stopped:
+            return
+        try:
+            if error := self._pending.error:
                 self.fail(error)
+            peers, finished = self._peers(), self._pending.finished_with_peers
+            if peers and self._waited() > self._host.timeout:
+                self._host.fail(Fault.TIMEOUT, [])
+            if peers or finished > self._sound:
+                check(self._host, peers)
+            self._sound = finished  # a rank breaks the communicator before it aborts
         except DistopsError as error:
-            if not self.stopped:
+            self.explain(error)
+            self._stop(error)
+
+    def _check_nccl(self) -> None:
+        for comm in self._comms:
+            if (lock := order_of(comm.device).lock).acquire(blocking=False):
+                try:
+                    if not self.stopped:
+                        comm.nccl.check_async_error()
+                finally:
+                    lock.release()
+
+    def _stop(self, failure: DistopsError) -> None:
+        """End NCCL after a failure, but never under a running call."""
+        with self._stopping:
+            with launch_order.changed:
+                self.stopped, self._failure = True, failure
+                launch_order.changed.notify_all()
+            self._wait_while(lambda: self._running, _LAUNCH_SECONDS)
+            self._wait_while(
+                lambda: any(not call.may_be_left for call in self._running.copy()), _END_SECONDS
+            )
+            if os.environ.get(RECOVER) != "1":
+                self._wait_while(self._pending.peers, 0 if self._cause else _GRACE_SECONDS)
+                if self._pending.peers():
+                    way_out = f"To catch the error and go on instead, set {RECOVER}=1."
+                    reason = f"its unfinished GPU calls would leave garbage. {way_out}"
+                    self._end_process(failure, reason, self._leaving)
+            elif self._pending.peers() or self._pending.finished_with_peers > self._sound:
                 self.cut_short = True
                 logging.getLogger("distops").error(
                     "distops: rank %d aborts its unfinished GPU calls, whose results are "
                     "undefined: %s",
                     self._host.rank,
-                    self.cause or error,
+                    failure,
                 )
-            self._stop("abort")
-        return False
+            self.cut_short |= bool(self._pending.error and self._pending)
+            with launch_order.changed:
+                self._left_behind |= (running := self._running.copy())
+            for call in running:
+                if self._pending.peers() or not call.may_be_left:
+                    reason = "a call is stuck inside NCCL, which cannot be aborted under it."
+                    self._end_process(failure, reason, self._leaving)
+                call.order.replace_lock()
+            for ticket in self._tickets.copy():
+                self.give_back(ticket)
+            if not running:
+                self._free(aborts=True)
 
-    def _check_pending(self) -> bool:
-        pending = self._pending.copy()
-        peers = {peer for _, _, needed, _ in pending for peer in needed}
-        if not self.lock.acquire(timeout=_LAUNCH_SECONDS):
-            peers = set(range(self._host.size))  # NCCL connects anew for a new algorithm
-        else:
+    def _free(self, aborts: bool) -> None:
+        """Destroying is collective, and lets the network finish what this rank has sent."""
+        comms, self._comms = self._comms, []
+        for device in {comm.device for comm in comms}:
+            own = [comm.nccl for comm in comms if comm.device == device]
+            # A call of another communicator's that stays inside NCCL has a watchdog of its own.
+            while not (lock := order_of(device).lock).acquire(timeout=LOOK_SECONDS):
+                pass
             try:
-                for _, comm in self._comms if peers else ():
-                    comm.check_async_error()
+                thread = threading.Thread(
+                    target=_end_all, args=(device, own, aborts), name="distops NCCL", daemon=True
+                )
+                thread.start()
+                thread.join(_END_SECONDS)
             finally:
-                self.lock.release()
-        if peers:
-            if time.monotonic() > self._progress + self._host.timeout:
-                self._host.fail(Fault.TIMEOUT, [])
-            check(self._host, peers)
-        return bool(pending or peers)
-
-    def _stop(self, how: str) -> None:
-        with self._stopping:
-            self.stopped = True
-            if self.lock.acquire(timeout=_LAUNCH_SECONDS):
-                self.lock.release()  # later calls see `stopped`
-            # All at once, since freeing one may wait for the kernels of another.
-            errands = [Errand(device, getattr(comm, how)) for device, comm in self._comms]
-            self._comms = []
-            end = time.monotonic() + _END_SECONDS
-            for errand in errands:
-                errand.wait(max(end - time.monotonic(), 0))
-        with suppress(Exception):  # the failure is known already
-            self._reap()
+                lock.release()
 
 
-@atexit.register
-def _drain_all() -> None:
-    """Exiting would cut enqueued work short. Registered late, this runs before MPI is left."""
-    for watchdog in list(_watchdogs):
-        watchdog.drain(math.inf)
+def _end_all(device: int, comms: list[Any], aborts: bool) -> None:
+    """In one group, since ending one may wait for the kernels of another."""
+    nccl = cuda.load_nccl()
+    with suppress(Exception):  # nothing more can be done with them
+        cuda.load().cuda.Device(device).use()  # `with` would end by making a context on GPU 0
+        nccl.groupStart()
+        try:
+            for comm in comms:
+                comm.abort() if aborts else comm.destroy()
+        finally:
+            nccl.groupEnd()

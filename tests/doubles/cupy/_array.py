@@ -49,7 +49,8 @@ def wrap(result, sources=()):
             view._host, view.base = result, source if source.base is None else source.base
             offset = result.ctypes.data - source._host.ctypes.data if result.size else 0
             view.data = source.data + offset
-            checked_dtype(result.dtype)
+            if not result.dtype.name.startswith("float8"):  # which CuPy only views
+                checked_dtype(result.dtype)
             return view
     return upload(result)
 
@@ -82,6 +83,8 @@ def run_kernel(function, *args, **kwargs):
 def assign(destination, source):
     """Copy between device arrays, which CuPy does with memcpy if it can."""
     to, values = destination._host, source._host
+    if not (to.flags.c_contiguous and values.flags.c_contiguous):
+        checked_dtype(to.dtype)
     if to.ctypes.data != values.ctypes.data and numpy.shares_memory(to, values):
         raise ValueError("a copy between overlapping device arrays has no defined result")
     with destination.device, numpy.errstate(all="ignore"):

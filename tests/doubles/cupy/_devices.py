@@ -11,6 +11,7 @@ _ERRORS = {
     400: "cudaErrorInvalidResourceHandle: invalid resource handle",
     600: "cudaErrorNotReady: device not ready",
     700: "cudaErrorIllegalAddress: an illegal memory access was encountered",
+    900: "cudaErrorStreamCaptureUnsupported: operation not permitted when stream is capturing",
 }
 _thread = threading.local()
 contexts = set()  # the devices that were ever selected, since selecting one makes its context

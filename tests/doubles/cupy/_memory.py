@@ -1,7 +1,9 @@
 """Device memory: host bytes, with a register that tells them from other host bytes."""
 
 import ctypes
+import threading
 import weakref
+from contextlib import contextmanager
 
 import numpy
 
@@ -10,6 +12,7 @@ from cupy import _devices
 POISON = 0xA5  # fills new memory, since zeros would hide a missing write
 _ALIGNMENT = 256
 _allocations = weakref.WeakValueDictionary()
+_thread = threading.local()
 
 
 class Memory:
@@ -20,6 +23,10 @@ class Memory:
             self._bytes = numpy.full(size + _ALIGNMENT, POISON, numpy.uint8)
             self.ptr = -(-self._bytes.ctypes.data // _ALIGNMENT) * _ALIGNMENT
             _allocations[id(self)] = self
+
+
+class PooledMemory(Memory):
+    pass
 
 
 class UnownedMemory(Memory):
@@ -48,7 +55,18 @@ class MemoryPointer:
 
 
 def alloc(size):
-    return MemoryPointer(Memory(size), 0)
+    if allocator := getattr(_thread, "allocator", None):
+        return allocator(size)
+    return MemoryPointer(PooledMemory(size), 0)
+
+
+@contextmanager
+def using_allocator(allocator=None):
+    outer, _thread.allocator = getattr(_thread, "allocator", None), allocator
+    try:
+        yield
+    finally:
+        _thread.allocator = outer
 
 
 def holds(memory, address, size):

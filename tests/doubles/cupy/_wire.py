@@ -17,8 +17,10 @@ class Closed(Exception):
 class Wire:
     """A peer that has gone is only silent, as it is to a kernel that polls its memory."""
 
-    def __init__(self, name, rank, size):
-        self._rank = rank
+    def __init__(self, name, rank, size, handlers):
+        """`handlers` take the messages of their topics as they come, with the sender."""
+        self._rank, self._handlers = rank, handlers
+        self.gone = set()  # for the double's own rules
         self._links = {}
         self._inbox = defaultdict(deque)
         self._changed = threading.Condition()
@@ -43,8 +45,12 @@ class Wire:
         with suppress(EOFError, OSError, pickle.UnpicklingError), link.makefile("rb") as stream:
             while True:
                 self._deliver(peer, *pickle.load(stream))
+        self.gone.add(peer)
 
     def _deliver(self, peer, topic, message):
+        if topic in self._handlers:
+            self._handlers[topic](peer, message)
+            return
         with self._changed:
             self._inbox[peer, topic].append(message)
             self._changed.notify_all()
@@ -63,10 +69,13 @@ class Wire:
                 raise Closed
             return self._inbox[peer, topic].popleft()
 
-    def close(self):
+    def stop_waiting(self):
         with self._changed:
             self._closed.set()
             self._changed.notify_all()
+
+    def close(self):
+        self.stop_waiting()
         for link in self._links.values():
             with suppress(OSError), link:
                 link.shutdown(socket.SHUT_RDWR)

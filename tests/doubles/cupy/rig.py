@@ -2,8 +2,9 @@
 
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 
-from cupy import _devices, _streams
+from cupy import _devices, _driver, _streams
 from cupy.cuda import nccl
 
 
@@ -11,6 +12,8 @@ from cupy.cuda import nccl
 class Watch:
     syncs: list = field(default_factory=list)  # what made the host wait, such as "ndarray.get"
     nccl_calls: list = field(default_factory=list)  # each has a name, a stream, a count, a dtype
+    launches: list = field(default_factory=list)  # for each group, the names of its calls
+    endings: list = field(default_factory=list)  # of communicators: "abort" or "destroy"
 
 
 @contextmanager
@@ -33,6 +36,16 @@ def before_nccl(hook):
     The names are those of the communicator's methods, and "init" for its constructor.
     """
     return _listed(hook, nccl._hooks)
+
+
+def before_query(hook):
+    """Within a `with` block, call `hook()` as each query of an event begins, to stall there."""
+    return _listed(hook, _driver.hooks)
+
+
+def capturing():
+    """Capture a graph in the global mode. What the `with` block gives says if it `is_spoilt`."""
+    return _listed(SimpleNamespace(is_spoilt=False), _driver.captures)
 
 
 @contextmanager

@@ -5,7 +5,9 @@ communicator is aborted. Only connecting holds up the host: in the constructor, 
 collective, and in the first transfer in each direction between two ranks.
 
 Where NCCL would hang or corrupt memory, as when counts differ, this raises `NcclError`: at once
-if it can, or else when the host next waits for the device.
+if it can, or else when the host next waits for the device. That includes calls from two threads at
+once on a device, ending a communicator under a running call, and ranks that launch the calls that
+they share in different orders.
 """
 
 import functools
@@ -14,11 +16,11 @@ import os
 import threading
 import weakref
 from collections import namedtuple
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 import numpy
 
-from cupy import _devices, _memory, _streams, _wire
+from cupy import _devices, _memory, _rules, _streams, _wire
 
 available = True
 
@@ -38,10 +40,11 @@ _ERRORS = {
     6: "NCCL_ERROR_REMOTE_ERROR",
 }
 _ID_BYTES = 128
+_FAR_SIDE = {"send": "recv", "recv": "send", "ring": "ring"}
 
 _Call = namedtuple("_Call", "name stream count dtype")
 # On the stream, all of a group's steps are taken stage by stage, so that none waits for another.
-_Step = namedtuple("_Step", "owner key connections stages")
+_Step = namedtuple("_Step", "owner name key connections stages")
 _hooks = []  # of rig.before_nccl
 _communicators = weakref.WeakSet()
 
@@ -67,6 +70,15 @@ def _require(condition, status, reason):
         raise error
 
 
+@contextmanager
+def _inside(device, owner):
+    """A call whose peer has gone will never launch, so it is in nobody's way."""
+    with _rules.running(device, owner) as (call, others):
+        is_alone = all(other.is_lost() for other in others)
+        _require(is_alone, _INVALID_USAGE, f"two threads call NCCL at once on device {device}")
+        yield call
+
+
 def get_version():
     return 22703
 
@@ -88,15 +100,26 @@ def groupEnd():
     _group.depth -= 1
     if not _group.depth and _group.steps:
         steps, _group.steps = _group.steps, []
-        _connect(steps)
-        work = functools.partial(_take_steps, steps)
-        _streams.enqueue(work, *{step.key for step in steps})
-        flags = [flag for step in steps for flag in _streams.ahead_of(step.key)]
-        for step in steps:
-            step.owner._work = flags
+        with _inside(steps[0].owner._device, steps[0].owner) as call:
+            _connect(steps, call)
+            _launch(steps)
 
 
-def _connect(steps):
+def _launch(steps):
+    for watch in _streams.watches:
+        watch.launches.append([step.name for step in steps])
+    for owner in dict.fromkeys(step.owner for step in steps):  # each has a kernel of its own
+        own = [step for step in steps if step.owner is owner]
+        number, notice = owner._launches.number()
+        for peer, side in (connection for step in own for connection in step.connections):
+            if peer != owner._rank:
+                owner._launches.note_own(peer, side, number)
+                owner._wire.put(peer, "launch", (_FAR_SIDE[side], notice))
+        _streams.enqueue(functools.partial(_take_steps, own), *{step.key for step in own})
+        owner._work = [flag for step in own for flag in _streams.ahead_of(step.key)]
+
+
+def _connect(steps, call):
     wanted = [(step.owner, *connection) for step in steps for connection in step.connections]
     for owner in {step.owner for step in steps}:
         sends, receives = (wanted.count((owner, owner._rank, side)) for side in ("send", "recv"))
@@ -106,9 +129,9 @@ def _connect(steps):
         owner._connected.add((peer, side))
         owner._wire.put(peer, f"connect {side}")
     for owner, peer, side in new:
-        far_side = {"send": "recv", "recv": "send"}.get(side, side)
+        call.is_lost = functools.partial(owner._wire.gone.__contains__, peer)
         try:
-            owner._wire.take(peer, f"connect {far_side}")
+            owner._wire.take(peer, f"connect {_FAR_SIDE[side]}")
         except _wire.Closed:
             raise NcclError(3) from None
 
@@ -146,18 +169,19 @@ class NcclCommunicator:
         if not (isinstance(commId, bytes) and len(commId) == _ID_BYTES):
             raise TypeError("commId must be the bytes that get_unique_id returned")
         _require(0 <= rank < ndev, _INVALID_ARGUMENT, f"invalid rank {rank} of {ndev}")
-        for hook in _hooks:
-            hook("init")
         self._rank, self._size, self._device = rank, ndev, _devices.current()
+        self._enter("init")
+        self._launches = _rules.Launches(self._device, self._refuse_order)
         self._connected, self._work, self._async_error = set(), [], 0
-        self._wire = _wire.Wire(f"nccl-double-{commId[:16].hex()}", rank, ndev)
+        handlers = {"launch": self._launches.note_theirs}
+        self._wire = _wire.Wire(f"nccl-double-{commId[:16].hex()}", rank, ndev, handlers)
         self._is_open = True
         place = os.environ.get("NCCL_HOSTID"), _devices.number_on_machine(self._device)
         for peer in range(ndev):
             self._wire.put(peer, "place", place)
         places = {self._wire.take(peer, "place") for peer in range(ndev)}
         if len(places) < ndev and os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE") != "1":
-            self.abort()
+            self._close()
             _require(False, _INVALID_USAGE, "Duplicate GPU detected")
         _communicators.add(self)
 
@@ -166,19 +190,46 @@ class NcclCommunicator:
         return id(self) if self._is_open else 0
 
     def destroy(self):
-        if self._is_open:
-            _streams.synchronize("NcclCommunicator.destroy", self._work)
-        self.abort()
+        self._end("destroy", lambda: _streams.synchronize("NcclCommunicator.destroy", self._work))
 
     def abort(self):
+        self._end("abort", lambda: None)
+
+    def _end(self, how, wait):
+        if not self._is_open:
+            return
+        with _rules.running(self._device, self) as (_, others):
+            is_free = all(other.owner is not self and other.is_lost() for other in others)
+            _require(is_free, _INVALID_USAGE, f"{how} under another thread's running call")
+            for watch in _streams.watches:
+                watch.endings.append(how)
+            wait()
+            self._close()
+
+    def _close(self):
         self._is_open = False
         self._wire.close()
+
+    def _refuse_order(self):
+        """End the kernels, which on a GPU could wait for each other for ever."""
+        if self._is_open and not self._async_error:
+            self._async_error = _INVALID_USAGE
+            error = NcclError(_INVALID_USAGE)
+            error.add_note("the ranks launch their calls in different orders")
+            _streams._faults.append(error)
+            self._wire.stop_waiting()
+
+    def _enter(self, name):
+        with _inside(self._device, self):
+            for hook in list(_hooks):
+                hook(name)
 
     def _check_open(self):
         _require(self._is_open, _INVALID_ARGUMENT, "comm argument is NULL")
 
     def check_async_error(self):
-        self._check_open()
+        with _inside(self._device, self):
+            self._check_open()
         _require(not self._async_error, self._async_error, "reported by the network")
 
     def device_id(self):
@@ -194,8 +245,7 @@ class NcclCommunicator:
         return self._size
 
     def _begin(self, name, count, datatype, stream, peer=0, op=NCCL_SUM):
-        for hook in _hooks:
-            hook(name)
+        self._enter(name)
         self._check_open()
         if operator.index(count) < 0:
             raise OverflowError("can't convert negative value to size_t")
@@ -218,7 +268,7 @@ class NcclCommunicator:
 
     def _submit(self, call, connections, stages):
         with _devices.Device(self._device):
-            step = _Step(self, _streams.key_of(call.stream), connections, stages)
+            step = _Step(self, call.name, _streams.key_of(call.stream), connections, stages)
         groupStart()
         _group.steps.append(step)
         groupEnd()

@@ -1,4 +1,4 @@
-from cupy import _devices, _streams
+from cupy import _devices, _driver, _streams
 
 CUDARuntimeError = _devices.CUDARuntimeError
 _VERSION = 12090
@@ -22,7 +22,7 @@ def deviceSynchronize():
 
 
 def eventQuery(event):
-    return _streams.events[event]._status()
+    return _driver.query(event)
 
 
 def deviceGetPCIBusId(device):

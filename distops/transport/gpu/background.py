@@ -1,0 +1,216 @@
+"""A call whose GPU work is off its caller's streams, and the events that join the two.
+
+Submitted calls and all transfers are such. The work begins after what was on the caller's streams
+when it made the call. Those streams wait for the work only once the program learns that it is done.
+"""
+
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, Protocol
+
+from distops import cuda
+from distops.arrays import Kind
+from distops.transport.gpu.own_streams import OwnStream
+from distops.transport.gpu.streams import (
+    Leaf,
+    Selection,
+    cuda_torch,
+    current_stream,
+    for_cupy,
+    gpu_leaves,
+    is_foreign,
+    mark,
+    on_device,
+)
+from distops.transport.gpu.watchdog import Watchdog
+
+
+class _Gpu(Protocol):
+    watchdog: Watchdog
+    unjoined: dict[Hashable, "Background"]
+
+    def own_stream(self, device: int, for_transfers: bool) -> OwnStream: ...
+
+
+class _Thread(threading.local):
+    background: "Background | None" = None  # whose call or callback it is running
+
+
+this_thread = _Thread()
+
+
+class Held:
+    """Arrays that another stream than their own is using."""
+
+    def __init__(self, leaves: list[Leaf]) -> None:
+        self._leaves = leaves
+
+    def release(self) -> None:
+        """Their own stream is now ordered after that use, so their pools may have them."""
+        self._leaves = [leaf for leaf in self._leaves if is_foreign(leaf.value, leaf.kind)]
+
+
+class Background:
+    def __init__(
+        self,
+        start_gpu: Callable[[], _Gpu],
+        leaves: list[Leaf],
+        *,
+        is_transfer: bool = False,
+        is_opaque: bool = False,
+        selection: Selection | None = None,
+    ) -> None:
+        """With no `leaves`, the work may or may not be on a GPU, and none is touched until it is.
+
+        An opaque call may then use arrays that only it knows, so it stays on the caller's streams.
+        """
+        self.selection = selection or Selection()
+        self.is_on_gpu = bool(leaves)
+        self._start_gpu, self._is_transfer, self._is_opaque = start_gpu, is_transfer, is_opaque
+        self._gpu: _Gpu | None = None
+        self._leaves = leaves
+        self._given = {id(leaf.value) for leaf in leaves}
+        self._places = dict.fromkeys((leaf.device, leaf.kind) for leaf in leaves)
+        self._starts: dict[int, list[tuple[Any, object]]] = {}  # by device, as `reclaim` gives
+        self._ends: dict[tuple[int, Hashable], Any] = {}  # events, by device and stream
+        self._held: list[weakref.ref[Held]] = []
+        self._readers: dict[int, dict[int, Any]] = {}  # of the result, by device and handle
+        self._entered: ExitStack | None = None
+        for device, kind in self._places:
+            if device not in self._starts:
+                self._starts[device] = self._own(device).reclaim()
+            with on_device(device):
+                stream = for_cupy(current_stream(device, kind), kind)
+                self._starts[device].append((mark(stream), None))
+
+    def run(self, call: Callable[..., Any], /, *args: Any, **named: Any) -> Any:
+        """Make a submitted call, in whichever thread."""
+        with self.selection.adopted(), self._active(), ExitStack() as self._entered:
+            for device, kind in list(self._places):
+                self._entered.enter_context(self.on_own_stream(device, kind, self._leaves))
+            self._leaves = []
+            return call(*args, **named)
+
+    def call_back(self, callback: Callable[[], object], result: Any) -> None:
+        """Run it behind the work, without holding up a stream of the caller's."""
+        with ExitStack() as stack:
+            if self._ends:
+                stack.enter_context(self._active())
+            for device, kind in list(self._places) if self._ends else ():
+                stack.enter_context(self.on_own_stream(device, kind, gpu_leaves(result)))
+                self.await_ends(self._own(device).stream)
+            callback()
+
+    def place(self, device: int, kind: Kind) -> None:
+        """A collective that `run` makes has found that its work goes there."""
+        if self._entered and not self._is_opaque and not self._places:
+            self._entered.enter_context(self.on_own_stream(device, kind, []))
+
+    def note(self, device: int, kind: Kind, stream: Any) -> None:
+        """A collective that the call or its callback makes has put its work on `stream`."""
+        if stream.ptr != self._own(device).stream.ptr:
+            self._cover(device, kind, stream, [])
+
+    @contextmanager
+    def on_own_stream(self, device: int, kind: Kind, leaves: list[Leaf]) -> Iterator[None]:
+        """The work in the block follows the call's start. It uses `leaves`."""
+        own = self._own(device)
+        self._places[device, kind] = None
+        with own.current():
+            starts = self._starts.pop(device, None)
+            for event, _ in own.reclaim() if starts is None else starts:
+                own.stream.wait_event(event)
+            del starts
+            try:
+                yield
+            finally:
+                self._cover(device, kind, own.stream, leaves)
+
+    def end_after(self, device: int, kind: Kind, stream: Hashable, event: Any, held: Held) -> None:
+        """Count all before `event` as the call's work. `stream` names the one that it is on."""
+        self._places[device, kind] = None
+        self._ends[device, stream] = event
+        self._held.append(weakref.ref(held))
+
+    def await_ends(self, stream: Any) -> None:
+        for event in list(self._ends.values()):
+            stream.wait_event(event)
+
+    def join(self, result: Any = None) -> bool:
+        """Order this thread's current streams after the work. Return whether the caller's are.
+
+        A program may go on using the streams that it made the call on, so those wait too, unless
+        this is background work itself.
+        """
+        callers = self._streams(self.selection.stream) if self._ends else {}
+        streams = self._streams(current_stream) if self._ends else {}
+        if this_thread.background is None:
+            streams |= callers
+        for (device, kind, _), stream in streams.items():
+            with on_device(device):
+                self.await_ends(for_cupy(stream, kind))
+        if streams and result is not None:
+            self._lend(result, streams)
+        if not callers.keys() <= streams.keys():
+            return False
+        for reference in self._held:
+            if held := reference():
+                held.release()
+        return True
+
+    def _cover(self, device: int, kind: Kind, stream: Any, leaves: list[Leaf]) -> None:
+        """Count all that is now on `stream`, of the current device, as the call's work."""
+        held, gpu = Held(leaves), self._started()
+        gpu.watchdog.follow(device, stream, (), held)
+        self.end_after(device, kind, stream.ptr, mark(stream), held)
+        if not self._is_transfer:
+            # Streams are in order, so the latest call from these to that stands for all.
+            gpu.unjoined[stream.ptr, frozenset(self._streams(self.selection.stream))] = self
+
+    def _lend(self, result: Any, streams: dict[tuple[int, Kind, int], Any]) -> None:
+        """Fresh results were made on the own stream, and are now for these."""
+        fresh = [leaf for leaf in gpu_leaves(result) if id(leaf.value) not in self._given]
+        for device in {leaf.device for leaf in fresh}:
+            own, is_lent = self._own(device), device in self._readers
+            readers = self._readers.setdefault(device, {})
+            others = {
+                (kind, handle): stream
+                for (on, kind, handle), stream in streams.items()
+                if on == device and handle != own.stream.ptr
+            }
+            readers |= {handle: for_cupy(it, kind) for (kind, handle), it in others.items()}
+            for leaf in (leaf for leaf in fresh if leaf.device == device):
+                if leaf.kind == "torch-cuda":
+                    for stream in (it for (kind, _), it in others.items() if kind == leaf.kind):
+                        leaf.value.record_stream(stream)
+                elif not is_lent:
+                    own.lend(leaf.value, readers)
+
+    def _streams(self, find: Callable[[int, Kind], Any]) -> dict[tuple[int, Kind, int], Any]:
+        """Return each library's stream on each of the call's devices, by those and its handle."""
+        streams = {(device, kind): find(device, kind) for device, kind in list(self._places)}
+        return {(*place, for_cupy(it, place[1]).ptr): it for place, it in streams.items()}
+
+    @contextmanager
+    def _active(self) -> Iterator[None]:
+        outer, this_thread.background = this_thread.background, self
+        try:
+            yield
+        finally:
+            this_thread.background, self._entered = outer, None
+
+    def _started(self) -> _Gpu:
+        self._gpu = self._gpu or self._start_gpu()
+        return self._gpu
+
+    def _own(self, device: int) -> OwnStream:
+        return self._started().own_stream(device, self._is_transfer)
+
+
+def leaves_of_engine(device: int) -> list[Leaf]:
+    """Stand for an engine's buffers. Its inputs decide which library's stream it uses."""
+    with on_device(device):
+        leaves = [Leaf(cuda.load().empty(0), "cupy", device)]
+    return leaves + [Leaf(None, "torch-cuda", device)] * bool(cuda_torch())

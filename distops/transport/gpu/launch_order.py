@@ -1,0 +1,73 @@
+"""One order for a device's NCCL launches, on which all ranks agree.
+
+NCCL deadlocks unless ranks launch the calls that they share in the same order, across communicators
+too, and it takes one thread at a time on a device. Threads and transfers give no such order.
+
+So once all its ranks have come to a call, each draws a ticket with a stamp from its device's
+logical clock. They exchange the stamps, and all fix their tickets at the greatest. A ticket's turn
+comes when it is fixed and has the device's least stamp: fixing only raises a stamp, and later
+tickets are drawn past it. This is Skeen's algorithm. No launch waits for a call that a peer has
+yet to make.
+"""
+
+import os
+import threading
+from collections.abc import Iterable
+from itertools import takewhile
+
+_CLOCK_BYTES = 8
+
+changed = threading.Condition()  # guards all tickets, and is notified when a turn may have come
+
+
+class Ticket:
+    def __init__(self, order: "LaunchOrder", stamp: bytes) -> None:
+        self.order, self.stamp, self.is_fixed = order, stamp, False
+
+    def fix(self, stamps: Iterable[bytes]) -> None:
+        """Take the other ranks' stamps."""
+        with changed:
+            self.stamp, self.is_fixed = max(self.stamp, *stamps), True
+            self.order.clock = max(self.order.clock, int.from_bytes(self.stamp[:_CLOCK_BYTES]))
+            changed.notify_all()
+
+    def await_turn(self, seconds: float) -> bool:
+        with changed:
+            return changed.wait_for(lambda: self.order.due()[:1] == [self], seconds)
+
+    def give_back(self) -> None:
+        with changed:
+            self.order.tickets.discard(self)
+            changed.notify_all()
+
+
+class LaunchOrder:
+    def __init__(self, device: int) -> None:
+        self.device, self.clock = device, 0
+        self.tickets: set[Ticket] = set()
+        self.lock = threading.Lock()  # held inside NCCL
+        self._tie_break = os.urandom(8)
+
+    def draw(self) -> Ticket:
+        with changed:
+            self.clock += 1
+            ticket = Ticket(self, self.clock.to_bytes(_CLOCK_BYTES) + self._tie_break)
+            self.tickets.add(ticket)
+            return ticket
+
+    def due(self) -> list[Ticket]:
+        """Return the ticket whose turn it is, and those that are sure to follow it."""
+        with changed:
+            in_order = sorted(self.tickets, key=lambda ticket: ticket.stamp)
+            return list(takewhile(lambda ticket: ticket.is_fixed, in_order))
+
+    def replace_lock(self) -> None:
+        """Its holder waits inside NCCL for a peer that will not come."""
+        self.lock = threading.Lock()
+
+
+_orders: dict[int, LaunchOrder] = {}
+
+
+def order_of(device: int) -> LaunchOrder:
+    return _orders.get(device) or _orders.setdefault(device, LaunchOrder(device))

@@ -1,0 +1,65 @@
+"""A communicator's own streams, on which its background work runs."""
+
+import weakref
+from collections import defaultdict, deque
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from distops import cuda
+from distops.transport.gpu.streams import cuda_torch, mark, on_device
+
+# No stream is destroyed, since the memory pools and PyTorch's record of a tensor's users name it.
+_made: list[Any] = []
+_spare: defaultdict[int, list[Any]] = defaultdict(list)  # by device
+
+
+class OwnStream:
+    def __init__(self, device: int) -> None:
+        self.device = device
+        try:
+            self.stream = _spare[device].pop()
+        except IndexError:
+            with on_device(device):
+                self.stream = cuda.load().cuda.Stream(non_blocking=True)
+            _made.append(self.stream)
+        self._is_given_back = False
+        self._dropped: deque[tuple[Any, dict[int, Any]]] = deque()
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        """Make it, and its device, current in both libraries."""
+        with ExitStack() as stack:
+            stack.enter_context(on_device(self.device))
+            stack.enter_context(cuda.on_stream(self.stream))
+            if torch := cuda_torch():
+                stream = torch.cuda.ExternalStream(self.stream.ptr, self.device)
+                stack.enter_context(torch.cuda.stream(stream))
+            yield
+
+    def lend(self, array: Any, readers: dict[int, Any]) -> None:
+        """Do for a CuPy array that was made on this stream what `record_stream` does for a tensor.
+
+        Its pool would reuse the memory here as soon as the program drops it, while the streams in
+        `readers` may still be reading. So the memory is kept for `reclaim`.
+        """
+        whole = array if array.base is None else array.base
+        weakref.finalize(whole, self._dropped.append, (whole.data, readers)).atexit = False
+
+    def reclaim(self) -> list[tuple[Any, object]]:
+        """Return dropped memory, with events that this stream must wait for before it is freed."""
+        found: list[tuple[Any, object]] = []
+        while True:
+            try:
+                memory, readers = self._dropped.popleft()
+            except IndexError:
+                return found
+            with on_device(self.device):
+                found += [(mark(reader), memory) for reader in list(readers.values())]
+
+    def give_back(self) -> None:
+        """Its work is done, so another communicator may have it."""
+        if not self._is_given_back:
+            self._is_given_back = True
+            self._dropped.clear()
+            _spare[self.device].append(self.stream)

@@ -1,0 +1,3 @@
+from cupy._memory import PooledMemory
+
+__all__ = ["PooledMemory"]
