@@ -21,3 +21,9 @@ def gpu(comm, cupy, monkeypatch):
 def rig(cupy):
     """The controls of the double."""
     return importlib.import_module("cupy.rig")
+
+
+@pytest.fixture
+def recovering(monkeypatch):
+    """GPU work that cannot finish is aborted, here and in new jobs, and the process goes on."""
+    monkeypatch.setenv("DISTOPS_RECOVER_GPUS", "1")

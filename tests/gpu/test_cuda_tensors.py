@@ -60,6 +60,20 @@ def test_collectives_take_and_give_tensors(comm, torch, dtype):
         assert_same(x, rows[0] + rows[1])
 
 
+@pytest.mark.ranks(2)
+@pytest.mark.usefixtures("gpu")
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float8_e4m3fn"])
+def test_pytorch_allocates_fresh_results_and_frees_them(comm, torch, dtype):
+    with torch.cuda.device(comm.device_index):
+        rows = torch.arange(2048.0, device="cuda").reshape(2, -1) % 13
+        x, before = rows[comm.rank].to(getattr(torch, dtype)), torch.cuda.memory_allocated()
+        result = comm.allgather(x)
+        assert torch.cuda.memory_allocated() == before + result.nbytes
+        assert_same(result.float(), rows.flatten())
+        del result
+        assert torch.cuda.memory_allocated() == before
+
+
 @pytest.fixture
 def dist(comm, gpu, torch, tmp_path):
     """torch.distributed, with distops behind its default group."""

@@ -116,3 +116,42 @@ def test_a_call_that_no_peer_joins_is_pending_until_an_abort(cupy, nccl, ring, c
         threading.Thread(target=ring.abort).start()
         event.synchronize()
         assert x.item() == 1
+
+
+def test_nothing_may_be_called_under_another_threads_call(cupy, nccl, ring, comm, rig):
+    other, x = join(nccl, comm), cupy.ones(1)
+    arguments = x.data.ptr, x.data.ptr, 1, nccl.NCCL_FLOAT64, nccl.NCCL_SUM, 0
+    inside, release = threading.Event(), threading.Event()
+    with rig.before_nccl(lambda _: (inside.set(), release.wait())):
+        thread = threading.Thread(target=ring.allReduce, args=arguments)
+        thread.start()
+        inside.wait()
+    try:
+        with pytest.raises(nccl.NcclError, match="two threads call NCCL at once"):
+            other.allReduce(*arguments)
+        for end in ring.abort, ring.destroy, other.abort:
+            with pytest.raises(nccl.NcclError, match="under another thread's running call"):
+                end()
+    finally:
+        release.set()
+        thread.join()
+    assert x.item() == 2
+    other.abort()
+
+
+@pytest.mark.parametrize("has_two_streams", [False, True])
+def test_launches_in_different_orders_are_refused(cupy, nccl, ring, comm, has_two_streams):
+    rings, x = [ring, join(nccl, comm)], cupy.ones(2)
+    streams = [cupy.cuda.Stream(non_blocking=True) for _ in range(2)]
+
+    def launch(order):
+        for at in order:
+            pointer, stream = x[at].data.ptr, streams[at * has_two_streams]
+            rings[at].allReduce(pointer, pointer, 1, nccl.NCCL_FLOAT64, 0, stream.ptr)
+        cupy.cuda.Device().synchronize()
+
+    launch([0, 1])
+    with pytest.raises(nccl.NcclError, match="different orders"):
+        launch([comm.rank, 1 - comm.rank])
+    comm.barrier()
+    rings[1].abort()

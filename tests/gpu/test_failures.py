@@ -6,7 +6,7 @@ import threading
 import time
 
 import pytest
-from support.gpu import run_job
+from support.gpu import finished_job, run_job
 from support.rank_values import values
 
 import distops
@@ -40,7 +40,7 @@ except distops.PeerLostError as error:
         ("comm.send(x, 0) if comm.rank else comm.recv(1)", 1, "send"),
     ],
 )
-def test_a_death_inside_nccl_frees_the_peer(tmp_path, cupy, call, earlier, during):
+def test_a_death_inside_nccl_frees_the_peer(tmp_path, cupy, recovering, call, earlier, during):
     assert run_job(tmp_path, DEATH.format(call=call, earlier=earlier, during=during)) == "[1] []\n"
 
 
@@ -55,6 +55,43 @@ if not comm.rank:
     print(result.get().tolist())
 """
     assert run_job(tmp_path, body, option) == "[3.0, 20.0]\n"
+
+
+def test_an_exception_that_leaves_work_unfinished_ends_the_process_with_both(tmp_path, cupy):
+    body = """
+from cupy import rig
+from distops.transport.gpu import watchdog
+watchdog._GRACE_SECONDS = 0
+comm.allreduce(x).get()
+try:
+    with comm:
+        if comm.rank:
+            rig.later(threading.Event().wait)
+        total = comm.allreduce(x)
+        if comm.rank:
+            raise KeyError("the first cause")
+        print(total.get())
+except KeyError:
+    print("going on")
+"""
+    job = finished_job(tmp_path, body)
+    assert (job.returncode, job.stdout) == (1, "")
+    assert "KeyError: 'the first cause'" in job.stderr
+    assert "a GPU call on rank 0: rank 1 was interrupted" in job.stderr
+
+
+def test_aborted_work_that_no_call_has_reported_fails_the_job(tmp_path, cupy, recovering):
+    body = """
+from cupy import rig
+comm.allreduce(x).get()
+if comm.rank:
+    with rig.before_nccl(lambda _: os._exit(9)):
+        comm.allreduce(x)
+comm.allreduce(x).get()
+"""
+    job = finished_job(tmp_path, body)
+    assert job.returncode != 0
+    assert "PeerLostError: a GPU call on rank 0: rank 1 died" in job.stderr
 
 
 def test_no_context_is_made_on_a_gpu_that_the_rank_does_not_use(tmp_path, cupy):
@@ -91,7 +128,7 @@ def test_a_call_that_blocks_after_a_pause_is_watched(comm, gpu, rig, call, monke
     def is_watched():
         return any(thread.name == "distops watchdog" for thread in threading.enumerate())
 
-    monkeypatch.setattr("distops.transport.gpu.watchdog._LINGER_SECONDS", 0)
+    monkeypatch.setattr("distops.transport.gpu.watchdog.LINGER_SECONDS", 0)
     x, seen = gpu.asarray(values(comm.rank)), []
     getattr(comm, call)(x).get()
     while is_watched():
@@ -113,7 +150,7 @@ def stuck(comm):
 
 
 @pytest.fixture
-def stuck_stream(comm, gpu, rig, stuck):
+def stuck_stream(comm, gpu, rig, recovering, stuck):
     """A stream with an allreduce that rank 1's GPU never gets to."""
     x = gpu.asarray(values(comm.rank))
     with gpu.cuda.Stream(non_blocking=True) as stream:
@@ -169,3 +206,67 @@ def test_an_error_in_nccl_breaks_the_communicator_for_all(comm, rig, stuck_strea
     with pytest.raises(distops.PeerLostError, match=cause) as caught:
         comm.barrier()
     assert caught.value.ranks == [0]
+
+
+@pytest.mark.ranks(2)
+def test_the_timeout_holds_while_the_driver_blocks(comm, gpu, rig, recovering):
+    x, release = gpu.asarray(values(comm.rank)), threading.Event()
+    comm.allreduce(x).get()
+    try:
+        with rig.before_query(release.wait):
+            comm.allreduce(x)
+            comm.barrier()
+            comm.timeout = 0.1
+            with pytest.raises(distops.CollectiveTimeout, match="close on rank"):
+                comm.close()
+    finally:
+        release.set()
+
+
+@pytest.mark.ranks(2)
+def test_watching_work_spoils_no_graph_capture(comm, gpu, rig):
+    x, queried = gpu.asarray(values(comm.rank)), threading.Event()
+    with rig.capturing() as capture, rig.before_query(queried.set):
+        comm.allreduce(x)
+        comm.close()
+        assert queried.is_set()
+        assert not capture.is_spoilt
+        gpu.cuda.runtime.eventQuery((event := gpu.cuda.Event()).ptr)
+        assert capture.is_spoilt, event
+
+
+@pytest.mark.ranks(2)
+def test_nccl_is_not_aborted_under_a_running_call(comm, gpu, rig, recovering):
+    x, release = gpu.asarray(values(comm.rank)), threading.Event()
+    comm.allreduce(x).get()
+    comm.barrier()
+
+    def stall(_):
+        comm.timeout = 0.1
+        release.wait(60)
+
+    with rig.watch() as watch:
+        with rig.before_nccl(stall), pytest.raises(distops.CollectiveTimeout):
+            comm.broadcast(x)
+        comm.close()
+        assert watch.endings == []
+        release.set()
+        while rig.communicators():
+            time.sleep(0.01)
+    assert watch.endings == ["abort"]
+
+
+@pytest.mark.ranks(2)
+def test_only_ranks_that_close_together_destroy_nccl(comm, gpu, rig):
+    x = gpu.asarray(values(comm.rank))
+    with rig.watch() as watch:
+        with comm.group([0, 1]) as group:
+            group.allreduce(x).get()
+            if comm.rank:
+                comm.recv(0)  # until the peer has closed
+        if not comm.rank:
+            comm.send(0, 1)
+        with pytest.raises(KeyError), comm.group([0, 1]) as group:
+            group.allreduce(x).get()
+            raise KeyError
+    assert watch.endings == ["abort" if comm.rank else "destroy", "abort"]

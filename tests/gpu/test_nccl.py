@@ -166,6 +166,45 @@ def test_arrays_on_two_gpus_are_refused(comm, gpu):
         comm.allreduce(x, out=out)
 
 
+@pytest.mark.double_only
+def test_device_index_is_the_ranks_own_in_every_group(comm, cupy):
+    with comm.group([1, 0]) as turned, turned.group([turned.rank]) as alone:
+        assert (turned.device_index, alone.device_index) == (comm.rank, comm.rank)
+
+
+def test_allgather_and_reduce_scatter_in_place_allocate_nothing(comm, gpu):
+    rows = np.stack([values(rank, 8) for rank in range(2)])
+    whole, sums = gpu.zeros((2, 8), "float32"), gpu.asarray(rows[comm.rank])
+    whole[comm.rank], piece = sums, slice(4 * comm.rank, 4 * comm.rank + 4)
+    flat = whole.reshape(-1)
+
+    def refuse(size):
+        raise AssertionError(f"{size} bytes were allocated")
+
+    with gpu.cuda.using_allocator(refuse):
+        comm.allgather(whole[comm.rank], stack=True, out=whole)
+        comm.allgather(whole[comm.rank], out=flat)
+        comm.reduce_scatter(sums, out=sums[piece])
+    np.testing.assert_array_equal(whole.get(), rows)
+    np.testing.assert_array_equal(sums[piece].get(), rows.sum(0)[piece])
+
+
+def test_8_bit_floats_move_although_cupy_cannot_allocate_them(comm, gpu):
+    fp8, peer = distops.dtypes.as_dtype("float8_e4m3fn"), 1 - comm.rank
+    rows = np.arange(16, dtype=np.uint8).reshape(2, 8)
+    x = gpu.asarray(rows[comm.rank]).view(fp8)
+    results = [
+        (comm.allgather(x), rows.ravel()),
+        (comm.allgather(x[::2], stack=True, axis=1), rows[:, ::2].T),
+        (comm.sendrecv(x[::2], peer, peer), rows[peer, ::2]),
+        (comm.sendrecv(x, comm.rank, comm.rank), rows[comm.rank]),
+        (comm.broadcast(x[:7], out=x[1:]), rows[0, :7]),
+    ]
+    for result, expected in results:
+        assert result.dtype == fp8
+        np.testing.assert_array_equal(result.view(np.uint8).get(), expected)
+
+
 def test_device_index_without_cupy_gives_the_cure(comm, monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy", None)
     monkeypatch.setattr(distops.cuda, "_working_cupy", distops.cuda._working_cupy.__wrapped__)

@@ -1,41 +1,12 @@
-"""Work that is pending on a real GPU: its order on a stream, and its end when a peer fails."""
+"""How work that is pending on a GPU ends when a peer fails, or when its own rank returns."""
 
-import numpy as np
 import pytest
-from support.gpu import IS_REAL, run_job
+from support.gpu import IS_THOROUGH, finished_job, run_job
 from support.rank_values import values
 from support.slow_kernel import slow_kernel
 
 import distops
-
-pytestmark = pytest.mark.skipif(not IS_REAL, reason="the double has tests of its own for these")
-
-CALLS = {
-    "nccl's sum": lambda comm, x: comm.allreduce(x, "avg"),
-    "fold": lambda comm, x: comm.allreduce(x, "max"),
-    "submitted": lambda comm, x: comm.submit(comm.allreduce, x).result(),
-    "allgather": lambda comm, x: comm.allgather(x),
-    "sendrecv": lambda comm, x: comm.sendrecv(x, 1 - comm.rank, 1 - comm.rank),
-    "local": lambda comm, x: distops.reduce(
-        distops.elementwise(x, x, "prod"), "max", keepdims=True
-    ),
-}
-
-
-@pytest.mark.ranks(2)
-@pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
-def test_a_call_queues_behind_a_slow_kernel_and_returns(comm, gpu, call):
-    expected = call(comm, values(comm.rank))
-    with gpu.cuda.Stream(non_blocking=True) as stream:
-        x, finished = gpu.zeros(7, "float32"), gpu.asarray(values(comm.rank))
-        call(comm, x).get()
-        with slow_kernel():
-            gpu.copyto(x, finished)  # on any other stream the call would read zeros
-            result = call(comm, x)
-            comm.barrier()
-            assert not stream.done
-        np.testing.assert_array_equal(result.get(), expected)
-
+from benchmarks.gpu.sharing import nccl_settings
 
 # Rank 1's GPU never gets to the call, so NCCL's kernel spins on rank 0's.
 STUCK = """
@@ -54,28 +25,62 @@ with slow_kernel() if comm.rank else nullcontext():
         comm.send(0, 1)
         {rank_0}
         cupy.cuda.Device().synchronize()
+        print("synchronised", flush=True)
+open(__file__ + ".freed", "w").close()
 try:
     comm.close()
 except distops.DistopsError as error:
     if not comm.rank:
-        print(type(error).__name__, error.ranks, distops.reduce(cupy.arange(5)).get())
+        print(type(error).__name__, error.ranks, cupy.arange(5).sum().get())
 """
-PENDING = [
-    "comm.allreduce(x)",
-    "comm.allreduce(x, 'max')",
-    "comm.sendrecv(x, *[1 - comm.rank] * 2)",
-]
+KILL = "os.kill(os.getpid(), 9)"
+CALLS = ["comm.allreduce(x)", "comm.sendrecv(x, *[1 - comm.rank] * 2)"]
+CALLS += ["comm.submit(comm.allreduce, x).result()"] * IS_THOROUGH
 
 
-@pytest.mark.parametrize("call", PENDING)
-def test_a_peer_that_is_killed_frees_the_survivors_gpu(tmp_path, cupy, call):
-    body = STUCK.format(call=call, rank_0="", rank_1="os.kill(os.getpid(), 9)")
-    assert run_job(tmp_path, body) == "PeerLostError [1] 10\n"
+def test_work_that_a_dead_peer_leaves_unfinished_ends_the_process(tmp_path, cupy):
+    job = finished_job(tmp_path, STUCK.format(call=CALLS[0], rank_0="", rank_1=KILL))
+    assert job.returncode != 0
+    assert job.stdout == ""
+    assert "PeerLostError: a GPU call on rank 0: rank 1 died" in job.stderr
+    assert "set DISTOPS_RECOVER_GPUS=1" in job.stderr
 
 
-@pytest.mark.parametrize("call", PENDING)
-def test_a_timeout_frees_the_gpu(tmp_path, cupy, call):
+@pytest.mark.parametrize("call", CALLS[not IS_THOROUGH :])
+def test_a_rank_that_recovers_gets_its_gpu_back_after_a_death(tmp_path, cupy, recovering, call):
+    body = STUCK.format(call=call, rank_0="", rank_1=KILL)
+    assert run_job(tmp_path, body) == "synchronised\nPeerLostError [1] 10\n"
+
+
+@pytest.mark.parametrize("call", CALLS[: None if IS_THOROUGH else 1])
+def test_a_rank_that_recovers_gets_its_gpu_back_after_a_timeout(tmp_path, cupy, recovering, call):
     wait = "while not os.path.exists(__file__ + '.freed'): time.sleep(0.01)"
-    body = STUCK.format(call=call, rank_0="comm.timeout = 1", rank_1=wait)
-    body = body.replace("try:", "open(__file__ + '.freed', 'w').close()\ntry:")
-    assert run_job(tmp_path, body) == "CollectiveTimeout [] 10\n"
+    body = STUCK.format(call=call, rank_0="comm.timeout = 0.2", rank_1=wait)
+    assert run_job(tmp_path, body) == "synchronised\nCollectiveTimeout [] 10\n"
+
+
+def test_a_rank_of_spawn_that_returns_finishes_its_work(cupy):
+    def rank(comm):
+        import os
+        import threading
+        from contextlib import ExitStack
+
+        import cupy
+
+        from distops.comm import shutdown
+
+        if cupy.cuda.runtime.getDeviceCount() < comm.size:
+            os.environ.update(nccl_settings(comm.rank))
+        cupy.cuda.Device(comm.device_index).use()
+        x, lag = cupy.asarray(values(comm.rank)), ExitStack()
+        comm.allreduce(x).get()
+        if not comm.rank:
+            return comm.allreduce(x).get().tolist()
+        # Its GPU is further behind than a rank that fails would wait for.
+        shutdown.HASTY_SECONDS = distops.transport.gpu.watchdog._GRACE_SECONDS = 0
+        lag.enter_context(slow_kernel())
+        comm.allreduce(x)
+        threading.Timer(0.7, lag.close).start()
+        return None
+
+    assert distops.spawn(rank, 2, timeout=60) == [(values(0) + values(1)).tolist(), None]

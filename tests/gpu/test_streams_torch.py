@@ -24,6 +24,15 @@ class Tensor:
         self.is_contiguous = lambda: array.flags.c_contiguous
         self.get_device = lambda: array.device.id
         self.data_ptr = lambda: array.data.ptr
+        self.device, self.users = f"cuda:{array.device.id}", []
+        self.untyped_storage = lambda: self
+        self.record_stream = lambda stream: self.users.append(stream.ptr)
+
+    def set_(self, storage, start, shape, strides):
+        start, steps = start * self.itemsize, [stride * self.itemsize for stride in strides]
+        self.__init__(type(self.array)(shape, self.dtype, storage.array.data + start, steps))
+        self.untyped_storage = lambda: storage
+        return self
 
 
 @pytest.fixture
@@ -44,15 +53,26 @@ def torch(gpu, monkeypatch):
     def current_stream(device):
         return getattr(selected, "stream", default) if device == own else default
 
+    def empty(length, dtype, device):
+        with gpu.cuda.using_allocator(), gpu.cuda.Device(int(device.removeprefix("cuda:"))):
+            made.append(Tensor(gpu.empty(length, dtype)))
+        return made[-1]
+
+    def external_stream(handle, device):
+        return gpu.cuda.Stream.from_external(SimpleNamespace(__cuda_stream__=lambda: (0, handle)))
+
+    made = []
     own, default = gpu.cuda.runtime.getDevice(), as_torch(gpu.cuda.Stream(null=True))
     module = SimpleNamespace(
         Tensor=Tensor,
         strided="strided",
         nn=SimpleNamespace(Parameter=Tensor),
         autograd=SimpleNamespace(graph=SimpleNamespace(increment_version=id)),
-        from_dlpack=Tensor,
         to_dlpack=lambda tensor: tensor.array,
-        empty_like=lambda tensor: Tensor(gpu.empty_like(tensor.array)),
+        empty=empty,
+        made=made,
+        uint8="uint8",
+        float32="float32",
         cuda=SimpleNamespace(
             is_initialized=lambda: True,
             device=gpu.cuda.Device,
@@ -60,6 +80,8 @@ def torch(gpu, monkeypatch):
             current_device=gpu.cuda.runtime.getDevice,
             current_stream=current_stream,
             stream=use,
+            init=lambda: None,
+            ExternalStream=external_stream,
         ),
     )
     monkeypatch.setitem(sys.modules, "torch", module)
@@ -71,14 +93,13 @@ def test_tensors_use_torchs_stream_in_every_call(comm, gpu, rig, torch):
     with torch.cuda.stream(gpu.cuda.Stream(non_blocking=True)) as stream, rig.watch() as watch:
         results = [
             comm.broadcast(None if comm.rank else x),
-            comm.submit(comm.allreduce, x, "avg").result(),
             comm.allreduce(x),
         ]
         results += [comm.allreduce(x, "avg"), comm.allreduce(x, out=x)]
-        assert [call.stream for call in watch.nccl_calls] == [stream.ptr] * 5
+        assert [call.stream for call in watch.nccl_calls] == [stream.ptr] * 4
         results.append(comm.sendrecv(x, 1 - comm.rank, 1 - comm.rank))
     stream.synchronize()
-    expected = [values(0), total / 2, total, total / 2, total, total]
+    expected = [values(0), total, total / 2, total, total]
     np.testing.assert_array_equal([result.array.get() for result in results], expected)
 
 
@@ -93,3 +114,42 @@ def test_a_structure_of_both_libraries_is_ordered_on_both_streams(comm, gpu, rig
         release.set()
         stream.synchronize()
         assert gpu.cuda.get_current_stream().done
+
+
+def test_pytorch_allocates_fresh_results(comm, gpu, torch):
+    x, peer = Tensor(gpu.asarray(values(comm.rank))), 1 - comm.rank
+    results = [
+        *comm.allreduce([x, Tensor(x.array[:3])]),
+        comm.broadcast(None if comm.rank else x),
+        comm.sendrecv(x, peer, peer),
+    ]
+    assert all(result.untyped_storage() in torch.made for result in results)
+    total = values(0) + values(1)
+    for result, expected in zip(results, [total, total[:3], values(0), values(peer)], strict=True):
+        np.testing.assert_array_equal(result.array.get(), expected)
+
+
+class Step:
+    def run(self, comm, torch, x):
+        return comm.allreduce(x), torch.cuda.current_stream(x.get_device()).ptr
+
+
+def test_a_submitted_call_has_the_own_stream_in_pytorch_too(comm, gpu, rig, torch):
+    x, finished = Tensor(gpu.zeros(7, "float32")), gpu.asarray(values(comm.rank))
+    release, seen, called = threading.Event(), [], threading.Event()
+    caller, reader = (gpu.cuda.Stream(non_blocking=True) for _ in range(2))
+    rig.later(lambda: (release.wait(), gpu.copyto(x.array, finished)), caller)
+    with torch.cuda.stream(caller), rig.watch() as watch:
+        future = comm.submit(Step().run, comm, torch, x)
+        future.add_done_callback(
+            lambda _: (seen.append(torch.cuda.current_stream(x.get_device()).ptr), called.set())
+        )
+        called.wait()
+    with torch.cuda.stream(reader):
+        result, own = future.result()
+    assert (reader.done, gpu.cuda.get_current_stream().done) == (False, True)
+    release.set()
+    assert [watch.nccl_calls[0].stream, *seen] == [own] * 2
+    assert own not in (caller.ptr, 0)
+    assert (sorted(result.users), x.users) == ([caller.ptr, reader.ptr], [])
+    np.testing.assert_array_equal(result.array.get(reader), values(0) + values(1))

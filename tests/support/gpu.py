@@ -31,13 +31,18 @@ x = cupy.asarray([1.0 + comm.rank, 10.0])
 """
 
 
-def run_job(tmp_path, body, option="--keep-going"):
-    """Return what two ranks print. The survivors of a death go on."""
+def finished_job(tmp_path, body, option="--keep-going"):
+    """Run two ranks. The survivors of a death go on."""
     script = tmp_path / "job.py"
     script.write_text(JOB + body)
     command = [sys.executable, "-m", "distops", "run", "-n", "2", option, script]
-    job = subprocess.run(
+    return subprocess.run(
         command, env=os.environ | environment(), capture_output=True, text=True, timeout=60
     )
+
+
+def run_job(tmp_path, body, option="--keep-going"):
+    """Return what they print."""
+    job = finished_job(tmp_path, body, option)
     assert job.returncode == 0, job.stderr
     return job.stdout

@@ -48,10 +48,7 @@ def owner_of(array):
 
 @cache
 def stream_of(cupy, device, thread):
-    """A stream that the default one does not wait for, so that work put on the wrong one shows.
-
-    Threads that shared one could queue two communicators' calls in different orders, and deadlock.
-    """
+    """A stream that the default one does not wait for, so that work put on the wrong one shows."""
     with cupy.cuda.Device(device):
         return cupy.cuda.Stream(non_blocking=True)
 
@@ -203,6 +200,7 @@ class OnGpu:
 
         def finish(done):
             try:
+                mirror.run(done.exception)  # which orders the mirror's stream after the call
                 mirror.copy_back()
                 outcome.set_result(mirror.to_host(done.result()))
             except Exception as error:

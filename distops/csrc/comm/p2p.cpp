@@ -172,9 +172,11 @@ void Transfers::post(Request& request) {
     sent->peer = transfer.send.peer, sent->tag = transfer.send.envelope.tag;
     sent->number = ++sent_[sent->peer];
   }
+  const nb::object once_posted = std::move(transfer.once_posted);
   use_matcher(
       [&](Matcher::News& news, Caller& caller) { matcher_.post(operations, news, caller); });
   if (sent) sent->site = CallSite::here();  // only now, while the message is on its way
+  if (once_posted) invoke(once_posted);
 }
 
 // Whatever goes wrong in there leaves messages half-way, so it ends all transfers.

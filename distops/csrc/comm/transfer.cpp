@@ -109,10 +109,10 @@ void Transfer::prepare_send(const Communicator& comm, nb::handle given, int dst,
     if (source.on_gpu()) {
       envelope.content = Content::Request;
       need_background(comm);
-      const nb::object pair = request_to_send(rendezvous(comm.self()), source.owner,
-                                              name_of(source.kind), dst, background);
-      kept = add_parts(outgoing, pair[0]);
-      sent = pair[1];
+      const nb::object parts = request_to_send(rendezvous(comm.self()), source.owner,
+                                               name_of(source.kind), dst, background);
+      kept = add_parts(outgoing, parts[0]);
+      sent = parts[1], once_posted = parts[2];
     } else {
       outgoing.add(source);
     }

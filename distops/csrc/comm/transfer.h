@@ -82,9 +82,10 @@ struct Transfer {
   nb::handle judge;
   nb::object datatype;
 
-  nb::object background;  // of one that may have work on a GPU
-  nb::object sent;        // the Future of NCCL's part of a send
-  nb::object end;         // what the observers want called
+  nb::object background;   // of one that may have work on a GPU
+  nb::object sent;         // the Future of NCCL's part of a send
+  nb::object once_posted;  // begins that part
+  nb::object end;          // what the observers want called
   int watchers = 0;
   double since = 0;
   std::list<nb::object>::iterator place;  // among the pending

@@ -70,7 +70,7 @@ class Background:
         self.is_on_gpu = bool(leaves)
         self._start_gpu, self._is_transfer, self._is_opaque = start_gpu, is_transfer, is_opaque
         self._gpu: _Gpu | None = None
-        self._leaves = leaves
+        self._leaves = [] if is_transfer else leaves  # until it runs
         self._given = {id(leaf.value) for leaf in leaves}
         self._places = dict.fromkeys((leaf.device, leaf.kind) for leaf in leaves)
         self._starts: dict[int, list[tuple[Any, object]]] = {}  # by device, as `reclaim` gives

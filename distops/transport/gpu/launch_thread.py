@@ -7,7 +7,7 @@ waits for its turn, which a thread that moves messages cannot, since turns depen
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from itertools import takewhile
+from itertools import groupby, takewhile
 from typing import Any, NamedTuple
 
 from distops import cuda
@@ -81,10 +81,8 @@ class LaunchThread:
         if self._watchdog.stopped:
             return list(self._jobs)[:1]  # to fail
         for order in {ticket.order for ticket in self._jobs}:
-            due = list(takewhile(self._jobs.__contains__, order.due()))
-            if due:
-                launch = self._jobs[due[0]].launch
-                return list(takewhile(lambda ticket: self._jobs[ticket].launch == launch, due))
+            if due := list(takewhile(self._jobs.__contains__, order.due())):
+                return list(next(groupby(due, lambda ticket: self._jobs[ticket].launch))[1])
         return []
 
     def _launch(self, jobs: dict[Ticket, _Job]) -> None:

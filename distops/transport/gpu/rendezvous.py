@@ -16,7 +16,7 @@ from collections import defaultdict
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -44,8 +44,8 @@ class _Message(NamedTuple):
     data: Array  # in host memory if it was staged
     kind: Kind
     filled: Any = None  # the event after which it may be read
-    is_for_its_receive: bool = False  # it is `out`, or lies where the result should
-    held: Held | None = None  # by the link
+    is_for_its_receive: bool = False  # it lies on the device where the result should
+    held: Held | None = None  # by the link that fills it
 
 
 class _Receive(NamedTuple):
@@ -66,8 +66,12 @@ class Rendezvous:
 
     def request_to_send(
         self, x: Any, kind: Kind, dst: int, background: Background
-    ) -> tuple[bytes, Future[Any]]:
-        """Return the request, and a future that is done once the send is enqueued."""
+    ) -> tuple[bytes, Future[Any], Callable[[], None]]:
+        """Return the request, the future of the send's launch, and what to call once it is posted.
+
+        Awaiting the answer any sooner would take in the peer's request before the receive of a
+        sendrecv is there for it.
+        """
         is_own = dst == self._gpu.host.rank
         device = self._gpu.last_device = x.device.id
         with cuda.beside(x, kind):
@@ -84,10 +88,8 @@ class Rendezvous:
         sent: Future[Any] = Future()
         if is_own:
             self._message(dst, number).set_result(_Message(data, kind, filled))
-            sent.set_result(None)
-        else:
-            _drive(steps(), sent)
-        return request, sent
+            return request, sent, partial(sent.set_result, None)
+        return request, sent, partial(_drive, steps(), sent)
 
     def answer(
         self, layout: tuple[DType, Shape, Kind], src: int, request: bytes, *receive: Any
@@ -147,7 +149,7 @@ class Rendezvous:
         if not move.data.size:
             return None
         what, theirs, stamp, name = marshal.loads((yield self._recv(None, dst, _ANSWER)))
-        device = move.data.device.id  # type: ignore[union-attr]
+        device = gpu_leaves(move.data)[0].device
         if what == "stage":
             with background.on_own_stream(device, kind, []):
                 cuda.load().cuda.get_current_stream().wait_event(move.after)
@@ -203,8 +205,8 @@ class Rendezvous:
             stream = cuda.load().cuda.get_current_stream()
             if message.filled:
                 stream.wait_event(message.filled)
-            if message.is_for_its_receive and message.held:
-                message.held.release()
+            if message.held and gpu_leaves(data)[0].device == device:
+                message.held.release()  # it was made on this stream, or is `out`
             else:
                 data = arrays.empty_on_gpu(data.shape, data.dtype)
                 (arrays.copy if on_gpu(message.data) else staged.upload)(data, message.data)
@@ -250,18 +252,16 @@ def _room_for(shape: Shape, dtype: DType, receive: _Receive) -> Array:
     return room
 
 
-def _drive(steps: Steps, outcome: Future[Any]) -> None:
-    def resume(done: Future[Any] | None = None) -> None:
-        try:
-            error = done and done.exception()
-            awaited = steps.throw(error) if error else steps.send(done and done.result())
-        except StopIteration as stop:
-            outcome.set_result(stop.value)
-        except BaseException as raised:
-            outcome.set_exception(raised)
-            if not isinstance(raised, Exception):
-                raise
-        else:
-            awaited.add_done_callback(resume)
-
-    resume()
+def _drive(steps: Steps, outcome: Future[Any], done: Future[Any] | None = None) -> None:
+    """It makes no cycle of references, which would keep arrays until the collector runs."""
+    try:
+        error = done and done.exception()
+        awaited = steps.throw(error) if error else steps.send(done and done.result())
+    except StopIteration as stop:
+        outcome.set_result(stop.value)
+    except BaseException as raised:
+        outcome.set_exception(raised)
+        if not isinstance(raised, Exception):
+            raise
+    else:
+        awaited.add_done_callback(partial(_drive, steps, outcome))

@@ -55,7 +55,7 @@ def is_foreign(array: Any, kind: Kind) -> bool:
 
 
 def mark(stream: Any = None) -> Any:
-    """Return an event that passes when all that is now on the stream, or the current one, is done."""
+    """Return an event that passes once all that is now on the stream is done."""
     event = cuda.load().cuda.Event(disable_timing=True)
     event.record(stream or cuda.load().cuda.get_current_stream())
     return event

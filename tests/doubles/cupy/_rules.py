@@ -38,8 +38,9 @@ def running(device, owner):
 class Launches:
     """Pairs one communicator's launches with its peers', each numbered in its own process."""
 
-    def __init__(self, device, refuse):
-        self._device, self._refuse = device, refuse
+    def __init__(self, device, refuse, report):
+        """On a disagreement, `report` is called once, and `refuse` of each communicator in it."""
+        self._device, self._refuse, self._report = device, refuse, report
         self._own, self._theirs = defaultdict(deque), defaultdict(deque)
 
     def number(self):
@@ -63,5 +64,7 @@ class Launches:
             earlier = _shared[self._device, place]
             crossed = {it for here, there, it in earlier if (own - here) * (theirs - there) < 0}
             earlier.append((own, theirs, self._refuse))
-        for refuse in crossed | {self._refuse} if crossed else ():
-            refuse()
+        if crossed:
+            self._report()
+            for refuse in crossed | {self._refuse}:
+                refuse()

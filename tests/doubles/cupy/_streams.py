@@ -16,6 +16,7 @@ from cupy._devices import CUDARuntimeError
 
 watches = []  # of rig.watch
 operations_wait = True  # rig.never_wait
+has_one_queue = False  # rig.one_queue
 
 _lock = threading.RLock()
 _pending = defaultdict(list)  # by (device, handle), flags that are set as each piece of work ends
@@ -62,6 +63,8 @@ def unfinished(is_wanted):
 def ahead_of(key):
     """The work that must end before more can begin on a stream."""
     device, handle = key
+    if has_one_queue:
+        return unfinished(lambda on, _: on == device)
     shared = _blocking if handle == 0 else {0} if handle in _blocking else ()
     return unfinished(lambda on, other: on == device and (other == handle or other in shared))
 

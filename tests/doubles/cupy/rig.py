@@ -61,6 +61,16 @@ def never_wait():
         _streams.operations_wait = True
 
 
+@contextmanager
+def one_queue():
+    """Run a device's work in launch order, as CUDA_DEVICE_MAX_CONNECTIONS=1 may."""
+    _streams.has_one_queue = True
+    try:
+        yield
+    finally:
+        _streams.has_one_queue = False
+
+
 def later(work, stream=None):
     """Run `work()` like a slow kernel: in its turn on the stream, while the host goes on."""
     _streams.enqueue(work, (stream or _streams.get_current_stream())._key())

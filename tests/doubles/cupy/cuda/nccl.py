@@ -105,6 +105,12 @@ def groupEnd():
             _launch(steps)
 
 
+def _report_order():
+    error = NcclError(_INVALID_USAGE)
+    error.add_note("the ranks launch their calls in different orders")
+    _streams._faults.append(error)
+
+
 def _launch(steps):
     for watch in _streams.watches:
         watch.launches.append([step.name for step in steps])
@@ -171,7 +177,7 @@ class NcclCommunicator:
         _require(0 <= rank < ndev, _INVALID_ARGUMENT, f"invalid rank {rank} of {ndev}")
         self._rank, self._size, self._device = rank, ndev, _devices.current()
         self._enter("init")
-        self._launches = _rules.Launches(self._device, self._refuse_order)
+        self._launches = _rules.Launches(self._device, self._refuse_order, _report_order)
         self._connected, self._work, self._async_error = set(), [], 0
         handlers = {"launch": self._launches.note_theirs}
         self._wire = _wire.Wire(f"nccl-double-{commId[:16].hex()}", rank, ndev, handlers)
@@ -212,12 +218,8 @@ class NcclCommunicator:
 
     def _refuse_order(self):
         """End the kernels, which on a GPU could wait for each other for ever."""
-        if self._is_open and not self._async_error:
-            self._async_error = _INVALID_USAGE
-            error = NcclError(_INVALID_USAGE)
-            error.add_note("the ranks launch their calls in different orders")
-            _streams._faults.append(error)
-            self._wire.stop_waiting()
+        self._async_error = _INVALID_USAGE
+        self._wire.stop_waiting()
 
     def _enter(self, name):
         with _inside(self._device, self):
