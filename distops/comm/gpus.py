@@ -1,6 +1,7 @@
 """A communicator's GPU side, which is imported and started by its first GPU call."""
 
 import math
+import os
 import sys
 import threading
 import traceback
@@ -26,6 +27,7 @@ _starting = threading.RLock()  # a collective and a transfer may both be the fir
 class Gpus:
     started: "GpuTransport | None" = None
     _rendezvous: "Rendezvous | None" = None
+    _pid = 0  # that started it. In a forked child, the work and the threads are the parent's.
     _has_raised = False  # whether a call has said that the communicator is broken
 
     def __init__(self, host: Transport, world_ranks: Sequence[int], exact_order: bool) -> None:
@@ -51,6 +53,7 @@ class Gpus:
         with _starting:
             if self._host is None:
                 raise messages.closed_during_call()
+            self._pid = os.getpid()
             end_process = partial(_end_process, self._rank, self._world_ranks)
             self.started = self.started or GpuTransport(self._host, self.exact_order, end_process)
             return self.started
@@ -83,14 +86,14 @@ class Gpus:
 
     def finish(self) -> None:
         """Wait for the work that is enqueued. Raise if some was aborted and no call has said so."""
-        if started := self.started:
+        if (started := self.started) and self._pid == os.getpid():
             started.watchdog.drain(math.inf)
             if started.watchdog.cut_short and not self._has_raised:
                 started.watchdog.check()
 
     def close(self, patience: float) -> None:
         started, self._host, self.started, self._rendezvous = self.started, None, None, None
-        if started:
+        if started and self._pid == os.getpid():
             started.close(patience)
 
 

@@ -94,6 +94,20 @@ comm.allreduce(x).get()
     assert "PeerLostError: a GPU call on rank 0: rank 1 died" in job.stderr
 
 
+def test_a_thread_of_the_program_that_stays_inside_nccl_ends_it(tmp_path, cupy, recovering):
+    body = """
+from cupy import rig
+from distops.transport.gpu import watchdog
+watchdog._END_SECONDS = 0
+comm.allreduce(x).get()
+with rig.before_nccl(lambda _: os._exit(9) if comm.rank else threading.Event().wait()):
+    comm.allreduce(x)
+"""
+    job = finished_job(tmp_path, body)
+    assert job.returncode != 0
+    assert "rank 0 ends, because a call is stuck inside NCCL" in job.stderr
+
+
 def test_no_context_is_made_on_a_gpu_that_the_rank_does_not_use(tmp_path, cupy):
     body = """
 from cupy import rig

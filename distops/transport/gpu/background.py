@@ -76,7 +76,6 @@ class Background:
         self._starts: dict[int, list[tuple[Any, object]]] = {}  # by device, as `reclaim` gives
         self._ends: dict[tuple[int, Hashable], Any] = {}  # events, by device and stream
         self._held: list[weakref.ref[Held]] = []
-        self._readers: dict[int, dict[int, Any]] = {}  # of the result, by device and handle
         self._entered: ExitStack | None = None
         for device, kind in self._places:
             if device not in self._starts:
@@ -171,22 +170,20 @@ class Background:
 
     def _lend(self, result: Any, streams: dict[tuple[int, Kind, int], Any]) -> None:
         """Fresh results were made on the own stream, and are now for these."""
-        fresh = [leaf for leaf in gpu_leaves(result) if id(leaf.value) not in self._given]
-        for device in {leaf.device for leaf in fresh}:
-            own, is_lent = self._own(device), device in self._readers
-            readers = self._readers.setdefault(device, {})
-            others = {
-                (kind, handle): stream
-                for (on, kind, handle), stream in streams.items()
-                if on == device and handle != own.stream.ptr
-            }
-            readers |= {handle: for_cupy(it, kind) for (kind, handle), it in others.items()}
-            for leaf in (leaf for leaf in fresh if leaf.device == device):
-                if leaf.kind == "torch-cuda":
-                    for stream in (it for (kind, _), it in others.items() if kind == leaf.kind):
-                        leaf.value.record_stream(stream)
-                elif not is_lent:
-                    own.lend(leaf.value, readers)
+        for leaf in gpu_leaves(result):
+            own = self._own(leaf.device)
+            readers = [
+                stream
+                for (device, kind, handle), stream in streams.items()
+                if (device, kind) == (leaf.device, leaf.kind) and handle != own.stream.ptr
+            ]
+            if id(leaf.value) in self._given or not readers:
+                continue
+            if leaf.kind == "cupy":
+                own.lend(leaf.value, readers)
+                continue
+            for reader in readers:
+                leaf.value.record_stream(reader)
 
     def _streams(self, find: Callable[[int, Kind], Any]) -> dict[tuple[int, Kind, int], Any]:
         """Return each library's stream on each of the call's devices, by those and its handle."""

@@ -24,6 +24,7 @@ class OwnStream:
                 self.stream = cuda.load().cuda.Stream(non_blocking=True)
             _made.append(self.stream)
         self._is_given_back = False
+        self._readers: dict[int, dict[int, Any]] = {}  # by an array's id, and then by handle
         self._dropped: deque[tuple[Any, dict[int, Any]]] = deque()
 
     @contextmanager
@@ -37,14 +38,17 @@ class OwnStream:
                 stack.enter_context(torch.cuda.stream(stream))
             yield
 
-    def lend(self, array: Any, readers: dict[int, Any]) -> None:
+    def lend(self, array: Any, readers: list[Any]) -> None:
         """Do for a CuPy array that was made on this stream what `record_stream` does for a tensor.
 
         Its pool would reuse the memory here as soon as the program drops it, while the streams in
         `readers` may still be reading. So the memory is kept for `reclaim`.
         """
         whole = array if array.base is None else array.base
-        weakref.finalize(whole, self._dropped.append, (whole.data, readers)).atexit = False
+        if id(whole) not in self._readers:
+            self._readers[id(whole)] = {}
+            weakref.finalize(whole, self._keep, id(whole), whole.data).atexit = False
+        self._readers[id(whole)] |= {reader.ptr: reader for reader in readers}
 
     def reclaim(self) -> list[tuple[Any, object]]:
         """Return dropped memory, with events that this stream must wait for before it is freed."""
@@ -63,3 +67,9 @@ class OwnStream:
             self._is_given_back = True
             self._dropped.clear()
             _spare[self.device].append(self.stream)
+
+    def _keep(self, key: int, memory: Any) -> None:
+        """This runs wherever the array is dropped, so it calls no CUDA."""
+        readers = self._readers.pop(key, {})
+        if not self._is_given_back:
+            self._dropped.append((memory, readers))

@@ -4,12 +4,18 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from inspect import getattr_static
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from distops import cuda
 from distops.arrays import GPU_KINDS, Kind, as_array
 
 Found = list[tuple[Any, Kind]]  # views and their kinds
+
+_PROTOCOLS = ("__dlpack__", "__cuda_array_interface__")
+_ON_HOST = {type(None), bool, int, float, str, bytes, np.ndarray}
 
 
 class Leaf(NamedTuple):
@@ -30,7 +36,7 @@ def gpu_leaves(tree: Any) -> list[Leaf]:
                 found.append(Leaf(node, "torch-cuda", node.get_device()))
         elif cupy and isinstance(node, cupy.ndarray):
             found.append(Leaf(node, "cupy", node.data.device_id))
-        elif hasattr(type(node), "__dlpack__") or hasattr(node, "__cuda_array_interface__"):
+        elif any(getattr_static(node, name, None) for name in _PROTOCOLS):
             with suppress(Exception):
                 view: Any
                 view, kind = as_array(node)
@@ -46,7 +52,8 @@ def _leaves(tree: Any) -> Iterator[Any]:
             yield node
         elif id(node) not in seen:
             seen.add(id(node))
-            left.extend(reversed(list(node.values() if isinstance(node, dict) else node)))
+            items = node.values() if isinstance(node, dict) else node
+            left += [item for item in items if type(item) not in _ON_HOST][::-1]
 
 
 def is_foreign(array: Any, kind: Kind) -> bool:

@@ -51,7 +51,7 @@ class _Running:
 
 class Watchdog:
     def __init__(self, host: Transport, end_process: EndProcess) -> None:
-        self._host, self._end_process, self._pid = host, end_process, os.getpid()
+        self._host, self._end_process = host, end_process
         self.stopped = False
         self.cut_short = False  # whether results are undefined
         self._cause: str | None = None  # what failed, if it was NCCL or CUDA on this rank
@@ -143,15 +143,12 @@ class Watchdog:
 
     def drain(self, patience: float) -> None:
         """Give the work `patience` seconds to finish or fail."""
-        if os.getpid() == self._pid:
-            self._wait_while(lambda: not (self.stopped or self.is_idle()), patience)
-            with self._stopping:  # until then, a failure is still being dealt with
-                self._look()
+        self._wait_while(lambda: not (self.stopped or self.is_idle()), patience)
+        with self._stopping:  # until then, a failure is still being dealt with
+            self._look()
 
     def close(self, patience: float) -> None:
         """Free NCCL. With a finite `patience` the rank is failing, and so leaves alone."""
-        if os.getpid() != self._pid:
-            return
         is_alone = patience < float("inf")
         self._leaving = sys.exception() if is_alone else None
         try:
