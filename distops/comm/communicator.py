@@ -48,7 +48,7 @@ class Communicator(_core.Communicator):
         self, transport: Transport, world_ranks: Iterable[int], exact_order: bool = False
     ) -> None:
         super().__init__(transport)
-        self._name, self._timeout = transport.name, transport.timeout
+        self._name, self._key, self._timeout = transport.name, transport.key, transport.timeout
         self._local_rank, self._local_size = transport.local_rank, transport.local_size
         self._world_ranks = tuple(world_ranks)
         self._gpus = Gpus(transport, self._world_ranks, exact_order)
@@ -327,7 +327,7 @@ class Communicator(_core.Communicator):
             if self._has_unfinished():
                 self._abort()
             helpers = self._disconnect(_STOP_SECONDS)
-            for group in self._inner_groups or ():
+            for group in shutdown.in_closing_order(self._inner_groups or ()):
                 group._drop(gpu_seconds)
             self._gpus.close(gpu_seconds)
         finally:

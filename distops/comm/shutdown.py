@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Iterable
 from functools import cache
 from types import TracebackType
-from typing import NoReturn, Protocol
+from typing import NoReturn, Protocol, TypeVar
 from weakref import WeakSet
 
 from distops import _core, exit_status, job
@@ -18,6 +18,8 @@ from distops.transport.mpi import contexts, finalize, library
 
 
 class _Closable(Protocol):
+    _key: str
+
     @property
     def timeout(self) -> float: ...
 
@@ -34,6 +36,8 @@ class _Closable(Protocol):
     def _forget_submitted(self) -> None: ...
 
 
+_C = TypeVar("_C", bound=_Closable)
+
 HASTY_SECONDS = 0.5  # that a failing rank gives its GPU work, since its peers must hear within 1 s
 
 enrolled: WeakSet[_Closable] = WeakSet()
@@ -46,8 +50,13 @@ def enrol(comm: _Closable) -> None:
     _hook_exceptions()
 
 
+def in_closing_order(comms: Iterable[_C]) -> list[_C]:
+    """Destroying NCCL's communicators is collective, so all ranks go in the same order."""
+    return sorted(comms, key=lambda comm: comm._key)
+
+
 def close_all(gpu_seconds: float = HASTY_SECONDS) -> None:
-    for comm in list(enrolled):
+    for comm in in_closing_order(enrolled):
         comm._drop(gpu_seconds)
 
 
@@ -120,7 +129,7 @@ def _close_gpu_users() -> None:
     """Or peers whose GPU work is unfinished would take this exit for a death."""
     if any(comm._has_used_gpus() for comm in list(enrolled)):
         _finish_or_fail()
-    for comm in list(enrolled):
+    for comm in in_closing_order(enrolled):
         if comm._has_used_gpus():
             comm._drop(math.inf)
 
