@@ -91,11 +91,6 @@ def on_gpu(array: Any) -> bool:
     return not isinstance(array, _NUMPY_TYPES)
 
 
-def on_host(array: Any) -> Array:
-    """Return `array`, or a copy of it if it is on a GPU, which waits for the current stream."""
-    return np.asarray(array.get() if on_gpu(array) else array)
-
-
 def module_of(array: Array) -> Any:
     return cuda.load() if on_gpu(array) else np
 

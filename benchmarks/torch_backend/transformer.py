@@ -20,7 +20,8 @@ def _model() -> nn.Sequential:
         nn.TransformerEncoderLayer(WIDTH, HEADS, 4 * WIDTH, dropout=0, batch_first=True)
         for _ in range(LAYERS)
     )
-    return nn.Sequential(nn.Embedding(WORDS, WIDTH), *layers, nn.Linear(WIDTH, WORDS))
+    head = nn.Sequential(nn.Flatten(0, 1), nn.Linear(WIDTH, WORDS))
+    return nn.Sequential(nn.Embedding(WORDS, WIDTH), *layers, head)
 
 
 def with_ddp(group: dist.ProcessGroup) -> nn.Module:
@@ -45,7 +46,7 @@ class TransformerStep:
 
     def call(self) -> None:
         self._optimizer.zero_grad()
-        scores = self._model(self._words).flatten(0, 1)
+        scores = self._model(self._words)
         nn.functional.cross_entropy(scores, self._words.flip(1).flatten()).backward()
         self._optimizer.step()
 

@@ -104,6 +104,7 @@ class Communicator(_core.Communicator):
     def timeout(self, seconds: float) -> None:
         try:
             self._open().timeout = self._timeout = as_timeout(seconds)
+            self._gpus.set_timeout(self._timeout)
         except Exception as error:
             raise in_call(error, "timeout", self.rank) from None
 

@@ -53,7 +53,7 @@ def in_one_turn(comm: Communicator, name: str, body: Callable[[], T]) -> T:
 
 
 def with_timeout(comm: Communicator, name: str, seconds: float, body: Callable[[], T]) -> T:
-    """Give the collectives of `body` a timeout of their own. Transfers keep the communicator's."""
+    """Give the collectives of `body` a timeout of their own. Other work keeps its usual one."""
 
     def limited() -> T:
         transport = comm._open()

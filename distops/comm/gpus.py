@@ -33,7 +33,7 @@ class Gpus:
     def __init__(self, host: Transport, world_ranks: Sequence[int], exact_order: bool) -> None:
         self._host: Transport | None = host
         self._rank, self._world_ranks = host.rank, world_ranks
-        self.exact_order = exact_order
+        self.exact_order, self._timeout = exact_order, host.timeout
         self.first_local_rank = host.local_rank  # in the communicator that this one descends from
 
     def device_index(self) -> int:
@@ -44,6 +44,11 @@ class Gpus:
         elif ranks_on_host == 1:  # as is also said if the launcher does not say
             rank = self.first_local_rank
         return rank % int(cuda.load("it").cuda.runtime.getDeviceCount())
+
+    def set_timeout(self, seconds: float) -> None:
+        self._timeout = seconds
+        if started := self.started:
+            started.watchdog.timeout = seconds
 
     def transport(self) -> "GpuTransport":
         if started := self.started:
@@ -56,6 +61,7 @@ class Gpus:
             self._pid = os.getpid()
             end_process = partial(_end_process, self._rank, self._world_ranks)
             self.started = self.started or GpuTransport(self._host, self.exact_order, end_process)
+            self.set_timeout(self._timeout)
             return self.started
 
     def rendezvous(self, send: "Control", recv: "Control") -> "Rendezvous":

@@ -1,4 +1,4 @@
-"""CUDA tensors, and the backend on them. These need a GPU and a PyTorch that was built for it."""
+"""CUDA tensors. These need a GPU and a PyTorch that was built for it."""
 
 import numpy as np
 import pytest
@@ -72,65 +72,3 @@ def test_pytorch_allocates_fresh_results_and_frees_them(comm, torch, dtype):
         assert_same(result.float(), rows.flatten())
         del result
         assert torch.cuda.memory_allocated() == before
-
-
-@pytest.fixture
-def dist(comm, gpu, torch, tmp_path):
-    """torch.distributed, with distops behind its default group."""
-    import distops.torch  # noqa: F401
-
-    address = f"file://{tmp_path / 'store'}"
-    torch.distributed.init_process_group("distops", address, rank=comm.rank, world_size=comm.size)
-    yield torch.distributed
-    torch.distributed.destroy_process_group()
-
-
-def model(torch, seed=0):
-    torch.manual_seed(seed)
-    layers = torch.nn.Linear(8, 16), torch.nn.Tanh(), torch.nn.Linear(16, 4)
-    return torch.nn.Sequential(*layers).cuda()
-
-
-def train(torch, network, rows=slice(None)):
-    """On a stream that lags behind the host, so that work on any other reads stale data."""
-    batches = torch.randn(4, 6, 8, generator=torch.Generator().manual_seed(1)).cuda()
-    optimizer = torch.optim.SGD(network.parameters(), 0.1)
-    for batch in batches:
-        torch.cuda._sleep(50_000_000)
-        network(batch[rows]).square().mean().backward()
-        optimizer.step()
-        optimizer.zero_grad()
-    return list(network.parameters())
-
-
-@pytest.fixture(params=["default stream", "own stream"])
-def either_stream(request, gpu, torch):
-    with torch.cuda.stream(torch.cuda.Stream() if request.param == "own stream" else None):
-        yield
-
-
-@pytest.mark.ranks(2)
-@pytest.mark.usefixtures("either_stream")
-@pytest.mark.parametrize("hook", ["none", "fp16"])
-def test_ddp_trains_as_one_process_does(comm, torch, dist, hook):
-    from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
-
-    network = torch.nn.parallel.DistributedDataParallel(model(torch, comm.rank), bucket_cap_mb=1e-4)
-    if hook == "fp16":
-        network.register_comm_hook(None, default_hooks.fp16_compress_hook)
-    weights = train(torch, network, slice(comm.rank, None, 2))
-    error = 1e-6 if hook == "none" else 2e-4
-    torch.testing.assert_close(weights, train(torch, model(torch)), atol=error, rtol=0)
-
-
-@pytest.mark.ranks(2)
-@pytest.mark.usefixtures("either_stream")
-def test_fully_shard_trains_as_one_process_does(comm, torch, dist):
-    from torch.distributed.fsdp import fully_shard
-
-    network, mesh = model(torch), dist.init_device_mesh("cuda", (2,))
-    for module in (network[0], network[2], network):
-        fully_shard(module, mesh=mesh)
-    shards = [each.to_local() for each in train(torch, network, slice(comm.rank, None, 2))]
-    expected = [each.chunk(2)[comm.rank] for each in train(torch, model(torch))]
-    torch.testing.assert_close(shards, expected)

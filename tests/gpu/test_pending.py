@@ -1,5 +1,8 @@
 """How work that is pending on a GPU ends when a peer fails, or when its own rank returns."""
 
+import time
+from contextlib import nullcontext
+
 import pytest
 from support.gpu import IS_THOROUGH, finished_job, run_job
 from support.rank_values import values
@@ -7,6 +10,7 @@ from support.slow_kernel import slow_kernel
 
 import distops
 from benchmarks.gpu.sharing import nccl_settings
+from distops.comm import extension
 
 # Rank 1's GPU never gets to the call, so NCCL's kernel spins on rank 0's.
 STUCK = """
@@ -84,3 +88,13 @@ def test_a_rank_of_spawn_that_returns_finishes_its_work(cupy):
         return None
 
     assert distops.spawn(rank, 2, timeout=60) == [(values(0) + values(1)).tolist(), None]
+
+
+@pytest.mark.ranks(2)
+def test_a_calls_own_timeout_spares_earlier_work(comm, gpu):
+    x = gpu.asarray(values(comm.rank))
+    comm.allreduce(x).get()
+    with slow_kernel() if comm.rank else nullcontext():
+        total = comm.allreduce(x)
+        extension.with_timeout(comm, "pause", 0.01, lambda: time.sleep(0.2))
+    assert total.get().tolist() == (values(0) + values(1)).tolist()

@@ -3,11 +3,14 @@
 import sys
 import threading
 from contextlib import contextmanager
+from importlib import import_module
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from support.rank_values import values
+
+from distops.comm import extension
 
 pytestmark = [pytest.mark.ranks(2), pytest.mark.double_only]
 
@@ -153,3 +156,40 @@ def test_a_submitted_call_has_the_own_stream_in_pytorch_too(comm, gpu, rig, torc
     assert own not in (caller.ptr, 0)
     assert (sorted(result.users), x.users) == ([caller.ptr, reader.ptr], [])
     np.testing.assert_array_equal(result.array.get(reader), values(0) + values(1))
+
+
+@pytest.fixture
+def in_place():
+    """Imported with the real PyTorch, so a test names this before the stand-in."""
+    return import_module("distops.torch.in_place")
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("call", ["all_gather", "gather", "scatter", "all_to_all_single"])
+def test_the_backends_moves_are_one_launch(comm, in_place, gpu, torch, monkeypatch, call):
+    def rows(rank):
+        return np.stack([values(3 * rank + to) for to in range(3)])
+
+    comm.allreduce(gpu.ones(1))
+    nccl, launches, rank = gpu.cuda.nccl, [], comm.rank
+    end = nccl.groupEnd
+    monkeypatch.setattr(nccl, "groupEnd", lambda: (launches.append(nccl._group.depth), end()))
+    x, out = gpu.asarray(rows(rank)), gpu.zeros_like(gpu.asarray(rows(rank)))
+    sent, received = ([Tensor(each[at]) for at in range(3)] for each in (x, out))
+    expected, root, nobody = np.stack([rows(src)[rank] for src in range(3)]), 1, [None] * 3
+    if call == "all_gather":
+        job = in_place.swap_blocks, sent[:1] * 3, received
+        expected = np.stack([rows(src)[0] for src in range(3)])
+    elif call == "gather":
+        to_root = [None, sent[root], None]
+        job = in_place.swap_blocks, to_root, received if rank == root else nobody, root
+        expected *= rank == root
+    elif call == "scatter":
+        from_root = [None, received[root], None]
+        job = in_place.swap_blocks, sent if rank == root else nobody, from_root, root
+        expected[[0, 2]] = 0
+    else:
+        job = in_place.swap_rows, Tensor(x), [1] * 3, Tensor(out), [1] * 3
+    extension.run(comm, call, *job)
+    np.testing.assert_array_equal(out.get(), expected)
+    assert launches.count(1) == 1

@@ -24,7 +24,7 @@ def pinned(shape: Shape, dtype: DType) -> Array:
 def download(array: Any) -> Array:
     copy = pinned(array.shape, array.dtype)
     if copy.nbytes:
-        array.get(out=copy)
+        cuda.to_host(array, copy)
     return copy
 
 

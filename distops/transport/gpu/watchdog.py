@@ -52,6 +52,7 @@ class _Running:
 class Watchdog:
     def __init__(self, host: Transport, end_process: EndProcess) -> None:
         self._host, self._end_process = host, end_process
+        self.timeout = host.timeout  # the communicator's, which a later call's own does not change
         self.stopped = False
         self.cut_short = False  # whether results are undefined
         self._cause: str | None = None  # what failed, if it was NCCL or CUDA on this rank
@@ -220,7 +221,7 @@ class Watchdog:
             if error := self._pending.error:
                 self.fail(error)
             peers, finished = self._peers(), self._pending.finished_with_peers
-            if peers and self._waited() > self._host.timeout:
+            if peers and self._waited() > self.timeout:
                 self._host.fail(Fault.TIMEOUT, [])
             if peers or finished > self._sound:
                 check(self._host, peers)
