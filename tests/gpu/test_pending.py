@@ -98,3 +98,4 @@ def test_a_calls_own_timeout_spares_earlier_work(comm, gpu):
         total = comm.allreduce(x)
         extension.with_timeout(comm, "pause", 0.01, lambda: time.sleep(0.2))
     assert total.get().tolist() == (values(0) + values(1)).tolist()
+    comm.barrier()
