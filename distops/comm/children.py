@@ -75,7 +75,7 @@ def _local_place(comm: Communicator) -> tuple[int, int]:
 
 class _NoTransport:
     name = key = TRANSPORT
-    local_peers = ()
+    neighbours = local_peers = ()
     channel = None
     only_thread = short_bytes = 0
 

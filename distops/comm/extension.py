@@ -112,7 +112,7 @@ def inner_group(comm: Communicator, ranks: Sequence[int]) -> Communicator:
 
 
 def first_on_host(comm: Communicator) -> int:
-    return min(comm._open().local_peers, default=comm.rank)
+    return min(comm._open().neighbours, default=comm.rank)
 
 
 def serve(comm: Communicator, on_error: Callable[[Exception], None]) -> None:

@@ -14,7 +14,8 @@ class Alone:
     name = "alone"
     rank = local_rank = only_thread = 0
     size = local_size = 1
-    local_peers: Sequence[int] = (0,)
+    neighbours: Sequence[int] = (0,)
+    local_peers: Sequence[int] = neighbours
     channel = None
 
     def __init__(self, timeout: float) -> None:

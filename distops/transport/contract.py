@@ -34,7 +34,8 @@ class Transport(Protocol):
     size: int
     local_rank: int  # among the members on this host
     local_size: int
-    local_peers: Sequence[int]  # the members that share memory with this rank, itself too
+    neighbours: Sequence[int]  # the members on this rank's host, itself too
+    local_peers: Sequence[int]  # those of them with which the transport shares memory
     timeout: float
     only_thread: int  # the one that may make transfers, or 0 for any
 

@@ -54,7 +54,8 @@ class Hierarchical:
         self._local, self._between = local, between
         self.key, self.rank, self.size = between.key, between.rank, between.size
         self.local_rank, self.local_size = local.rank, local.size
-        self.local_peers: Sequence[int] = between.neighbours
+        self.neighbours: Sequence[int] = between.neighbours
+        self.local_peers: Sequence[int] = self.neighbours
         self.only_thread, self.short_bytes = between.only_thread, between.short_bytes
         self.exchange, self.scan = between.exchange, between.scan
         self.allgather, self.alltoall = between.allgather, between.alltoall

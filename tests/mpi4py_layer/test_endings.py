@@ -1,5 +1,6 @@
 """How jobs in mpi4py start and end. endings.py has the programs."""
 
+import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -60,3 +61,15 @@ def test_ending(jobs, name):
 def test_messages_leave_at_exit_over_mpi(tmp_path):
     job = distops("run", "--mpi", "-n", "2", PROGRAMS, "small_messages_leave_at_exit", tmp_path)
     assert (job.returncode, job.stdout) == (0, "79800\n"), job.stderr
+
+
+@pytest.mark.mpi
+def test_ranks_of_one_host_split_together_over_mpi(tmp_path):
+    (script := tmp_path / "job.py").write_text(
+        "from distops import MPI, init\n"
+        "print(init().transport, MPI.COMM_WORLD.Split_type(MPI.COMM_TYPE_SHARED).size)"
+    )
+    result = distops(
+        "run", "-n", "2", "--mpi", script, env=os.environ | {"DISTOPS_TRANSPORT": "mpi"}
+    )
+    assert result.stdout == "mpi 2\n" * 2

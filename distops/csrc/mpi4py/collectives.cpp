@@ -195,7 +195,7 @@ class Plan {
     SmallVector<std::pair<nb::object, Plan*>, 8> later;
     Signature wish;
     size_t bytes = 0;
-    if (is_queued_ && call.comm.link->transport->folds_in_rank_order()) {
+    if (is_queued_ && call.comm.link && call.comm.link->transport->folds_in_rank_order()) {
       call.comm.queue.look_ahead([&](const Request& request) {
         Plan* const plan = static_cast<Plan*>(request.plan);
         if (!plan || plan->verb_ != verb_ || plan->native_ != native_ || plan->dtype() != dtype() ||

@@ -43,7 +43,9 @@ class Mpi:
         self.key, self.rank, self.size = setting.key, channel.rank, channel.size
         self._monitor.owner = self.key
         here = setting.hosts[self.rank]
-        self.neighbours = [rank for rank, host in enumerate(setting.hosts) if host == here]
+        self.neighbours: Sequence[int] = [
+            rank for rank, host in enumerate(setting.hosts) if host == here
+        ]
         self.local_rank, self.local_size = self.neighbours.index(self.rank), len(self.neighbours)
         self.local_peers: Sequence[int] = [self.rank]
         self._folds = MpiFolds(channel, range(self.size))

@@ -38,7 +38,8 @@ class SharedMemory:
         self.channel, self.key = channel, key
         self.rank = self.local_rank = channel.rank
         self.size = self.local_size = channel.size
-        self.local_peers: Sequence[int] = range(self.size)
+        self.neighbours: Sequence[int] = range(self.size)
+        self.local_peers: Sequence[int] = self.neighbours
         self._groups_made: dict[str, int] = {}
         # The groups made from this transport at any remove, and those sets of its forebears.
         self._groups: WeakSet[SharedMemory] | None = None
