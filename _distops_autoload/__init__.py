@@ -5,18 +5,21 @@ imports none of that until the program names the backend.
 """
 
 from importlib import import_module
-
-
-class _Name:
-    """`Backend("distops")` looks up the attribute DISTOPS, before any group or store is made."""
-
-    def __get__(self, instance: object, owner: type) -> str:
-        owner.DISTOPS = "distops"  # type: ignore[attr-defined]
-        import_module("distops.torch")
-        return "distops"
+from typing import Any
 
 
 def announce() -> None:
-    dist = import_module("torch.distributed")
-    if dist.is_available():
-        dist.Backend.DISTOPS = _Name()
+    dist: Any = import_module("torch.distributed")
+    if not dist.is_available():
+        return
+    parse = dist.Backend.__new__
+
+    def parse_and_load(kind: type, name: object) -> Any:
+        """Every name passes through here before a store or a group is made."""
+        if "distops" in str(name).lower():
+            import_module("distops.torch")
+        return parse(kind, name)
+
+    dist.Backend.__new__ = staticmethod(parse_and_load)
+    dist.Backend.DISTOPS = "distops"
+    dist.is_distops_available = lambda: True  # which `is_backend_available` looks for

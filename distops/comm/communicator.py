@@ -42,6 +42,7 @@ class Communicator(_core.Communicator):
 
     _successor: "Communicator | None" = None  # what shrink() made of it
     _inner_groups: "WeakSet[Communicator] | None" = None  # which end with this one
+    _awaits_transfers = True  # at the end of the program
     _on_error: Callable[[Exception], None] | None = None  # of the interface that it serves
 
     def __init__(
@@ -336,6 +337,15 @@ class Communicator(_core.Communicator):
         for thread in helpers:
             if thread is not threading.current_thread():
                 thread.join(_STOP_SECONDS)
+
+    def _finish_for_exit(self) -> bool:
+        """Return whether there was anything to finish."""
+        if self._awaits_transfers:
+            return self._finish_submitted()
+        had_work = self._has_collectives()
+        self._await_turn()
+        self._has_given_failure = True  # a peer's exit fails the receives that are left
+        return had_work
 
     def _group(self, members: Sequence[int], call: str, label: str = "") -> "Communicator":
         try:

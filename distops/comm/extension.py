@@ -1,7 +1,8 @@
 """What engines, other interfaces and the test tools need of a communicator, beyond its calls."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NoReturn, TypeVar
 
 from distops._core import InnerCalls as InnerCalls
@@ -52,18 +53,25 @@ def in_one_turn(comm: Communicator, name: str, body: Callable[[], T]) -> T:
         raise
 
 
+@contextmanager
+def timeout_of(comm: Communicator, seconds: float) -> Iterator[None]:
+    """Limit the collectives that run meanwhile, in any thread. Other work keeps its timeout."""
+    transport = comm._open()
+    transport.timeout = seconds
+    try:
+        yield
+    finally:
+        transport.timeout = comm.timeout
+
+
 def with_timeout(comm: Communicator, name: str, seconds: float, body: Callable[[], T]) -> T:
-    """Give the collectives of `body` a timeout of their own. Other work keeps its usual one."""
+    """Give the collectives of `body` a timeout of their own."""
+    return in_one_turn(comm, name, timeout_of(comm, seconds)(body))
 
-    def limited() -> T:
-        transport = comm._open()
-        transport.timeout = seconds
-        try:
-            return body()
-        finally:
-            transport.timeout = comm.timeout
 
-    return in_one_turn(comm, name, limited)
+def leave_transfers_at_exit(comm: Communicator) -> None:
+    """For an interface whose programs may end with a receive that nobody answers."""
+    comm._awaits_transfers = False
 
 
 def take_turns(owner: Any, comm: Communicator) -> None:

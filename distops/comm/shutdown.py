@@ -31,7 +31,7 @@ class _Closable(Protocol):
 
     def _has_unfinished(self) -> bool: ...
 
-    def _finish_submitted(self) -> bool: ...
+    def _finish_for_exit(self) -> bool: ...
 
     def _forget_submitted(self) -> None: ...
 
@@ -63,7 +63,7 @@ def close_all(gpu_seconds: float = HASTY_SECONDS) -> None:
 def finish_submitted() -> None:
     """Wait for all submitted calls and GPU work, and raise an error that nobody has read."""
     # A callback may submit to a communicator that had nothing left.
-    while any(comm._finish_submitted() for comm in list(enrolled)):
+    while any(comm._finish_for_exit() for comm in list(enrolled)):
         pass
     raise_unread(None)
     for comm in list(enrolled):

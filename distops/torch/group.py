@@ -1,10 +1,12 @@
 """A ProcessGroup over a Communicator: which thread makes a call, and how long the group lives."""
 
 from collections.abc import Callable
+from concurrent import futures
 from datetime import timedelta
 from functools import partial
 from inspect import unwrap
 from sys import _getframe
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -17,12 +19,13 @@ from distops.comm import extension
 from distops.comm.communicator import Communicator
 from distops.enums import ANY_SOURCE, Wildcard
 from distops.errors import in_call
-from distops.torch import moves, profiling, reductions
+from distops.torch import moves, profiling, reductions, tracers
 from distops.torch.errors import ArgumentError, for_torch
 from distops.torch.options import Arguments, Forms, readable_options
 from distops.torch.profiling import is_profiling
 from distops.torch.reductions import OPS
 from distops.torch.tensors import data, only
+from distops.torch.tracers import count_modes, is_jit_tracing
 from distops.torch.work import Finished, Submitted, Work
 
 NAME = "distops"
@@ -32,14 +35,16 @@ _READABLE_OPTIONS, _ALL_REDUCE = readable_options(), unwrap(dist.all_reduce).__c
 Collective = Callable[..., None]
 
 
-def _method(collective: Collective, options: type) -> Callable[..., Work]:
+def _method(collective: Collective, options: type) -> Callable[..., Any]:
     """The first of a collective's arguments holds its outputs, and the last is of `options`."""
     forms = Forms(collective, options)
     arity = forms.arity
 
-    def call(self: "ProcessGroup", *arguments: Any, **named: Any) -> Work:
+    def call(self: "ProcessGroup", *arguments: Any, **named: Any) -> Any:
         if named or len(arguments) != arity or type(arguments[-1]) is not options:
             arguments = forms.spell_out(arguments, named)
+        if tracers.is_active():
+            return getattr(tracers.twin_of(self), collective.__name__)(*arguments)
         if not (arguments[-1].asyncOp or is_profiling()):
             try:
                 self._run(collective, arguments)
@@ -59,6 +64,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         """The default group has an `origin`, which makes groups. No call on it can break that."""
         super().__init__(comm.rank, comm.size)
         self._comm, self._store, self._origin = comm, store, origin
+        extension.leave_transfers_at_exit(comm)
         self._backend_name, self._name, self._description = NAME, "", ""
 
     def allreduce(self, tensors: Any = None, opts: Any = None, /, *rest: Any, **named: Any) -> Any:
@@ -68,7 +74,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
             and (op := OPS.get(blocking_op(opts)))
             and _getframe(1).f_code is _ALL_REDUCE
             and (x := view_plain_tensor(tensors[0])) is not None
-            and not is_profiling()
+            and not (is_profiling() or count_modes() or is_jit_tracing())
         ):
             try:
                 self._comm.allreduce(x, op, out=x)
@@ -108,21 +114,29 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     def monitored_barrier(
         self, timeout: timedelta | None = None, wait_all_ranks: bool = False
     ) -> None:
-        """Every barrier names all the ranks that are late."""
-        opts = c10d.BarrierOptions()
-        opts.asyncOp = False
-        if timeout is not None:
-            opts.timeout = max(timeout, timedelta(milliseconds=1))  # zero would mean the group's
-        self.barrier(opts)
+        """Every barrier names all the ranks that are late. This limits earlier calls too."""
+        if timeout is None:
+            timeout = self.options._timeout
+        timeout = max(timeout, timedelta(milliseconds=1))  # zero would mean the group's
+        work = self.barrier(timeout=timeout)
+        futures.wait([work._request], timeout.total_seconds())
+        with extension.timeout_of(self._comm, timeout.total_seconds()):
+            work.wait()
 
-    def send(self, tensors: list[Tensor], dstRank: int, tag: int = 0) -> Work:
+    def send(self, tensors: list[Tensor], dstRank: int, tag: int = 0) -> Any:
+        if tracers.is_active():
+            return tracers.twin_of(self).send(tensors, dstRank, tag)
         x = self._message("send", tensors)
         return self._submit("send", tensors, tensors, None, self._comm.send, x, dstRank, tag=tag)
 
-    def recv(self, tensors: list[Tensor], srcRank: int, tag: int = 0) -> Work:
+    def recv(self, tensors: list[Tensor], srcRank: int, tag: int = 0) -> Any:
+        if tracers.is_active():
+            return tracers.twin_of(self).recv(tensors, srcRank, tag)
         return self._recv("recv", tensors, srcRank, tag)
 
-    def recv_anysource(self, tensors: list[Tensor], tag: int = 0) -> Work:
+    def recv_anysource(self, tensors: list[Tensor], tag: int = 0) -> Any:
+        if tracers.is_active():
+            return tracers.twin_of(self).recv_anysource(tensors, tag)
         if not all(tensor.is_cpu for tensor in tensors):
             error = TypeError("receiving from any rank is not supported on a GPU. Pass src.")
             raise in_call(error, "recv", self.rank())
@@ -149,6 +163,11 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     @property
     def _device_types(self) -> list[torch.device]:
         return list(map(torch.device, dist.Backend.backend_capability[NAME]))
+
+    @property
+    def options(self) -> Any:
+        timeout = timedelta(seconds=self._comm.timeout)
+        return SimpleNamespace(backend=self._backend_name, _timeout=timeout)
 
     def _get_backend(self, device: object) -> "ProcessGroup":
         return self

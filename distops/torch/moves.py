@@ -1,5 +1,6 @@
 """PyTorch's other collectives. Each takes a ProcessGroup's arguments, outputs first."""
 
+from math import prod
 from typing import Any
 
 import torch
@@ -104,6 +105,11 @@ def all_to_all_single(
         _rows(comm, x, input_splits, "input"),
         _rows(comm, out, output_splits, "output"),
     )
+    row, its_row = prod(x.shape[1:]), prod(out.shape[1:])
+    is_shaped_otherwise = row and x.shape[1:] != out.shape[1:] and out.is_contiguous()
+    if is_shaped_otherwise and not any(rows * its_row % row for rows in received):
+        received = [rows * its_row // row for rows in received]
+        out = out.view(sum(received), *x.shape[1:])
     extension.run(comm, "alltoall", in_place.swap_rows, x, sent, out, received)
 
 

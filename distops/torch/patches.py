@@ -18,7 +18,7 @@ from torch._C._dynamo import eval_frame
 from torch.distributed import distributed_c10d
 from torch.nn.parallel import DistributedDataParallel
 
-from distops.torch import backend, stores
+from distops.torch import backend, futures, stores
 from distops.torch.group import NAME, ProcessGroup
 from distops.torch.work import Finished, Submitted, Work
 
@@ -30,8 +30,10 @@ def apply() -> None:
     _wrap(distributed_c10d, "_set_pg_timeout", _set_timeout)
     _wrap(dist.Reducer, "_set_forward_pass_work_handle", _keep_work)
     _wrap(DistributedDataParallel, "_register_builtin_comm_hook", _register_hook)
+    _wrap(torch._C.Future, "wait", _wait)
     _add_kernel("all_gather_into_tensor_out", _gather_into, group_at=2)
     _add_kernel("batch_p2p_ops", _batch_transfers, group_at=4)
+    _hide_from_dynamo(_wait)
     for kind in ProcessGroup, Work, Finished, Submitted:
         for method in filter(inspect.isfunction, vars(kind).values()):
             _hide_from_dynamo(method)
@@ -46,10 +48,10 @@ def _make_group(original: Callable[..., Any], *args: Any, **named: Any) -> Any:
     """A backend is not told what the program asked for, and the name "gloo" cannot be taken."""
     call = inspect.signature(original).bind(*args, **named)
     asked = call.arguments["backend"]
+    if asked != NAME and isinstance(store := call.arguments["store"], dist.PrefixStore):
+        stores.serve(store)
     if not backend.is_ours(asked):
         backend.check_whole(asked)
-        if isinstance(store := call.arguments["store"], dist.PrefixStore):
-            stores.serve(store)
         return original(*args, **named)
     call.arguments["backend"] = NAME
     group, store = original(*call.args, **call.kwargs)
@@ -86,6 +88,12 @@ def _register_hook(original: Callable[..., None], model: Any, kind: Any) -> None
 
     model.logger._set_comm_hook_name(str(kind))
     dist._register_comm_hook(model.reducer, group, fp16_compress_hook)
+
+
+def _wait(original: Callable[..., Any], future: Any) -> Any:
+    """A future cannot be told how to make progress."""
+    futures.approach(future)
+    return original(future)
 
 
 def _add_kernel(name: str, kernel: Callable[..., Any], group_at: int) -> None:

@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from distops import job
 from distops.comm.communicator import Communicator
+from distops.errors import BackendUnavailable
 
 
 def create(comm: Communicator, address: str) -> Any:
@@ -21,9 +22,11 @@ def create(comm: Communicator, address: str) -> Any:
 
 
 def serve(store: Any) -> None:
-    """Another backend is about to use `store`, perhaps on ranks among which rank 0 is not."""
-    if isinstance(beneath := store._underlying_non_prefix_store, _LazyStore) and not beneath._rank:
-        beneath._connected()
+    """A group that was written for another backend is being made, and may use `store`."""
+    if isinstance(beneath := store._underlying_non_prefix_store, _LazyStore):
+        beneath.is_served = True
+        if beneath.rank == 0:
+            beneath._connected()
 
 
 def _shared_file(comm: Communicator) -> int | None:
@@ -49,11 +52,11 @@ def _passed_on(name: str) -> Any:
 
 
 class _LazyStore(dist.Store):  # type: ignore[misc]
-    """A TCPStore that rank 0 starts to serve when it first uses it."""
+    """A TCPStore that rank 0 starts to serve only when another backend needs it."""
 
     def __init__(self, comm: Communicator, address: str) -> None:
         super().__init__()
-        self._rank, port = comm.rank, 0
+        self.rank, self.is_served, port = comm.rank, False, 0
         if comm.rank == 0:
             is_dual = socket.has_dualstack_ipv6()
             self._socket = socket.socket(socket.AF_INET6 if is_dual else socket.AF_INET)
@@ -65,19 +68,17 @@ class _LazyStore(dist.Store):  # type: ignore[misc]
 
     @cached_property
     def _store(self) -> Any:
+        if not self.is_served:
+            raise BackendUnavailable(
+                f"rank {self.rank} needs PyTorch's store, which in a job of several hosts is "
+                "served only once a group of another backend has been made. Set MASTER_ADDR and "
+                "MASTER_PORT to have one from the start."
+            )
         options: dict[str, Any] = {"timeout": self.timeout, "wait_for_workers": False}
-        if self._rank == 0:
+        if self.rank == 0:
             self._socket.listen()
             options |= {"is_master": True, "master_listen_fd": self._socket.detach()}
-        try:
-            return dist.TCPStore(self._address, self._port, **options)
-        except dist.DistError as error:
-            error.add_note(
-                f"Rank {self._rank} needs PyTorch's store, which rank 0 serves at {self._address} "
-                "once it calls new_group for another backend. Make that call on all ranks, "
-                "or set MASTER_ADDR and MASTER_PORT to have a store from the start."
-            )
-            raise
+        return dist.TCPStore(self._address, self._port, **options)
 
     def _connected(self) -> Any:
         self._store.set_timeout(self.timeout)  # PyTorch tells no Python store of a new one

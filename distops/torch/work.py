@@ -11,9 +11,9 @@ import torch.distributed as dist
 from torch import Tensor
 from torch._C import _distributed_c10d as c10d
 
-from distops.comm import extension
 from distops.comm.communicator import Communicator
 from distops.torch.errors import CollectiveTimeout, for_torch
+from distops.torch.futures import Completion
 from distops.torch.tensors import flattened
 
 _RUN_BACKWARD = torch.autograd.graph._engine_run_backward.__code__
@@ -77,6 +77,8 @@ class Submitted(Work):
         self._request, self.written, self._turn = request, written, turn
         self.recorded = request  # is done once the profiler has the call's end too
         self._is_registered = False
+        self._future: Any = None
+        self._completion: Completion | None = None
 
     def register(self) -> None:
         """Let a compiled graph wait for the outputs, as for a functional collective's."""
@@ -93,6 +95,8 @@ class Submitted(Work):
                 f"wait: the call has not finished within {seconds:g} s. It goes on until the "
                 "group's timeout, so leave its tensors alone, or wait again."
             ) from None
+        if self._completion:
+            self._completion.finish()
         if self.recorded is not self._request:
             self.recorded.result()
         if self._is_registered:
@@ -104,7 +108,9 @@ class Submitted(Work):
         return True
 
     def is_completed(self) -> bool:
-        return self._request.done()
+        if (is_done := self._request.done()) and self._completion:
+            self._completion.finish()
+        return is_done
 
     def exception(self) -> BaseException | None:
         error = self._request.exception() if self._request.done() else None
@@ -116,17 +122,21 @@ class Submitted(Work):
     source_rank = _source_rank
 
     def get_future(self) -> Any:
-        # C++ takes what Future.set_exception stores for a result. It sees only a callback's error.
-        ended = self._new_future()
-        future = ended.then(lambda _: self.result())
-        request = self._request
-        if self._turn and extension.has_turn(self._turn):
-            request.exception()  # a callback that waited in C++, as PowerSGD's, would hold it up
-        elif _is_reducer(sys._getframe().f_back):
-            # It waits for this at the end of the pass, and would be deaf to Ctrl-C and deadlocks.
-            torch.autograd.Variable._execution_engine.queue_callback(request.exception)
-        request.add_done_callback(lambda _: ended.set_result(None))
-        return future
+        if self._future is None:
+            # C++ takes what set_exception stores for a result. It sees only a callback's error.
+            ended = self._new_future()
+            self._future = ended.then(lambda _: self._outcome())
+            self._completion = Completion(self._request, self._turn, ended)
+            if _is_reducer(sys._getframe().f_back):
+                # It waits for this at the end of the pass, deaf to Ctrl-C and to deadlocks.
+                engine = torch.autograd.Variable._execution_engine
+                engine.queue_callback(self._completion.finish)
+        return self._future
+
+    def _outcome(self) -> list[Tensor]:
+        if error := self._request.exception():
+            raise for_torch(error)
+        return self.outputs
 
 
 def _is_reducer(caller: FrameType | None) -> bool:

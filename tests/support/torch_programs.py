@@ -2,6 +2,7 @@
 
 import copy
 import threading
+import time
 from datetime import timedelta
 
 import torch
@@ -107,11 +108,12 @@ def odd_outputs():
         results.append(outs[0].clone())
         dist.gather(-values(length), outs if dist.get_rank() else None, 1)
         results.append(outs[0])
+    dist.all_to_all_single(grid := torch.zeros(4, 2), values(8))
     with torch.inference_mode():
         x, pieces = values(3), list(values(2, 3))
         dist.all_reduce(x, async_op=True).wait()
         dist.reduce_scatter(own := pieces[dist.get_rank()], pieces, async_op=True).wait()
-    return [*results, x, own]
+    return [*results, grid, x, own]
 
 
 @eager
@@ -139,6 +141,56 @@ def works_that_cpp_keeps():
         assert torch._C._distributed_c10d._get_work_registry_size() == 1
         y = functional.wait_tensor(y).clone()
     return [x, y, z]
+
+
+@eager
+def callbacks_have_run_when_a_wait_returns():
+    results = []
+    for step in range(20):
+        work = dist.all_reduce(x := values(3, seed=step), async_op=True)
+        future = work.get_future().then(lambda done: (time.sleep(0.002), done.value()[0].div_(2)))
+        time.sleep(0.001 * (step % 2))  # so that another thread takes the call
+        work.wait()
+        results += [x.clone(), future.done()]
+    return results
+
+
+@eager
+def a_callback_that_waits_for_later_calls():
+    store = dist.group.WORLD.get_group_store()
+    if dist.get_rank():
+        store.wait(["added"])
+    first, *later = (dist.all_reduce(values(n), async_op=True).get_future() for n in (2, 3, 4))
+    halved = later[0].then(lambda done: done.value()[0] / 2)
+    all_three = first.then(
+        lambda done: [done.value(), halved.wait(), torch.futures.wait_all(later)]
+    )
+    store.set("added", "")
+    return all_three.wait()
+
+
+@eager
+def traced_and_fake_calls():
+    from torch._dispatch.python import enable_python_dispatcher
+    from torch._subclasses import FakeTensorMode
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    def calls(x):
+        dist.all_reduce(x := x * 2, ReduceOp.MAX)
+        dist.broadcast(y := x + dist.get_rank(), 1)
+        dist.all_gather_single(joined := x.new_empty(8), y)
+        dist.all_to_all_single(swapped := x.new_empty(8), joined * dist.get_rank())
+        dist.recv(x, 0) if dist.get_rank() else dist.send(-x, 1)
+        dist.barrier()
+        return x, swapped
+
+    seen = []
+    graph = make_fx(lambda x: seen.append(calls(x)))(values(4)).graph
+    operators = [str(node.target) for node in graph.nodes if "c10d" in str(node.target)]
+    assert len(operators) == 6
+    with FakeTensorMode(), enable_python_dispatcher():  # as Dynamo has it
+        dist.all_reduce(torch.ones(1 + dist.get_rank()))
+    return seen
 
 
 @eager

@@ -48,4 +48,4 @@ def test_eager(compare, program):
 @pytest.mark.ranks(2, timeout=300)
 @pytest.mark.parametrize("program", COMPILED)
 def test_compiled(compare, program):
-    compare(["gloo"], program, COMPILER)
+    compare(["gloo"] + ["distops"] * (COMPILER == "inductor"), program, COMPILER)

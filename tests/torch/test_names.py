@@ -15,8 +15,15 @@ pytestmark = pytest.mark.usefixtures("real_gloo")
 
 UNCHANGED_BUT_FOR_THE_NAME = """
 import sys, torch, torch.distributed as dist
-assert "distops" not in sys.modules
-dist.init_process_group("distops", store=dist.HashStore(), rank=0, world_size=1)
+assert dist.is_backend_available("distops") and "distops" not in sys.modules
+place = {"store": dist.HashStore(), "rank": 0, "world_size": 1}
+try:
+    dist.init_process_group("cpu:distops,cuda:nccl", **place)
+except ValueError:
+    dist.init_process_group("distops", **place)
+else:
+    sys.exit("accepted")
+left_at_exit = dist.irecv(torch.zeros(1), 0)
 print(type(dist.group.WORLD).__module__, dist.Backend.DISTOPS)
 """
 

@@ -22,7 +22,7 @@ def test_async_op_waits_for_no_peer_in_a_backward_pass_or_a_callback(comm):
     returned = threading.Event()
 
     def again(_):
-        started.append(dist.all_reduce(y, async_op=True))
+        started.append(dist.all_reduce(y, async_op=True).get_future())
         returned.set()
 
     if comm.rank:
@@ -36,7 +36,7 @@ def test_async_op_waits_for_no_peer_in_a_backward_pass_or_a_callback(comm):
     if comm.rank:
         again(None)
     assert started[0].wait()[0].tolist() == [3, 3]
-    assert started[1].result()[0].tolist() == [3]
+    assert started[1].wait()[0].tolist() == [3]
 
 
 def test_a_calls_own_timeout_spares_a_receive_that_is_waited_for(comm):
@@ -67,13 +67,23 @@ def test_any_call_may_have_a_timeout_of_its_own(comm, call):
     comm.barrier()
 
 
+def test_a_monitored_barrier_names_the_late_rank_of_an_earlier_call(comm):
+    group = dist.new_group()
+    if comm.rank == 0:
+        dist.all_reduce(torch.ones(1), group=group, async_op=True)
+        with pytest.raises(distops.CollectiveTimeout, match=r"0\.05 s") as caught:
+            group.monitored_barrier(timedelta(milliseconds=50))
+        assert caught.value.ranks == [1]
+    comm.barrier()
+
+
 def test_a_deadlock_with_ddps_backward_pass_is_named(comm):
     model = DistributedDataParallel(torch.nn.Linear(2, 2), process_group=dist.new_group())
     with pytest.raises(RuntimeError, match="wait for each other"):
         dist.barrier() if comm.rank else model(torch.ones(2)).sum().backward()
 
 
-@pytest.mark.parametrize("joins", [False, True])
+@pytest.mark.parametrize("joins", [False, True, "in a future"])
 def test_a_signal_ends_ddps_wait_for_a_peer(comm, joins):
     model = DistributedDataParallel(torch.nn.Linear(2, 2), process_group=dist.new_group())
     if comm.rank == 0:
@@ -81,6 +91,8 @@ def test_a_signal_ends_ddps_wait_for_a_peer(comm, joins):
         threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGUSR1)).start()
         joined = model.join(divide_by_initial_world_size=False, enable=joins)
         with pytest.raises(KeyboardInterrupt), joined:
+            if joins == "in a future":  # as a rank does that has run out of inputs
+                model.process_group.allreduce(torch.ones(1)).get_future().wait()
             model(torch.ones(2)).sum().backward()
         signal.signal(signal.SIGUSR1, earlier)
         model.process_group.abort()
