@@ -176,7 +176,18 @@ void Transfers::post(Request& request) {
   use_matcher(
       [&](Matcher::News& news, Caller& caller) { matcher_.post(operations, news, caller); });
   if (sent) sent->site = CallSite::here();  // only now, while the message is on its way
-  if (once_posted) invoke(once_posted);
+  if (once_posted) take_step([&] { invoke(once_posted); });
+}
+
+// Of a GPU's transfer. One that Ctrl-C cuts short is never taken again, and the peer counts on it.
+void Transfers::take_step(FunctionRef<void()> step) {
+  try {
+    step();
+  } catch (...) {
+    const nb::object error = caught();
+    link_.abort();
+    raise_again(error);
+  }
 }
 
 // Whatever goes wrong in there leaves messages half-way, so it ends all transfers.
@@ -250,11 +261,14 @@ void Transfers::settle() {
     ready_.pop_front();
     if (!Request::of(held).is_done()) complete(Request::of(held));
   }
-  // Inside a callback the rest wait for it, or each would run inside the one before.
-  while (!callbacks_.empty() && !std::ranges::count(calling_back_, PyThread_get_thread_ident())) {
+  // Inside a callback the rest wait for it, or each would run inside the one before. But it may be
+  // waiting for a GPU's transfer, whose steps themselves wait for nothing.
+  while (!callbacks_.empty() &&
+         (steps_ || !std::ranges::count(calling_back_, PyThread_get_thread_ident()))) {
     const nb::object held = std::move(callbacks_.front());
     callbacks_.pop_front();
-    call_back(Request::of(held));
+    const auto run = [&] { call_back(Request::of(held)); };
+    steps_ ? (--steps_, take_step(run)) : run();
   }
   helper_->set_has_work(submitted_ || !callbacks_.empty());
 }
@@ -264,17 +278,18 @@ void Transfers::call_back(Request& callback) {
   const unsigned long me = PyThread_get_thread_ident();
   const size_t waits = std::erase(waiters_, me);
   const auto come_back = [&](Transfers*) {
-    std::erase(calling_back_, me);
+    calling_back_.erase(std::ranges::find(calling_back_, me));
     waiters_.insert(waiters_.end(), waits, me);
     helper_->set_attended(!waiters_.empty());
   };
+  const bool is_aside = std::ranges::count(calling_back_, me);  // for an outer callback
   calling_back_.push_back(me);
   called_back_at_ = coarse_seconds();
   const std::unique_ptr<Transfers, decltype(come_back)> comes_back(this, come_back);
   helper_->set_attended(!waiters_.empty());
   helper_->set_has_work(submitted_);
   const auto run = [&] { callback.call_back(); };
-  if (helper_->is_this_thread()) return helper_->step_aside(run);
+  if (helper_->is_this_thread() && !is_aside) return helper_->step_aside(run);
   if (submitted_ && link_.takes_threads()) alert(false);
   run();
 }
@@ -353,11 +368,13 @@ void Transfers::finish(Request& request, nb::object result, nb::object error) {
     raised = caught();
   }
   // A control message's error is that of the transfer that it serves.
-  if (!transfer.method) request.is_future = false;
+  const bool is_control = !transfer.method;
+  if (is_control) request.is_future = false;
   if (in_matcher_ && (error || transfer.is_being_cancelled))
     failed_.push_back(std::move(request.transfer));
   for (nb::object& callback : request.finish(std::move(result), std::move(error))) {
-    callbacks_.push_back(std::move(callback));
+    callbacks_.insert(is_control ? callbacks_.begin() + steps_++ : callbacks_.end(),
+                      std::move(callback));
   }
   if (!callbacks_.empty()) helper_->set_has_work(true);
   if (in_matcher_) matcher_.notify();

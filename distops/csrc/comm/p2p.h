@@ -71,6 +71,7 @@ class Transfers {
   void collect(Matcher::News& news);
   void settle();
   void call_back(Request& callback);
+  void take_step(FunctionRef<void()> step);
   void complete(Request& request);
   void finish(Request& request, nb::object result, nb::object error);
   void turn(uint32_t seen, bool& spins, const Request* awaited);
@@ -86,6 +87,7 @@ class Transfers {
   std::list<nb::object> spare_places_;
   std::deque<nb::object> ready_;  // whose operations have finished
   std::deque<nb::object> callbacks_;
+  size_t steps_ = 0;  // so many callbacks, the first, are those of control messages
   // Transfers that have failed, which another thread may still have among its news.
   std::vector<std::unique_ptr<Transfer>> failed_;
   int in_matcher_ = 0, submitted_ = 0;
