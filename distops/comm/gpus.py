@@ -8,6 +8,7 @@ import traceback
 from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn
+from weakref import proxy
 
 from distops import cuda, exit_status, job
 from distops.comm import messages
@@ -26,6 +27,7 @@ _starting = threading.RLock()  # a collective and a transfer may both be the fir
 
 class Gpus:
     started: "GpuTransport | None" = None
+    opaque_calls = 0  # see background.py
     _rendezvous: "Rendezvous | None" = None
     _pid = 0  # that started it. In a forked child, the work and the threads are the parent's.
     _has_raised = False  # whether a call has said that the communicator is broken
@@ -69,7 +71,7 @@ class Gpus:
 
         gpu = self.transport()
         with _starting:
-            self._rendezvous = self._rendezvous or Rendezvous(gpu, send, recv)
+            self._rendezvous = self._rendezvous or Rendezvous(proxy(self), gpu, send, recv)
             return self._rendezvous
 
     def background(self, method: Any, arguments: Any, is_opaque: bool) -> "Background":
@@ -80,7 +82,7 @@ class Gpus:
         leaves = gpu_leaves(arguments)
         if (device := getattr(getattr(method, "__self__", None), "_runs_on_gpu", None)) is not None:
             leaves += leaves_of_engine(device)
-        return Background(self.transport, leaves, is_transfer=method is None, is_opaque=is_opaque)
+        return Background(self, leaves, is_transfer=method is None, is_opaque=is_opaque)
 
     def join_submitted(self) -> bool:
         return self.started is None or self.started.join_submitted()

@@ -1,10 +1,11 @@
 """Submitted GPU calls run beside their caller's stream, which waits only once it needs to."""
 
+import queue
 import threading
 import time
 import weakref
 from concurrent import futures
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import numpy as np
 import pytest
@@ -49,6 +50,13 @@ def until_enqueued(future):
     called = threading.Event()
     future.add_done_callback(lambda done: (done.result(), called.set()))
     assert called.wait(60)
+
+
+def until(condition):
+    end = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < end
+        time.sleep(0.005)
 
 
 def poll(future):
@@ -128,6 +136,45 @@ def test_a_method_with_arrays_of_its_own_runs_on_the_callers_stream(comm, gpu, s
         np.testing.assert_array_equal(result.get(), TOTAL)
 
 
+def test_a_method_with_no_array_follows_the_calls_before_it(comm, gpu, stream):
+    class Reader:
+        def is_free(self):
+            return gpu.cuda.get_current_stream().done
+
+    with late_peer(comm, gpu) as x:
+        comm.submit(comm.allreduce, x, out=x)
+        assert not comm.submit(Reader().is_free).result()
+
+
+def test_a_call_follows_a_method_with_no_array(comm, gpu, stream):
+    x, finished = gpu.zeros(7, "float32"), gpu.asarray(values(comm.rank))
+    submitted, running = threading.Event(), ExitStack()
+
+    class Writer:
+        def write(self):
+            submitted.wait(60)
+            running.enter_context(slow_kernel(lambda: gpu.copyto(x, finished)))
+
+    with running:
+        comm.submit(Writer().write)
+        future = comm.submit(comm.allreduce, x)
+        submitted.set()
+        with gpu.cuda.Stream(non_blocking=True) as reader:
+            future.result()
+        time.sleep(0.1)  # in which the call would otherwise finish
+        assert not reader.done
+    np.testing.assert_array_equal(future.result().get(), TOTAL)
+
+
+def test_a_transfers_callback_may_wait_for_a_gpu_transfer(comm, gpu, stream):
+    x, peer, got = gpu.asarray(values(comm.rank)), 1 - comm.rank, queue.SimpleQueue()
+    first = comm.submit(comm.recv, peer, tag=1)
+    first.add_done_callback(lambda _: got.put(comm.sendrecv(x, peer, peer).get()))
+    comm.barrier()
+    comm.send(0, peer, tag=1)
+    np.testing.assert_array_equal(got.get(timeout=30), values(peer))
+
+
 @pytest.mark.parametrize("is_late", [False, True])
 def test_a_callback_runs_on_a_stream_that_follows_the_call(comm, gpu, stream, is_late):
     for name, (submit, expected) in CALLS.items():
@@ -191,6 +238,47 @@ def test_a_dropped_result_is_not_reused_under_a_kernel_that_may_read_it(comm, gp
         comm.barrier()
     with other:
         np.testing.assert_array_equal(total.get(), TOTAL)
+
+
+@pytest.mark.double_only
+def test_dropped_results_are_freed_by_a_call_on_any_stream(comm, gpu, stream):
+    x, peer = gpu.asarray(values(comm.rank)), 1 - comm.rank
+    results = [comm.sendrecv(x, peer, peer), comm.submit(comm.allreduce, x).result()]
+    memories = [weakref.ref(result.data.mem) for result in results]
+    results.clear()
+    comm.barrier()  # the queue lets go of the finished call
+    with comm.group([comm.rank]) as other:
+        until(lambda: other.allreduce(x).size and not any(memory() for memory in memories))
+
+
+def test_a_send_frees_no_dropped_result_under_a_kernel(comm, gpu, stream):
+    x, other = gpu.asarray(values(comm.rank)), gpu.cuda.Stream(non_blocking=True)
+    if comm.rank:
+        comm.send(x, 0)
+        comm.recv(0).get()
+        comm.send(x, 0)
+        return
+    results = [comm.recv(1)]
+    alive = weakref.ref(results[0])
+    with slow_kernel():
+        results.clear()
+        until(lambda: alive() is None)
+        with other:
+            comm.send(x, 1)
+            comm.recv(1)
+        time.sleep(0.1)  # in which the transfer would otherwise finish
+        assert not other.done
+
+
+@pytest.mark.double_only
+def test_a_finished_call_keeps_no_stream_of_its_callers(comm, gpu):
+    with gpu.cuda.Stream(non_blocking=True) as stream:
+        x = gpu.asarray(values(comm.rank))
+        comm.submit(comm.allreduce, x, out=x).result()
+    alive = weakref.ref(stream)
+    del stream
+    comm.submit(comm.allreduce, x, out=x).result()  # the queue lets go of the first
+    until(lambda: alive() is None)
 
 
 def test_submit_waits_for_no_peer_and_a_transfer_for_no_collective(comm, gpu, stream):

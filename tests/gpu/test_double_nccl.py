@@ -155,3 +155,12 @@ def test_launches_in_different_orders_are_refused(cupy, nccl, ring, comm, has_tw
         launch([comm.rank, 1 - comm.rank])
     comm.barrier()
     rings[1].abort()
+
+
+def test_destroy_waits_for_the_hosts_other_ranks(cupy, nccl, ring, comm):
+    if comm.rank == 0:
+        (thread := threading.Thread(target=ring.destroy)).start()
+        thread.join(0.1)
+        assert thread.is_alive()
+    comm.barrier()
+    ring.destroy() if comm.rank else thread.join()

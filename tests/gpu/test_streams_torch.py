@@ -158,6 +158,45 @@ def test_a_submitted_call_has_the_own_stream_in_pytorch_too(comm, gpu, rig, torc
     np.testing.assert_array_equal(result.array.get(reader), values(0) + values(1))
 
 
+def test_a_callback_makes_no_context_though_cupy_came_after_the_submit(
+    comm, gpu, rig, torch, monkeypatch
+):
+    """PyTorch goes back to a device with no context only in its mind, until a stream is set."""
+    mind, use = threading.local(), torch.cuda.stream
+
+    def current():
+        return getattr(mind, "device", gpu.cuda.runtime.getDevice())
+
+    @contextmanager
+    def device(index):
+        earlier, mind.device = current(), gpu.cuda.Device(index).use().id
+        yield
+        mind.device = earlier
+
+    @contextmanager
+    def stream(chosen):
+        earlier = current()
+        with use(chosen):
+            yield
+        gpu.cuda.Device(earlier).use()
+
+    class Late:
+        def run(self, x):
+            added.wait(60)
+
+    x, added, called = Tensor(gpu.ones(1, "float32")), threading.Event(), threading.Event()
+    torch.cuda.device, torch.cuda.stream = device, stream
+    monkeypatch.setattr("cupy._devices.contexts", {comm.device_index})
+    with monkeypatch.context() as patch:
+        patch.delitem(sys.modules, "cupy")
+        future = comm.submit(Late().run, x)
+    future.add_done_callback(lambda _: None)
+    future.add_done_callback(lambda _: called.set())
+    added.set()
+    assert called.wait(60)
+    assert rig.contexts() == [comm.device_index]
+
+
 @pytest.fixture
 def in_place():
     """Imported with the real PyTorch, so a test names this before the stand-in."""

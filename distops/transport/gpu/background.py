@@ -8,11 +8,12 @@ import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, Protocol
 
 from distops import cuda
 from distops.arrays import Kind
-from distops.transport.gpu.own_streams import OwnStream
+from distops.transport.gpu.own_streams import OwnStream, free_dropped
 from distops.transport.gpu.streams import (
     Leaf,
     Selection,
@@ -29,9 +30,23 @@ from distops.transport.gpu.watchdog import Watchdog
 
 class _Gpu(Protocol):
     watchdog: Watchdog
-    unjoined: dict[Hashable, "Background"]
 
     def own_stream(self, device: int, for_transfers: bool) -> OwnStream: ...
+
+    def note_unjoined(self, key: Hashable, background: "Background") -> None: ...
+
+    def unjoined(self) -> dict[Hashable, "Background"]: ...
+
+
+class GpuSide(Protocol):
+    """A communicator's, which may not have started."""
+
+    opaque_calls: int  # that have run on their callers' streams
+
+    @property
+    def started(self) -> _Gpu | None: ...
+
+    def transport(self) -> _Gpu: ...
 
 
 class _Thread(threading.local):
@@ -55,7 +70,7 @@ class Held:
 class Background:
     def __init__(
         self,
-        start_gpu: Callable[[], _Gpu],
+        gpus: GpuSide,
         leaves: list[Leaf],
         *,
         is_transfer: bool = False,
@@ -68,7 +83,8 @@ class Background:
         """
         self.selection = selection or Selection()
         self.is_on_gpu = bool(leaves)
-        self._start_gpu, self._is_transfer, self._is_opaque = start_gpu, is_transfer, is_opaque
+        self._gpus, self._is_transfer = gpus, is_transfer
+        self._is_opaque, self._opaque_calls = is_opaque and not leaves, gpus.opaque_calls
         self._gpu: _Gpu | None = None
         self._leaves = [] if is_transfer else leaves  # until it runs
         self._given = {id(leaf.value) for leaf in leaves}
@@ -77,16 +93,20 @@ class Background:
         self._ends: dict[tuple[int, Hashable], Any] = {}  # events, by device and stream
         self._held: list[weakref.ref[Held]] = []
         self._entered: ExitStack | None = None
-        for device, kind in self._places:
-            if device not in self._starts:
-                self._starts[device] = self._own(device).reclaim()
-            with on_device(device):
-                stream = for_cupy(current_stream(device, kind), kind)
-                self._starts[device].append((mark(stream), None))
+        for device in {leaf.device for leaf in leaves}:
+            # Calls ahead in the queue should not wait for what this one frees. A transfer has none,
+            # and may never use its own stream.
+            self._starts[device] = [] if is_transfer else self._own(device).reclaim()
+            free_dropped(device)
+        self._start_after(current_stream)
 
     def run(self, call: Callable[..., Any], /, *args: Any, **named: Any) -> Any:
         """Make a submitted call, in whichever thread."""
         with self.selection.adopted(), self._active(), ExitStack() as self._entered:
+            if self._is_opaque:
+                return self._run_opaque(partial(call, *args, **named))
+            if self._opaque_calls != self._gpus.opaque_calls:
+                self._start_after(self.selection.stream)  # which has their work only now
             for device, kind in list(self._places):
                 self._entered.enter_context(self.on_own_stream(device, kind, self._leaves))
             self._leaves = []
@@ -119,8 +139,10 @@ class Background:
         self._places[device, kind] = None
         with own.current():
             starts = self._starts.pop(device, None)
-            for event, _ in own.reclaim() if starts is None else starts:
+            for event, _ in starts or ():
                 own.stream.wait_event(event)
+            if starts is None:
+                free_dropped(device)
             del starts
             try:
                 yield
@@ -159,14 +181,29 @@ class Background:
                 held.release()
         return True
 
+    def _run_opaque(self, call: Callable[[], Any]) -> Any:
+        """It may be the host's alone, so it calls CUDA only if earlier calls have work on a GPU."""
+        if gpu := self._gpus.started:
+            for earlier in gpu.unjoined().values():
+                earlier.join()
+        try:
+            return call()
+        finally:
+            self._gpus.opaque_calls += 1
+
+    def _start_after(self, find: Callable[[int, Kind], Any]) -> None:
+        for (device, kind, _), stream in self._streams(find).items():
+            with on_device(device):
+                self._starts[device].append((mark(for_cupy(stream, kind)), None))
+
     def _cover(self, device: int, kind: Kind, stream: Any, leaves: list[Leaf]) -> None:
         """Count all that is now on `stream`, of the current device, as the call's work."""
         held, gpu = Held(leaves), self._started()
-        gpu.watchdog.follow(device, stream, (), held)
+        gpu.watchdog.follow(device, stream, (), (held, self))
         self.end_after(device, kind, stream.ptr, mark(stream), held)
         if not self._is_transfer:
             # Streams are in order, so the latest call from these to that stands for all.
-            gpu.unjoined[stream.ptr, frozenset(self._streams(self.selection.stream))] = self
+            gpu.note_unjoined((stream.ptr, frozenset(self._streams(self.selection.stream))), self)
 
     def _lend(self, result: Any, streams: dict[tuple[int, Kind, int], Any]) -> None:
         """Fresh results were made on the own stream, and are now for these."""
@@ -199,7 +236,7 @@ class Background:
             this_thread.background, self._entered = outer, None
 
     def _started(self) -> _Gpu:
-        self._gpu = self._gpu or self._start_gpu()
+        self._gpu = self._gpu or self._gpus.transport()
         return self._gpu
 
     def _own(self, device: int) -> OwnStream:

@@ -12,12 +12,17 @@ yet to make.
 
 import os
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import takewhile
+from typing import Any
+
+from distops.transport.gpu.pending import LOOK_SECONDS
 
 _CLOCK_BYTES = 8
 
-changed = threading.Condition()  # guards all tickets, and is notified when a turn may have come
+# Enter this, and never the Condition, whose methods are Python: Ctrl-C in those leaves it held.
+guard = threading.RLock()  # of all tickets
+changed = threading.Condition(guard)  # notified when a turn may have come
 
 
 class Ticket:
@@ -26,17 +31,17 @@ class Ticket:
 
     def fix(self, stamps: Iterable[bytes]) -> None:
         """Take the other ranks' stamps."""
-        with changed:
+        with guard:
             self.stamp, self.is_fixed = max(self.stamp, *stamps), True
             self.order.clock = max(self.order.clock, int.from_bytes(self.stamp[:_CLOCK_BYTES]))
             changed.notify_all()
 
     def await_turn(self, seconds: float) -> bool:
-        with changed:
+        with guard:
             return changed.wait_for(lambda: self.order.due()[:1] == [self], seconds)
 
     def give_back(self) -> None:
-        with changed:
+        with guard:
             self.order.tickets.discard(self)
             changed.notify_all()
 
@@ -45,25 +50,41 @@ class LaunchOrder:
     def __init__(self, device: int) -> None:
         self.device, self.clock = device, 0
         self.tickets: set[Ticket] = set()
-        self.lock = threading.Lock()  # held inside NCCL
+        self.lock = threading.RLock()  # held inside NCCL
         self._tie_break = os.urandom(8)
 
-    def draw(self) -> Ticket:
-        with changed:
+    def draw(self, watch: Callable[[Ticket], None]) -> Ticket:
+        """`watch` gets it first, so that Ctrl-C leaves no ticket that nobody will give back."""
+        with guard:
             self.clock += 1
-            ticket = Ticket(self, self.clock.to_bytes(_CLOCK_BYTES) + self._tie_break)
+            watch(ticket := Ticket(self, self.clock.to_bytes(_CLOCK_BYTES) + self._tie_break))
             self.tickets.add(ticket)
             return ticket
 
     def due(self) -> list[Ticket]:
         """Return the ticket whose turn it is, and those that are sure to follow it."""
-        with changed:
+        with guard:
             in_order = sorted(self.tickets, key=lambda ticket: ticket.stamp)
             return list(takewhile(lambda ticket: ticket.is_fixed, in_order))
 
+    def run_locked(self, call: Callable[[], Any], check: Callable[[], None]) -> Any:
+        """Make NCCL calls as the device's only thread. `check` may end the wait by raising."""
+        lock = self.lock
+        try:
+            while not (lock := self.lock).acquire(timeout=LOOK_SECONDS):
+                check()
+            return call()
+        finally:
+            # Ctrl-C can come after any call, so none may precede this, and only the lock knows
+            # whether it was acquired.
+            try:  # noqa: SIM105
+                lock.release()
+            except RuntimeError:
+                pass
+
     def replace_lock(self) -> None:
         """Its holder waits inside NCCL for a peer that will not come."""
-        self.lock = threading.Lock()
+        self.lock = threading.RLock()
 
 
 _orders: dict[int, LaunchOrder] = {}

@@ -6,13 +6,13 @@ waits for its turn, which a thread that moves messages cannot, since turns depen
 
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
 from itertools import groupby, takewhile
 from typing import Any, NamedTuple
 
 from distops import cuda
-from distops.transport.gpu.launch_order import Ticket, changed
+from distops.transport.gpu.launch_order import Ticket, changed, guard
 from distops.transport.gpu.pending import LOOK_SECONDS
+from distops.transport.gpu.promise import Promise
 from distops.transport.gpu.watchdog import Watchdog
 
 _LINGER_SECONDS = 0.25  # short, since no deadlock is named while this thread could free it
@@ -21,7 +21,7 @@ _LINGER_SECONDS = 0.25  # short, since no deadlock is named while this thread co
 class _Job(NamedTuple):
     launch: Callable[[list[Any]], Any]
     item: Any
-    outcome: Future[Any]
+    outcome: Promise
     is_last: bool  # of its ticket
 
 
@@ -31,43 +31,42 @@ class LaunchThread:
         self._jobs: dict[Ticket, _Job] = {}
         self._thread: threading.Thread | None = None
 
-    def submit(self, ticket: Ticket, launch: Callable[[list[Any]], Any], item: Any) -> Future[Any]:
+    def submit(self, ticket: Ticket, launch: Callable[[list[Any]], Any], item: Any) -> Promise:
         """Call `launch([item])` in the ticket's turn, and then give the ticket back.
 
         Tickets that follow each other and have the same `launch` share one call of it.
         """
-        return self._add(ticket, _Job(launch, item, Future(), is_last=True))
+        return self._add(ticket, _Job(launch, item, Promise(), is_last=True))
 
     def run(self, ticket: Ticket, launch: Callable[[], None]) -> None:
         """Make a call for the thread whose turn it is."""
-        outcome = self._add(ticket, _Job(lambda _: launch(), None, Future(), is_last=False))
-        ended = threading.Event()
-        outcome.add_done_callback(lambda _: ended.set())
-        while not ended.wait(LOOK_SECONDS):
+        outcome = self._add(ticket, _Job(lambda _: launch(), None, Promise(), is_last=False))
+        (unfinished := threading.Lock()).acquire()
+        outcome.add_done_callback(lambda _: unfinished.release())
+        while not unfinished.acquire(timeout=LOOK_SECONDS):
             self._watchdog.check()
         outcome.result()
 
     def retire(self) -> None:
         """Wait for the thread, once the watchdog has stopped."""
-        with changed:
+        with guard:
             changed.notify_all()
         if (thread := self._thread) and thread is not threading.current_thread():
             thread.join(_LINGER_SECONDS)
 
-    def _add(self, ticket: Ticket, job: _Job) -> Future[Any]:
-        with changed:
+    def _add(self, ticket: Ticket, job: _Job) -> Promise:
+        with guard:
             self._jobs[ticket] = job
             changed.notify_all()
             if self._thread is None:
-                self._thread = threading.Thread(
-                    target=self._serve, name="distops NCCL", daemon=True
-                )
-                self._thread.start()
+                thread = threading.Thread(target=self._serve, name="distops NCCL", daemon=True)
+                thread.start()
+                self._thread = thread
         return job.outcome
 
     def _serve(self) -> None:
         while True:
-            with changed:
+            with guard:
                 changed.wait_for(lambda: self._due() or self._watchdog.stopped, _LINGER_SECONDS)
                 if not self._jobs:
                     self._thread = None
@@ -87,15 +86,18 @@ class LaunchThread:
 
     def _launch(self, jobs: dict[Ticket, _Job]) -> None:
         ticket, first = next(iter(jobs.items()))
-        result = error = None
+        device, result, error = ticket.order.device, None, None
+
+        def launch() -> Any:
+            cuda.load().cuda.Device(device).use()
+            return first.launch([job.item for job in jobs.values()])
+
         try:
-            with self._watchdog.inside_nccl(ticket.order.device, may_be_left=True):
-                cuda.load().cuda.Device(ticket.order.device).use()
-                result = first.launch([job.item for job in jobs.values()])
+            result = self._watchdog.inside_nccl(device, launch, may_be_left=True)
         except Exception as raised:
             error = raised
         for ticket, job in jobs.items():
             if job.is_last:
                 self._watchdog.give_back(ticket)
         for job in jobs.values():
-            job.outcome.set_exception(error) if error else job.outcome.set_result(result)
+            job.outcome.finish(result, error)

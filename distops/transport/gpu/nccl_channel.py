@@ -66,10 +66,13 @@ class NcclChannel:
 
     def _launch(self, enqueue: Callable[[int], None], paths: set[Any], arrays: object) -> None:
         stream, watchdog = cuda.load().cuda.get_current_stream(), self._watchdog
+
+        def enqueue_and_follow(keep: object = None) -> None:
+            enqueue(stream.ptr)
+            watchdog.follow(self._device, stream, self._peers, keep)
+
         if paths <= self._connected:
-            with watchdog.inside_nccl(self._device):
-                enqueue(stream.ptr)
-                watchdog.follow(self._device, stream, self._peers, None)
+            watchdog.inside_nccl(self._device, enqueue_and_follow)
             return
         # NCCL's first use of a path waits for the peer. The per-thread default stream is another
         # stream in the launch thread, so events join the two.
@@ -77,9 +80,7 @@ class NcclChannel:
 
         def launch() -> None:
             stream.wait_event(before)
-            enqueue(stream.ptr)
-            # The caller may have left, if it had to give up on this.
-            watchdog.follow(self._device, stream, self._peers, arrays)
+            enqueue_and_follow(arrays)  # the caller may have left, if it had to give up on this
             after.record(stream)
 
         assert self._ticket
@@ -91,8 +92,8 @@ class NcclChannel:
 def enqueue_group(comm: Any, moves: list[tuple[str, int, Array]], stream: int) -> None:
     """Make one launch of sends and receives, each a method's name, a peer and the data."""
     nccl = cuda.load_nccl()
-    nccl.groupStart()
     try:
+        nccl.groupStart()  # in here, or Ctrl-C could leave this thread's later calls in the group
         for method, peer, data in moves:
             getattr(comm, method)(address(data), data.nbytes, nccl.NCCL_UINT8, peer, stream)
     finally:

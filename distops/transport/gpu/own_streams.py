@@ -12,6 +12,7 @@ from distops.transport.gpu.streams import cuda_torch, mark, on_device
 # No stream is destroyed, since the memory pools and PyTorch's record of a tensor's users name it.
 _made: list[Any] = []
 _spare: defaultdict[int, list[Any]] = defaultdict(list)  # by device
+_keeping: set["OwnStream"] = set()  # those that may have dropped memory
 
 
 class OwnStream:
@@ -35,6 +36,9 @@ class OwnStream:
             stack.enter_context(cuda.on_stream(self.stream))
             if torch := cuda_torch():
                 stream = torch.cuda.ExternalStream(self.stream.ptr, self.device)
+                # PyTorch's idea of the current device may differ from CUDA's, and on leaving
+                # `stream` it selects that device, which makes a context there.
+                stack.enter_context(torch.cuda.device(self.device))
                 stack.enter_context(torch.cuda.stream(stream))
             yield
 
@@ -53,6 +57,7 @@ class OwnStream:
     def reclaim(self) -> list[tuple[Any, object]]:
         """Return dropped memory, with events that this stream must wait for before it is freed."""
         found: list[tuple[Any, object]] = []
+        _keeping.discard(self)
         while True:
             try:
                 memory, readers = self._dropped.popleft()
@@ -73,3 +78,12 @@ class OwnStream:
         readers = self._readers.pop(key, {})
         if not self._is_given_back:
             self._dropped.append((memory, readers))
+            _keeping.add(self)
+
+
+def free_dropped(device: int) -> None:
+    """Every call does this for all communicators, since a stream's own next call may never come."""
+    for own in _keeping.copy():
+        if own.device == device:
+            for event, _ in own.reclaim():
+                own.stream.wait_event(event)

@@ -48,10 +48,11 @@ class Pending:
                 self.moved_at = time.monotonic()
             self._work.append(_Work(event, device, peers, keep))
             if self._thread is None:
-                self._thread = LibraryThread(
+                thread = LibraryThread(
                     target=self._poll, args=(device,), name="distops GPU events", daemon=True
                 )
-                self._thread.start()
+                thread.start()
+                self._thread = thread
 
     def peers(self) -> set[int]:
         return {peer for work in self._work.copy() for peer in work.peers}

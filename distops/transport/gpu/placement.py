@@ -10,6 +10,7 @@ from distops.transport.contract import Engine
 from distops.transport.gpu.background import this_thread
 from distops.transport.gpu.nccl import Nccl
 from distops.transport.gpu.nccl_channel import NcclChannel
+from distops.transport.gpu.own_streams import free_dropped
 from distops.transport.gpu.streams import Found, Selection, gpu_leaves, is_foreign, mark, on_device
 from distops.transport.gpu.watchdog import Watchdog
 
@@ -47,6 +48,8 @@ class Placement:
         self._background = this_thread.background
         if self._background:
             self._background.place(self.device, self._kind)
+        else:
+            free_dropped(self.device)
         self._others = [_stream_of(array, its) for its, array in by_kind.items()]
         self._selection = cuda.beside(first, self._kind)
         self._selection.__enter__()

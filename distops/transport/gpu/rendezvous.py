@@ -14,7 +14,6 @@ import itertools
 import marshal
 from collections import defaultdict
 from collections.abc import Callable, Generator, Iterator
-from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -26,9 +25,10 @@ from distops.arrays import Array, Kind, Shape, as_array, as_out, is_plain, may_o
 from distops.dtypes import DType
 from distops.transport.contract import abort
 from distops.transport.gpu import staged
-from distops.transport.gpu.background import Background, Held
+from distops.transport.gpu.background import Background, GpuSide, Held
 from distops.transport.gpu.nccl_link import Link, Move
 from distops.transport.gpu.placement import choose_device
+from distops.transport.gpu.promise import Awaited, Promise
 from distops.transport.gpu.sites import Site, obstacle
 from distops.transport.gpu.streams import Leaf, gpu_leaves, mark
 from distops.transport.gpu.transport import GpuTransport
@@ -36,8 +36,8 @@ from distops.transport.gpu.transport import GpuTransport
 _ANSWER, _STAMP, _DATA = -1, -2, -3  # tags, which no receive of the program's can match
 _UNMATCHED = ...  # the `out` of a request that no receive has taken yet
 
-Steps = Generator[Future[Any], Any, Any]
-Control = Callable[[Any, int, int], Future[Any]]  # takes an `x` or an `out`, a peer and a tag
+Steps = Generator[Awaited, Any, Any]
+Control = Callable[[Any, int, int], Awaited]  # takes an `x` or an `out`, a peer and a tag
 
 
 class _Message(NamedTuple):
@@ -55,18 +55,18 @@ class _Receive(NamedTuple):
 
 
 class Rendezvous:
-    def __init__(self, gpu: GpuTransport, send: Control, recv: Control) -> None:
-        self._gpu, self._send, self._recv = gpu, send, recv
+    def __init__(self, side: GpuSide, gpu: GpuTransport, send: Control, recv: Control) -> None:
+        self._side, self._gpu, self._send, self._recv = side, gpu, send, recv
         self._site = cache(Site.of)
         self._links: dict[tuple[int, int, int], Link] = {}
         self._numbers: defaultdict[int, itertools.count[int]] = defaultdict(itertools.count)
         # By direction, peer and number. Each side of a transfer is arranged after the last one's.
-        self._over: dict[tuple[bool, int, int], Future[None]] = {}
-        self._messages: dict[tuple[int, int], Future[_Message]] = {}
+        self._over: dict[tuple[bool, int, int], Promise] = {}
+        self._messages: dict[tuple[int, int], Promise] = {}
 
     def request_to_send(
         self, x: Any, kind: Kind, dst: int, background: Background
-    ) -> tuple[bytes, Future[Any], Callable[[], None]]:
+    ) -> tuple[bytes, Promise, Callable[[], None]]:
         """Return the request, the future of the send's launch, and what to call once it is posted.
 
         Awaiting the answer any sooner would take in the peer's request before the receive of a
@@ -85,10 +85,10 @@ class Rendezvous:
                 background.end_after(device, kind, "link", (yield launched), held)
 
         request = marshal.dumps((number := next(self._numbers[dst]), *self._site(device)))
-        sent: Future[Any] = Future()
+        sent = Promise()
         if is_own:
-            self._message(dst, number).set_result(_Message(data, kind, filled))
-            return request, sent, partial(sent.set_result, None)
+            self._message(dst, number).finish(_Message(data, kind, filled))
+            return request, sent, sent.finish
         return request, sent, partial(_drive, steps(), sent)
 
     def answer(
@@ -106,12 +106,12 @@ class Rendezvous:
 
     def finish(
         self,
-        sent: Future[Any] | None,
+        sent: Promise | None,
         taken: tuple[int, bytes] | None,
         result: Any,
         error: Exception | None,
         *receive: Any,
-    ) -> Future[Any]:
+    ) -> Promise:
         """Return the outcome of a call whose messages on the host have come and gone."""
 
         def steps() -> Steps:
@@ -125,23 +125,23 @@ class Rendezvous:
                 raise error
             return self._deliver(message, _Receive(*receive)) if taken else result
 
-        _drive(steps(), outcome := Future[Any]())
+        _drive(steps(), outcome := Promise())
         return outcome
 
-    def _message(self, src: int, number: int) -> Future[_Message]:
-        return self._messages.setdefault((src, number), Future())
+    def _message(self, src: int, number: int) -> Promise:
+        return self._messages.setdefault((src, number), Promise())
 
     def _in_order(self, sends: bool, peer: int, number: int, steps: Steps) -> Steps:
-        own = self._over.setdefault((sends, peer, number), Future())
+        own = self._over.setdefault((sends, peer, number), Promise())
         if number:
-            yield self._over.setdefault((sends, peer, number - 1), Future())
+            yield self._over.setdefault((sends, peer, number - 1), Promise())
             del self._over[sends, peer, number - 1]
         try:
             result = yield from steps
         except BaseException:
             abort(self._gpu.host)  # the peer counts on this side
             raise
-        own.set_result(None)
+        own.finish()
         return result
 
     def _send_data(self, move: Move, kind: Kind, dst: int, background: Background) -> Steps:
@@ -175,7 +175,7 @@ class Rendezvous:
         is_matched = receive.out is not _UNMATCHED
         if not (is_matched and receive.background):
             selection = receive.background.selection if receive.background else None
-            stand_in = Background(lambda: self._gpu, [], is_transfer=True, selection=selection)
+            stand_in = Background(self._side, [], is_transfer=True, selection=selection)
             receive = receive._replace(background=stand_in)
         with self._receiving(kind, receive, receive.x) as device:
             reason = obstacle({src: theirs, self._gpu.host.rank: self._site(device)})
@@ -237,7 +237,7 @@ class Rendezvous:
             self._links.setdefault(key, link)  # the other direction may be in another thread
         return self._links[key]
 
-    def _tell(self, peer: int, tag: int, *content: Any) -> Future[Any]:
+    def _tell(self, peer: int, tag: int, *content: Any) -> Awaited:
         return self._send(marshal.dumps(content), peer, tag)
 
 
@@ -252,16 +252,16 @@ def _room_for(shape: Shape, dtype: DType, receive: _Receive) -> Array:
     return room
 
 
-def _drive(steps: Steps, outcome: Future[Any], done: Future[Any] | None = None) -> None:
+def _drive(steps: Steps, outcome: Promise, done: Awaited | None = None) -> None:
     """It makes no cycle of references, which would keep arrays until the collector runs."""
+    error = done and done.exception()
     try:
-        error = done and done.exception()
         awaited = steps.throw(error) if error else steps.send(done and done.result())
     except StopIteration as stop:
-        outcome.set_result(stop.value)
+        outcome.finish(stop.value)
     except BaseException as raised:
-        outcome.set_exception(raised)
-        if not isinstance(raised, Exception):
+        outcome.finish(error=raised)
+        if raised is not error and not isinstance(raised, Exception):  # Ctrl-C, in this thread
             raise
     else:
         awaited.add_done_callback(partial(_drive, steps, outcome))

@@ -8,6 +8,7 @@ import threading
 import warnings
 from collections.abc import Hashable
 from typing import Any, cast
+from weakref import WeakValueDictionary
 
 from distops import cuda
 from distops.arrays import Kind
@@ -28,9 +29,10 @@ class GpuTransport:
         self.host, self._exact_order = host, exact_order
         self.watchdog = Watchdog(host, end_process)
         self.launch_thread = LaunchThread(self.watchdog)
-        self.unjoined: dict[Hashable, Background] = {}  # submitted calls, for `join_submitted`
+        # Submitted calls. The watchdog holds each for as long as there is work to wait for.
+        self._unjoined: WeakValueDictionary[Hashable, Background] = WeakValueDictionary()
         self._own_streams: dict[tuple[int, bool], OwnStream] = {}
-        self._making_stream = threading.Lock()
+        self._lock = threading.RLock()  # of those two
         self.last_device = 0
         self._engines: dict[bytes, Engine] = {}
         self.warned = False
@@ -46,23 +48,32 @@ class GpuTransport:
 
     def own_stream(self, device: int, for_transfers: bool) -> OwnStream:
         """Transfers have a second, since they are independent of the collectives."""
-        with self._making_stream:
+        with self._lock:
             if (key := (device, for_transfers)) not in self._own_streams:
                 self._own_streams[key] = OwnStream(device)
             return self._own_streams[key]
 
+    def note_unjoined(self, key: Hashable, background: Background) -> None:
+        with self._lock:
+            self._unjoined[key] = background
+
+    def unjoined(self) -> dict[Hashable, Background]:
+        with self._lock:
+            return dict(self._unjoined.items())
+
     def join_submitted(self) -> bool:
         """Order streams after the submitted collectives that have run. Return whether all are."""
-        for key, background in list(self.unjoined.items()):
-            if background.join() and self.unjoined.get(key) is background:
-                self.unjoined.pop(key, None)
-        return not self.unjoined
+        for key, background in self.unjoined().items():
+            if background.join():
+                with self._lock:
+                    if self._unjoined.get(key) is background:
+                        del self._unjoined[key]
+        return not self._unjoined
 
     def close(self, patience: float) -> None:
         """Give the work that is enqueued `patience` seconds to finish, and free NCCL."""
         self.watchdog.close(patience)
         self.launch_thread.retire()
-        self.unjoined.clear()
         if self.watchdog.is_idle():
             for own in self._own_streams.values():
                 own.give_back()

@@ -11,13 +11,14 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
 from distops import cuda
-from distops._core import Fault
+from distops._core import Fault, Presence
 from distops.errors import DistopsError, PeerLostError
 from distops.transport.contract import Transport, abort, check
 from distops.transport.gpu import launch_order
@@ -30,6 +31,7 @@ RECOVER = "DISTOPS_RECOVER_GPUS"
 _GRACE_SECONDS = 1.0  # after a failure, for work whose peers had done their part
 _LAUNCH_SECONDS = 0.2  # for a call that is inside NCCL to come out
 _END_SECONDS = 5.0  # for NCCL to free its communicators
+_STUCK = "a call is stuck inside NCCL, which cannot be aborted under it."
 
 # Takes the cause, why the rank cannot go on, and any exception that was leaving the communicator.
 EndProcess = Callable[[DistopsError, str, BaseException | None], NoReturn]
@@ -70,41 +72,49 @@ class Watchdog:
 
     def draw(self, device: int, peers: Sequence[int]) -> Ticket:
         """Return a ticket for a launch, which is watched until it is given back."""
-        with launch_order.changed:
+
+        def watch(ticket: Ticket) -> None:
             self.check()
-            ticket = order_of(device).draw()
             if not self._tickets:
                 self._busy_at = time.monotonic()
             self._tickets[ticket] = peers
-        self._start()
-        return ticket
+            self._start()
+
+        return order_of(device).draw(watch)
 
     def give_back(self, ticket: Ticket) -> None:
         self._busy_at = time.monotonic()
-        self._tickets.pop(ticket, None)
         ticket.give_back()
+        self._tickets.pop(ticket, None)
 
-    @contextmanager
-    def inside_nccl(self, device: int, *, may_be_left: bool = False) -> Iterator[None]:
-        """For the calls of a ticket whose turn it is. Any may wait for a peer, to connect."""
+    def inside_nccl(
+        self, device: int, call: Callable[[], Any], *, may_be_left: bool = False
+    ) -> Any:
+        """Make the calls of a ticket whose turn it is. Any may wait for a peer, to connect.
+
+        This is no context manager, since Ctrl-C can keep one that is Python from ending.
+        """
         running = _Running(order_of(device), may_be_left)
-        while not (lock := running.order.lock).acquire(timeout=LOOK_SECONDS):
-            self.check()
+
+        def run() -> Any:
+            try:
+                with launch_order.guard:  # `_stop` sees this call, or this sees `stopped`
+                    self.check()
+                    self._running.add(running)
+                return call()
+            finally:
+                self._running.discard(running)
+
         try:
-            with launch_order.changed:  # `_stop` sees this call, or this sees `stopped`
-                self.check()
-                self._running.add(running)
-            yield
+            return running.order.run_locked(run, self.check)
         except DistopsError:
             raise
         except Exception as error:
             self.fail(error)
         finally:
-            with launch_order.changed:
-                self._running.discard(running)
+            with launch_order.guard:
                 was_left = running in self._left_behind
                 self._left_behind.discard(running)
-            lock.release()
             if was_left and self._failure:
                 self._stop(self._failure)
 
@@ -144,6 +154,8 @@ class Watchdog:
 
     def drain(self, patience: float) -> None:
         """Give the work `patience` seconds to finish or fail."""
+        if not self.is_idle():
+            self._start()  # it keeps the deadline, and Ctrl-C may have cut its start short
         self._wait_while(lambda: not (self.stopped or self.is_idle()), patience)
         with self._stopping:  # until then, a failure is still being dealt with
             self._look()
@@ -161,7 +173,7 @@ class Watchdog:
                 self._look()
                 if not self.stopped:
                     self.stopped = True
-                    self._free(is_alone or self._is_deserted())
+                    self._free([] if is_alone else self._shared(), _END_SECONDS)
             self._leaving = None
             self._pending.retire(_LAUNCH_SECONDS)
             if thread := self._thread:
@@ -176,14 +188,14 @@ class Watchdog:
             self._pending.peers()
         )
 
-    def _is_deserted(self) -> bool:
-        """Whether it is broken, or some NCCL communicator has no peer left to be destroyed with."""
+    def _shared(self) -> list[_Comm]:
+        """Return the NCCL communicators that have a peer left, and have lost none."""
         try:
-            check(self._host, everyone := range(self._host.size))
-            gone = self._host.poll(everyone).keys()
+            gone = self._host.poll(range(self._host.size))
         except DistopsError:
-            return True
-        return any(gone >= set(comm.peers) for comm in self._comms)
+            return []
+        lost = {rank for rank, how in gone.items() if how is not Presence.CLOSED}
+        return [it for it in self._comms if it.peers - gone.keys() and lost.isdisjoint(it.peers)]
 
     def _wait_while(self, condition: Callable[[], object], seconds: float) -> None:
         end = time.monotonic() + seconds
@@ -194,10 +206,9 @@ class Watchdog:
     def _start(self) -> None:
         with self._starting:
             if self._thread is None and not self.stopped:
-                self._thread = LibraryThread(
-                    target=self._watch, name="distops watchdog", daemon=True
-                )
-                self._thread.start()
+                thread = LibraryThread(target=self._watch, name="distops watchdog", daemon=True)
+                thread.start()
+                self._thread = thread  # only now, in case of Ctrl-C
 
     def _watch(self) -> None:
         while not self.stopped:
@@ -242,7 +253,7 @@ class Watchdog:
     def _stop(self, failure: DistopsError) -> None:
         """End NCCL after a failure, but never under a running call."""
         with self._stopping:
-            with launch_order.changed:
+            with launch_order.guard:
                 self.stopped, self._failure = True, failure
                 launch_order.changed.notify_all()
             self._wait_while(lambda: self._running, _LAUNCH_SECONDS)
@@ -264,44 +275,46 @@ class Watchdog:
                     failure,
                 )
             self.cut_short |= bool(self._pending.error and self._pending)
-            with launch_order.changed:
+            with launch_order.guard:
                 self._left_behind |= (running := self._running.copy())
             for call in running:
                 if self._pending.peers() or not call.may_be_left:
-                    reason = "a call is stuck inside NCCL, which cannot be aborted under it."
-                    self._end_process(failure, reason, self._leaving)
+                    self._end_process(failure, _STUCK, self._leaving)
                 call.order.replace_lock()
             for ticket in self._tickets.copy():
                 self.give_back(ticket)
-            if not running:
-                self._free(aborts=True)
+            # Another communicator's call may have the device. Unfinished work needs the abort.
+            seconds = _END_SECONDS + (self.timeout if self._pending.peers() else 0)
+            if not (running or self._free([], seconds)) and self._pending.peers():
+                self._end_process(failure, _STUCK, self._leaving)
 
-    def _free(self, aborts: bool) -> None:
-        """Destroying is collective, and lets the network finish what this rank has sent."""
+    def _free(self, destroyed: list[_Comm], seconds: float) -> bool:
+        """Abort the other NCCL communicators. Return whether all have ended within `seconds`.
+
+        Destroying lets the network finish what this rank has sent, but waits for the host's other
+        ranks. So it needs a thread that can be left behind, which keeps the device until it is out.
+        """
         comms, self._comms = self._comms, []
+        threads = []
         for device in {comm.device for comm in comms}:
-            own = [comm.nccl for comm in comms if comm.device == device]
-            # A call of another communicator's that stays inside NCCL has a watchdog of its own.
-            while not (lock := order_of(device).lock).acquire(timeout=LOOK_SECONDS):
-                pass
-            try:
-                thread = threading.Thread(
-                    target=_end_all, args=(device, own, aborts), name="distops NCCL", daemon=True
-                )
-                thread.start()
-                thread.join(_END_SECONDS)
-            finally:
-                lock.release()
+            own = [it for it in comms if it.device == device]
+            ends = [it.nccl.destroy if it in destroyed else it.nccl.abort for it in own]
+            arguments = partial(_end_all, device, ends), lambda: None
+            run = order_of(device).run_locked
+            threads.append(LibraryThread(None, run, "distops NCCL", arguments, daemon=True))
+            threads[-1].start()
+        self._wait_while(lambda: any(thread.is_alive() for thread in threads), seconds)
+        return not any(thread.is_alive() for thread in threads)
 
 
-def _end_all(device: int, comms: list[Any], aborts: bool) -> None:
-    """In one group, since ending one may wait for the kernels of another."""
+def _end_all(device: int, ends: list[Callable[[], None]]) -> None:
+    """In one group, since ending one may wait for the kernels or the peers of another."""
     nccl = cuda.load_nccl()
     with suppress(Exception):  # nothing more can be done with them
         cuda.load().cuda.Device(device).use()  # `with` would end by making a context on GPU 0
         nccl.groupStart()
         try:
-            for comm in comms:
-                comm.abort() if aborts else comm.destroy()
+            for end in ends:
+                end()
         finally:
             nccl.groupEnd()

@@ -45,7 +45,9 @@ class Wire:
         with suppress(EOFError, OSError, pickle.UnpicklingError), link.makefile("rb") as stream:
             while True:
                 self._deliver(peer, *pickle.load(stream))
-        self.gone.add(peer)
+        with self._changed:
+            self.gone.add(peer)
+            self._changed.notify_all()
 
     def _deliver(self, peer, topic, message):
         if topic in self._handlers:
@@ -68,6 +70,13 @@ class Wire:
             if self._closed.is_set():
                 raise Closed
             return self._inbox[peer, topic].popleft()
+
+    def await_all(self, peers, topic):
+        """Wait until each has sent such a message or has gone."""
+        with self._changed:
+            self._changed.wait_for(
+                lambda: all(peer in self.gone or self._inbox[peer, topic] for peer in peers)
+            )
 
     def stop_waiting(self):
         with self._changed:

@@ -2,7 +2,8 @@
 
 A call returns once it is on its stream, and stays there until its peers have made theirs or the
 communicator is aborted. Only connecting holds up the host: in the constructor, in the first
-collective, and in the first transfer in each direction between two ranks.
+collective, and in the first transfer in each direction between two ranks. So does `destroy`, until
+the host's other ranks have ended the communicator too. Those in one group wait side by side.
 
 Where NCCL would hang or corrupt memory, as when counts differ, this raises `NcclError`: at once
 if it can, or else when the host next waits for the device. That includes calls from two threads at
@@ -16,7 +17,7 @@ import os
 import threading
 import weakref
 from collections import namedtuple
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 
 import numpy
 
@@ -51,7 +52,7 @@ _communicators = weakref.WeakSet()
 
 class _Group(threading.local):
     def __init__(self):
-        self.depth, self.steps = 0, []
+        self.depth, self.steps, self.destroyed = 0, [], []
 
 
 _group = _Group()
@@ -103,6 +104,20 @@ def groupEnd():
         with _inside(steps[0].owner._device, steps[0].owner) as call:
             _connect(steps, call)
             _launch(steps)
+    if not _group.depth and _group.destroyed:
+        owners, _group.destroyed = _group.destroyed, []
+        _destroy(owners)
+
+
+def _destroy(owners):
+    with ExitStack() as stack:
+        for owner in owners:
+            stack.enter_context(owner._ending("destroy"))
+            _streams.synchronize("NcclCommunicator.destroy", owner._work)
+            for peer in owner._neighbours:
+                owner._wire.put(peer, "destroy")
+        for owner in owners:
+            owner._wire.await_all(owner._neighbours, "destroy")
 
 
 def _report_order():
@@ -185,8 +200,9 @@ class NcclCommunicator:
         place = os.environ.get("NCCL_HOSTID"), _devices.number_on_machine(self._device)
         for peer in range(ndev):
             self._wire.put(peer, "place", place)
-        places = {self._wire.take(peer, "place") for peer in range(ndev)}
-        if len(places) < ndev and os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE") != "1":
+        places = [self._wire.take(peer, "place") for peer in range(ndev)]
+        self._neighbours = [peer for peer in range(ndev) if places[peer][0] == place[0]]
+        if len(set(places)) < ndev and os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE") != "1":
             self._close()
             _require(False, _INVALID_USAGE, "Duplicate GPU detected")
         _communicators.add(self)
@@ -196,20 +212,23 @@ class NcclCommunicator:
         return id(self) if self._is_open else 0
 
     def destroy(self):
-        self._end("destroy", lambda: _streams.synchronize("NcclCommunicator.destroy", self._work))
+        groupStart()
+        _group.destroyed += [self] * self._is_open
+        groupEnd()
 
     def abort(self):
-        self._end("abort", lambda: None)
+        if self._is_open:
+            with self._ending("abort"):
+                pass
 
-    def _end(self, how, wait):
-        if not self._is_open:
-            return
+    @contextmanager
+    def _ending(self, how):
         with _rules.running(self._device, self) as (_, others):
             is_free = all(other.owner is not self and other.is_lost() for other in others)
             _require(is_free, _INVALID_USAGE, f"{how} under another thread's running call")
             for watch in _streams.watches:
                 watch.endings.append(how)
-            wait()
+            yield
             self._close()
 
     def _close(self):
