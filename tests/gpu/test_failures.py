@@ -1,15 +1,22 @@
 """No failure leaves a rank inside NCCL, or a GPU spinning."""
 
+import itertools
 import os
 import signal
+import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support.gpu import finished_job, run_job
 from support.rank_values import values
 
 import distops
+from distops.transport.gpu import launch_order, rendezvous, watchdog
+from distops.transport.gpu.launch_thread import LaunchThread
+from distops.transport.gpu.nccl_channel import NcclChannel, enqueue_group
+from distops.transport.gpu.promise import Promise
 
 pytestmark = pytest.mark.double_only
 
@@ -271,16 +278,126 @@ def test_nccl_is_not_aborted_under_a_running_call(comm, gpu, rig, recovering):
 
 
 @pytest.mark.ranks(2)
-def test_only_ranks_that_close_together_destroy_nccl(comm, gpu, rig):
+def test_only_ranks_that_close_together_destroy_nccl(comm, gpu, rig, monkeypatch):
+    """A destroy that `close` has left behind keeps the device from other NCCL calls."""
     x = gpu.asarray(values(comm.rank))
+    comm.allreduce(x).get()
     with rig.watch() as watch:
-        with comm.group([0, 1]) as group:
+        with monkeypatch.context() as patch, comm.group([0, 1]) as group:
             group.allreduce(x).get()
             if comm.rank:
                 comm.recv(0)  # until the peer has closed
+            else:
+                patch.setattr(watchdog, "_END_SECONDS", 0.05)
         if not comm.rank:
+            while not watch.endings:
+                time.sleep(0.005)
+            assert not is_free(launch_order.order_of(comm.device_index).lock)
             comm.send(0, 1)
         with pytest.raises(KeyError), comm.group([0, 1]) as group:
             group.allreduce(x).get()
             raise KeyError
     assert watch.endings == ["abort" if comm.rank else "destroy", "abort"]
+
+
+@pytest.mark.ranks(3)
+def test_a_peer_that_has_left_does_not_abort_the_link_to_another(comm, gpu, rig, monkeypatch):
+    x, line = gpu.asarray(values(comm.rank)), comm.group(range(3))
+    if comm.rank:
+        line.recv(comm.rank - 1).get()
+    if comm.rank < 2:
+        line.send(x, comm.rank + 1)
+    monkeypatch.setattr(watchdog, "_END_SECONDS", 0)
+    with rig.watch() as watch:
+        for rank in range(3):
+            if comm.rank == rank:
+                line.close()
+            comm.barrier()
+        while rig.communicators():
+            time.sleep(0.005)
+    assert watch.endings == [["destroy"], ["abort", "destroy"], ["abort"]][comm.rank]
+
+
+@pytest.mark.ranks(2)
+def test_exiting_with_0_inside_the_block_waits_for_the_work(comm, gpu, rig, monkeypatch):
+    monkeypatch.setattr(type(comm)._drop, "__defaults__", (0,))  # a failing rank's patience
+    monkeypatch.setenv(watchdog.RECOVER, "1")
+    x = gpu.asarray(values(comm.rank))
+    with pytest.raises(SystemExit), comm.group([0, 1]) as group:
+        group.allreduce(x).get()
+        rig.later(lambda: time.sleep(0.1))
+        total = group.allreduce(x)
+        sys.exit(0)
+    assert total.get().tolist() == (values(0) + values(1)).tolist()
+
+
+def is_free(lock):
+    """For another thread."""
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(lambda: lock.acquire(timeout=0.1) and not lock.release()).result()
+
+
+def interrupt_at(number):
+    """Raise where Python runs signal handlers: as a function begins, and after a call of C."""
+    places = itertools.count()
+
+    def profile(frame, event, _):
+        if event not in ("call", "c_return"):
+            return
+        while frame:  # the real CuPy is C
+            if frame.f_globals["__name__"].startswith(("cupy", "weakref")):
+                return
+            frame = frame.f_back
+        if next(places) == number:
+            raise KeyboardInterrupt
+
+    sys.setprofile(profile)
+
+
+@pytest.mark.ranks(1)
+def test_ctrl_c_at_any_point_of_a_launch_leaves_the_device_usable(comm, gpu):
+    dog, order = watchdog.Watchdog(comm._transport, None), launch_order.order_of(0)
+    channel, x = NcclChannel(dog, LaunchThread(dog), 0, 0, 1), gpu.ones(1, "float32")
+    channel.name, nccl = gpu.cuda.nccl.get_unique_id(), gpu.cuda.nccl
+
+    def launch():
+        channel.take_turn([channel.draw()])
+        channel.call("allReduce", x, x, 1, nccl.NCCL_FLOAT32, nccl.NCCL_SUM)
+        enqueue_group(None, [], 0)
+        channel.end_turn()
+
+    launch()
+    for number in itertools.count():
+        try:
+            interrupt_at(number)
+            launch()
+            sys.setprofile(None)
+            break
+        except KeyboardInterrupt:
+            pass
+        for ticket in list(dog._tickets):  # as it does once the communicator is broken
+            dog.give_back(ticket)
+        assert is_free(order.lock) and is_free(launch_order.changed), number
+        assert not (order.tickets or dog._running or nccl._group.depth), number
+    assert number > 50
+    dog.close(0)
+
+
+def test_ctrl_c_in_a_transfer_is_raised_only_where_it_came():
+    def steps(awaited):
+        yield awaited
+        raise KeyboardInterrupt
+
+    start, first, launched, second = (Promise() for _ in range(4))
+    rendezvous._drive(steps(start), first)
+    with pytest.raises(KeyboardInterrupt):
+        start.finish()
+
+    def later():
+        yield launched
+        yield first
+
+    rendezvous._drive(later(), second)
+    with ThreadPoolExecutor(1) as launch_thread:
+        assert launch_thread.submit(launched.finish).exception() is None
+    assert second.exception() is first.exception()
