@@ -28,7 +28,7 @@ from parts import GROUPS, PARTS, ROOT, TESTS  # noqa: E402
 
 LIMIT_SECONDS = 450
 GRACE_SECONDS = 15  # for pytest to report, and to end its ranks
-BUILT_FROM = ("pyproject.toml", "CMakeLists.txt", "distops")
+BUILT_FROM = ("pyproject.toml", "CMakeLists.txt", "distops", "_distops_autoload")
 COPIED = ("pyproject.toml", "README.md", "benchmarks", "configs", "docs", "launch", "tests")
 STAMP = "built-from"  # holds the sources' digest, and marks a folder that may be overwritten
 REPORTING = ("-q", "-ra", "--tb=short", "--durations=5", "-p", "no:cacheprovider")

@@ -4,6 +4,7 @@ import importlib
 import os
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -44,6 +45,11 @@ def test_every_file_is_in_exactly_one_part(script):
     wanted = {file for folder in folders for file in folder.rglob("test_*.py")}
     assert wanted - set(taken) == {ROOT / "tests/conformance/test_torch.py"}
     assert len(taken) == len(set(taken))
+
+
+def test_a_change_to_any_package_of_the_wheel_rebuilds_it(script):
+    settings = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["scikit-build"]
+    assert set(settings["wheel"]["packages"]) <= set(script.BUILT_FROM)
 
 
 def test_named_parts_run_and_are_summed_up():
