@@ -143,7 +143,8 @@ def test_a_method_with_no_array_follows_the_calls_before_it(comm, gpu, stream):
 
     with late_peer(comm, gpu) as x:
         comm.submit(comm.allreduce, x, out=x)
-        assert not comm.submit(Reader().is_free).result()
+        was_free = comm.submit(Reader().is_free).result()
+    assert not was_free
 
 
 def test_a_call_follows_a_method_with_no_array(comm, gpu, stream):
@@ -172,7 +173,7 @@ def test_a_transfers_callback_may_wait_for_a_gpu_transfer(comm, gpu, stream):
     first.add_done_callback(lambda _: got.put(comm.sendrecv(x, peer, peer).get()))
     comm.barrier()
     comm.send(0, peer, tag=1)
-    np.testing.assert_array_equal(got.get(timeout=30), values(peer))
+    np.testing.assert_array_equal(got.get(timeout=20), values(peer))
 
 
 @pytest.mark.parametrize("is_late", [False, True])
