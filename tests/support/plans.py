@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from distops.arrays import on_host
+from distops.cuda import to_host
 from distops.network.device import as_device
 from distops.network.engine import Engine
 from distops.network.plan import make_plan
@@ -21,7 +21,7 @@ def plain_engine(net, comm, device="cpu"):
 
 def bits(results):
     """Return what must be equal, in which all NaNs are alike."""
-    arrays = {name: on_host(array) for name, array in results.items()}
+    arrays = {name: to_host(array) for name, array in results.items()}
     return {
         name: (x.dtype, x.shape, np.where(x == x, x, np.full_like(x, 77)).tobytes())
         for name, x in arrays.items()
