@@ -8,7 +8,7 @@ from typing import Any, NoReturn, TypeVar
 from distops._core import InnerCalls as InnerCalls
 from distops.comm import shutdown
 from distops.comm.communicator import Communicator
-from distops.comm.messages import SecondThread as SecondThread
+from distops.comm.messages import came_second as came_second
 from distops.comm.observers import Observer
 from distops.transport.alone import Alone
 

@@ -5,10 +5,10 @@ import os
 import sys
 import threading
 import traceback
+import weakref
 from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn
-from weakref import proxy
 
 from distops import cuda, exit_status, job
 from distops.comm import messages
@@ -16,6 +16,7 @@ from distops.comm.blame import attribute
 from distops.errors import BROKEN, DistopsError
 from distops.transport.contract import Transport
 from distops.transport.mpi import finalize
+from distops.waits.own import LibraryThread
 
 if TYPE_CHECKING:
     from distops.transport.gpu.background import Background
@@ -60,10 +61,13 @@ class Gpus:
         with _starting:
             if self._host is None:
                 raise messages.closed_during_call()
-            self._pid = os.getpid()
-            end_process = partial(_end_process, self._rank, self._world_ranks)
-            self.started = self.started or GpuTransport(self._host, self.exact_order, end_process)
-            self.set_timeout(self._timeout)
+            if self.started is None:
+                self._pid = os.getpid()
+                end_process = partial(_end_process, self._rank, self._world_ranks)
+                self.started = GpuTransport(self._host, self.exact_order, end_process)
+                self.set_timeout(self._timeout)
+                self._if_dropped = weakref.finalize(self, _close_dropped, self.started, self._pid)
+                self._if_dropped.atexit = False
             return self.started
 
     def rendezvous(self, send: "Control", recv: "Control") -> "Rendezvous":
@@ -71,7 +75,7 @@ class Gpus:
 
         gpu = self.transport()
         with _starting:
-            self._rendezvous = self._rendezvous or Rendezvous(proxy(self), gpu, send, recv)
+            self._rendezvous = self._rendezvous or Rendezvous(weakref.proxy(self), gpu, send, recv)
             return self._rendezvous
 
     def background(self, method: Any, arguments: Any, is_opaque: bool) -> "Background":
@@ -102,7 +106,17 @@ class Gpus:
     def close(self, patience: float) -> None:
         started, self._host, self.started, self._rendezvous = self.started, None, None, None
         if started and self._pid == os.getpid():
+            self._if_dropped.detach()
             started.close(patience)
+
+
+def _close_dropped(gpu: "GpuTransport", pid: int) -> None:
+    """CuPy would destroy NCCL's communicators, which waits for peers, in whichever thread collects.
+
+    The peers drop theirs at other times, so this rank finishes its work and leaves alone.
+    """
+    if pid == os.getpid():
+        LibraryThread(target=gpu.close, args=(gpu.watchdog.timeout,), name="distops NCCL").start()
 
 
 def has_gpu_arrays(arguments: Any) -> bool:

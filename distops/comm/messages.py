@@ -28,15 +28,18 @@ def failure_of(transport: Transport, cause: DistopsError | None) -> DistopsError
     return copy(cause) if cause else closed_during_call()
 
 
-class SecondThread(DistopsError):
-    """A call was refused before it began, so it can still be submitted."""
-
-
 def second_thread() -> DistopsError:
-    return SecondThread(
+    error = DistopsError(
         "another thread is inside a collective of this communicator, or a run of one of its "
         "engines. Give each thread a communicator of its own, with group()."
     )
+    vars(error)["_came_second"] = True
+    return error
+
+
+def came_second(error: BaseException) -> bool:
+    """Whether it is that error. The call has not begun, so it can still be submitted."""
+    return "_came_second" in vars(error)
 
 
 def interrupted_collective() -> DistopsError:

@@ -48,8 +48,9 @@ def _method(collective: Collective, options: type) -> Callable[..., Any]:
         if not (arguments[-1].asyncOp or is_profiling()):
             try:
                 self._run(collective, arguments)
-            except extension.SecondThread:
-                pass  # it takes its place in the queue, as with Gloo
+            except Exception as error:
+                if not extension.came_second(error):  # then it is queued, as with Gloo
+                    raise
             else:
                 work = Finished()
                 work.written = arguments[0]
@@ -79,10 +80,9 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
             try:
                 self._comm.allreduce(x, op, out=x)
                 return None  # as NCCL's backend does
-            except extension.SecondThread:
-                pass
             except Exception as error:
-                raise for_torch(error) from None
+                if not extension.came_second(error):
+                    raise for_torch(error) from None
         return self._allreduce(*(it for it in (tensors, opts) if it is not None), *rest, **named)
 
     _allreduce = _method(reductions.allreduce, c10d.AllreduceOptions)
@@ -116,7 +116,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     ) -> None:
         """Every barrier names all the ranks that are late. This limits earlier calls too."""
         if timeout is None:
-            timeout = self.options._timeout
+            timeout = timedelta(seconds=self._comm.timeout)
         timeout = max(timeout, timedelta(milliseconds=1))  # zero would mean the group's
         work = self.barrier(timeout=timeout)
         futures.wait([work._request], timeout.total_seconds())

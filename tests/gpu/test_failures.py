@@ -1,5 +1,6 @@
 """No failure leaves a rank inside NCCL, or a GPU spinning."""
 
+import gc
 import itertools
 import os
 import signal
@@ -19,6 +20,21 @@ from distops.transport.gpu.nccl_channel import NcclChannel, enqueue_group
 from distops.transport.gpu.promise import Promise
 
 pytestmark = pytest.mark.double_only
+
+
+def await_no_nccl(rig):
+    deadline = time.monotonic() + 20
+    while rig.communicators():
+        assert time.monotonic() < deadline
+        gc.collect()
+        time.sleep(0.005)
+
+
+@pytest.fixture
+def rig(rig):
+    """With no NCCL communicator left of a group that an earlier test dropped."""
+    await_no_nccl(rig)
+    return rig
 
 
 DEATH = """
@@ -272,8 +288,7 @@ def test_nccl_is_not_aborted_under_a_running_call(comm, gpu, rig, recovering):
         comm.close()
         assert watch.endings == []
         release.set()
-        while rig.communicators():
-            time.sleep(0.01)
+        await_no_nccl(rig)
     assert watch.endings == ["abort"]
 
 
@@ -313,8 +328,7 @@ def test_a_peer_that_has_left_does_not_abort_the_link_to_another(comm, gpu, rig,
             if comm.rank == rank:
                 line.close()
             comm.barrier()
-        while rig.communicators():
-            time.sleep(0.005)
+        await_no_nccl(rig)
     assert watch.endings == [["destroy"], ["abort", "destroy"], ["abort"]][comm.rank]
 
 
@@ -401,3 +415,12 @@ def test_ctrl_c_in_a_transfer_is_raised_only_where_it_came():
     with ThreadPoolExecutor(1) as launch_thread:
         assert launch_thread.submit(launched.finish).exception() is None
     assert second.exception() is first.exception()
+
+
+@pytest.mark.ranks(2)
+def test_a_group_that_is_dropped_finishes_its_work_and_frees_nccl_alone(comm, gpu, rig):
+    with rig.watch() as watch:
+        total = comm.group([0, 1]).allreduce(gpu.asarray(values(comm.rank)))
+        await_no_nccl(rig)
+    assert watch.endings == ["abort"]
+    assert total.get().tolist() == (values(0) + values(1)).tolist()
