@@ -1,6 +1,8 @@
 """Ranks that end with transfers or submitted calls under way."""
 
 import signal
+import sys
+import time
 
 import pytest
 
@@ -43,3 +45,30 @@ def test_submitted_calls_do_not_keep_a_failed_rank_alive(job, ending, code):
     ended = job(2, source, ENDING=ending)
     assert ended.errors() == {0: [("PeerLostError", [1])]}
     assert ended.code == code
+
+
+@pytest.mark.ranks(2)
+def test_a_sender_may_close_while_the_helper_that_received_waits_for_the_gil(comm):
+    group = comm.group([0, 1])
+    if comm.rank:
+        comm.barrier()
+        time.sleep(0.002)
+        group.send(7, 0)
+        time.sleep(0.03)
+        group.send(8, 0)
+        group.close()
+        return
+    first, second = (group.submit(group.recv, 1) for _ in range(2))
+    usual = sys.getswitchinterval()
+    time.sleep(0.005)  # for the helper to take them
+    comm.barrier()
+    sys.setswitchinterval(5)
+    try:
+        until = time.monotonic() + 0.1
+        while time.monotonic() < until:
+            pass
+        assert second.result() == 8
+    finally:
+        sys.setswitchinterval(usual)
+    assert first.result() == 7
+    group.close()

@@ -449,6 +449,8 @@ void Transfers::look() {
     for (const nb::object& held : pending_) {
       const Transfer& transfer = *Request::of(held).transfer;
       transfer.for_each_awaited([&](const Operation& operation, bool is_on_gpu) {
+        // Another thread may have finished it, and be waiting for the GIL to say so.
+        if (!is_on_gpu && operation.outcome != Operation::Outcome::Pending) return;
         const int peer = operation.awaited;
         const bool is_a_wish = transfer.is_patient && !transfer.blocked;
         if (peer != kAnySource) {
