@@ -26,7 +26,7 @@ SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("platlib"))'
 unexport PYTHONDONTWRITEBYTECODE
 .venv/.examples .venv/.test .venv/.lint: private PIP += --no-compile
 
-.PHONY: run test test-gpu test-openmpi sanitize lint lint-docker format build clean
+.PHONY: run test test-slow test-gpu test-openmpi sanitize lint lint-docker format build clean
 .PHONY: test-install test-cpus test-minilm test-mpi4py test-mpi4py-packages test-torch-libraries
 .PHONY: bench bench-gpu faults deadlocks gpt2 test-gpt2 bench-gpt2 test-torch bench-torch
 
@@ -37,7 +37,10 @@ run: build .venv/.examples
 # which tests run side by side.
 test: .venv/.build
 	@$(MAKE) --no-print-directory --jobs=2 build .venv/.test
-	$(BIN)/pytest -n 3
+	$(BIN)/pytest -n 3 -m 'not slow'
+
+test-slow: build .venv/.test
+	$(BIN)/pytest -m slow
 
 # `tests/gpu/run.py --list` gives the PARTS, each with its pytest line.
 test-gpu: $(GPU_SETUP)

@@ -14,6 +14,7 @@ from distops.testing.marks import needs_ranks
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "alone: polls or has a tight time bound")
+    config.addinivalue_line("markers", "slow: takes both cores for long, so left to make test-slow")
     if hasattr(config, "workerinput"):
         config.pluginmanager.register(Turns(os.path.dirname(config.option.basetemp)))
 

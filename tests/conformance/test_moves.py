@@ -85,6 +85,7 @@ def test_only_the_roots_x_counts(comm):
 
 @pytest.mark.only_on("shm", "mpi")
 @pytest.mark.ranks(2, timeout=180)
+@pytest.mark.slow
 def test_broadcast_of_more_than_2_to_the_31_elements(comm):
     # The period is prime, so a block that lands at a wrong power of two shows.
     block = np.tile(np.arange(1, 252, dtype=np.uint8), 2**14)

@@ -244,6 +244,7 @@ def test_ctrl_c_ends_a_wait_and_tells_the_peer(comm):
 
 @pytest.mark.only_on("shm", "mpi")  # between hosts, transfers are MPI's too
 @pytest.mark.ranks(2)
+@pytest.mark.slow
 def test_more_than_2_to_the_31_elements(comm):
     # Marks a prime distance apart show a block in the wrong place, and leave most pages untouched.
     length, places = 2**31 + 8, slice(None, None, -1_000_003)

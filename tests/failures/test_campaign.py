@@ -21,6 +21,7 @@ def first_plan(kind, fits=lambda plan: True):
 
 
 @pytest.mark.alone
+@pytest.mark.slow
 def test_a_run_of_every_kind_passes(capsys):
     assert len(KINDS) == 13
     failed = faults.campaign([first_plan(kind).seed for kind in sorted(KINDS)], jobs=2)

@@ -185,6 +185,7 @@ def test_the_launcher_shows_the_report_once_and_calls_no_rank_absent(job):
 
 
 @pytest.mark.alone
+@pytest.mark.slow
 def test_random_programs_end_as_the_model_says(capsys):
     failed = campaign.campaign(range(36), jobs=9)
     printed = capsys.readouterr().out
