@@ -19,4 +19,5 @@ for batch in batches:
     optimizer.zero_grad()
     losses.append(accelerator.gather(loss.detach()))
 tiny.keep(losses=torch.stack(losses), **model.state_dict())
+accelerator.wait_for_everyone()  # Gloo can abort in an exit straight after a call on tensors
 accelerator.end_training()
