@@ -28,6 +28,8 @@ class Job(NamedTuple):
     size: int
     has_liveness_sockets: bool = True  # only our own launcher keeps them
     under_mpi: bool = False  # started by mpiexec or srun
+    address: str = ""  # "host:port" where its ranks meet, if it may span hosts without MPI
+    meets_in_store: bool = False  # PyTorch's store is served there, as by torchrun, and not rank 0
 
     def environment(self) -> dict[str, str]:
         """Return the variables that make `current()` give this job."""
