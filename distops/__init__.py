@@ -57,6 +57,7 @@ __all__ = [
     "SampleMode",
     "TopKOperation",
     "UnaryOperation",
+    "connect",
     "elementwise",
     "from_mpi",
     "init",
@@ -68,7 +69,7 @@ __all__ = [
 
 if TYPE_CHECKING:
     from distops.comm.communicator import Communicator
-    from distops.comm.world import from_mpi, init
+    from distops.comm.world import connect, from_mpi, init
     from distops.kernels.descriptor import ReduceDescriptor
     from distops.kernels.elementwise import elementwise
     from distops.kernels.extreme import reduce_extreme
@@ -82,6 +83,7 @@ else:
         "Communicator": "distops.comm.communicator",
         "Network": "distops.network",
         "ReduceDescriptor": "distops.kernels.descriptor",
+        "connect": "distops.comm.world",
         "elementwise": "distops.kernels.elementwise",
         "from_mpi": "distops.comm.world",
         "init": "distops.comm.world",

@@ -76,8 +76,8 @@ def _local_place(comm: Communicator) -> tuple[int, int]:
 class _NoTransport:
     name = key = TRANSPORT
     neighbours = local_peers = ()
-    channel = None
-    only_thread = short_bytes = 0
+    channel = network = None
+    only_thread, is_usable = 0, False
 
     def __init__(
         self, rank_pid: int, rank: int, size: int, local: tuple[int, int], timeout: float

@@ -42,6 +42,7 @@ HASTY_SECONDS = 0.5  # that a failing rank gives its GPU work, since its peers m
 
 enrolled: WeakSet[_Closable] = WeakSet()
 last_calls: list[Callable[[], None]] = []  # of a program that ends well, after its exit handlers
+_close_fabric: Callable[[], None] | None = None
 
 
 def enrol(comm: _Closable) -> None:
@@ -90,6 +91,19 @@ class _AfterAllHandlers:
 
     def __del__(self) -> None:
         _finish_or_fail(last_calls)
+        if _close_fabric:
+            close_all(math.inf)
+            _close_fabric()
+
+
+@cache
+def guard_fabric() -> None:
+    """Say goodbye at exit. Between hosts, a peer that is still receiving would take it for a death."""
+    global _close_fabric
+    from distops.transport.fabric.control import close_all
+
+    _close_fabric = close_all
+    finish_at_exit()
 
 
 @cache

@@ -7,20 +7,20 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 from distops import job
-from distops.arguments import as_flag
-from distops.comm import children, shutdown
+from distops.arguments import as_flag, as_int, as_rank
+from distops.comm import children, meetings, shutdown
 from distops.comm.blame import attribute
 from distops.comm.communicator import Communicator
+from distops.comm.meetings import Settings
 from distops.comm.timeouts import DEFAULT_TIMEOUT, as_timeout, default_timeout
 from distops.errors import BackendUnavailable, CollectiveTimeout, in_call
 from distops.origin import SLURM, Origin
 from distops.transport.alone import Alone
-from distops.transport.contract import Carrier, share
-from distops.transport.shm.bootstrap import Bootstrap, agree_on_settings
-from distops.transport.shm.transport import SharedMemory
+from distops.transport.contract import Agreeing, share
+from distops.transport.shm.bootstrap import agree_on_settings
 from distops.waits import watch
 
 _TRANSPORTS = ("auto", "shm", "mpi")
@@ -30,12 +30,6 @@ _lock = threading.Lock()
 _world: Communicator | None = None
 _parents: Communicator | None = None  # in a forked child, what `_world` was in its parent
 _joins: Counter[str] = Counter()  # by job, since each join needs a meeting of its own
-
-
-class _Settings(NamedTuple):
-    transport: str
-    timeout: float
-    exact_order: bool
 
 
 def init(
@@ -108,6 +102,46 @@ def from_mpi(
         raise
 
 
+def connect(
+    address: str,
+    rank: int,
+    size: int,
+    *,
+    token: str | bytes | None = None,
+    timeout: float | None = None,
+    exact_order: bool = False,
+) -> Communicator:
+    """Return a new communicator of `size` processes that something else has started.
+
+    All of them call this. `address` is rank 0's "host:port", where it listens while they join.
+    `token` is their secret: by default DISTOPS_TOKEN, or that in the user's home folder.
+    """
+    try:
+        if (size := as_int(size, "size")) < 1:
+            raise ValueError(f"size is {size}. Pass the number of processes, 1 or more.")
+        rank = as_rank(rank, size, "rank")
+        seconds = default_timeout() if timeout is None else as_timeout(timeout)
+        settings = Settings("auto", seconds, as_flag(exact_order, "exact_order"))
+        secret = None if token is None else _as_secret(token)
+    except Exception as error:
+        raise in_call(error, "connect") from None
+    try:
+        answer_for(job.Job(f"connect {address}", rank, size, has_liveness_sockets=False))
+        transport = meetings.join_at(address, rank, size, secret, settings)
+    except Exception as error:
+        in_call(error, "connect", rank)
+        raise
+    return Communicator(transport, range(size), settings.exact_order)
+
+
+def _as_secret(token: object) -> bytes:
+    if not isinstance(token, str | bytes):
+        raise TypeError(f"token is of type {type(token).__name__}. Pass a string or bytes.")
+    if not (secret := os.fsencode(token).strip()):
+        raise ValueError("token is empty. Pass a secret, or None for the default.")
+    return secret
+
+
 def join_apart(timeout: float) -> Communicator:
     """Return a new communicator of the job, which has nothing to do with the one of `init()`."""
     with _lock:
@@ -148,26 +182,26 @@ def _latest() -> Communicator | None:
     return comm
 
 
-def _over_mpi(comm: Any, settings: _Settings, world_ranks: Iterable[int]) -> Communicator:
-    from distops.transport import select
+def _over_mpi(comm: Any, settings: Settings, world_ranks: Iterable[int]) -> Communicator:
+    from distops.transport.mpi import control
 
     shutdown.guard_mpi()
-    return Communicator(select.join(comm, *settings), world_ranks, settings.exact_order)
+    return Communicator(control.join(comm, *settings), world_ranks, settings.exact_order)
 
 
 def _joining_over_mpi(
-    call: str, place: job.Job, members: Sequence[int], settings: _Settings
+    call: str, place: job.Job, members: Sequence[int], settings: Settings
 ) -> watch.Joining:
     members = [rank for rank in members if 0 <= rank < place.size]  # not those that MPI spawned
     key = f"mpi {members}"
     return watch.joining_job(call, key, "mpi", place.rank, place.size, members, settings.timeout)
 
 
-def _duplicate(comm: Communicator, settings: _Settings) -> Communicator:
+def _duplicate(comm: Communicator, settings: Settings) -> Communicator:
     transport = comm._open().subgroup(range(comm.size), "from_mpi")
     try:
         if comm.size > 1:
-            exchange = partial(share, cast(Carrier, transport))
+            exchange = partial(share, cast(Agreeing, transport))
             agree_on_settings(exchange, settings.transport, settings.exact_order)
         if settings.transport == "mpi" and not job.current().under_mpi:
             raise _no_mpiexec()
@@ -194,11 +228,11 @@ def _warn_if_apart(mpi_size: int) -> None:
         )
 
 
-def _join(place: job.Job, settings: _Settings) -> Communicator:
+def _join(place: job.Job, settings: Settings) -> Communicator:
     return _prepare(place, settings, "")(settings.timeout)
 
 
-def _prepare(place: job.Job, settings: _Settings, name: str) -> Callable[[float], Communicator]:
+def _prepare(place: job.Job, settings: Settings, name: str) -> Callable[[float], Communicator]:
     wants_mpi = settings.transport == "mpi"
     if (place.size > 1 or wants_mpi) and (
         stand_in := children.stand_in(place, _parents, settings.timeout)
@@ -213,29 +247,25 @@ def _prepare(place: job.Job, settings: _Settings, name: str) -> Callable[[float]
         return lambda _: _over_world(place, settings)
     children.occupy(place)
     _joins[place.nonce + name] += 1
-    key = f"{place.nonce}{name}#{_joins[place.nonce + name]}"
-    return partial(_over_shared_memory, place, settings, name or "init", key)
+    return partial(
+        _without_mpi, place, settings, name or "init", f"{name}#{_joins[place.nonce + name]}"
+    )
 
 
-def _over_shared_memory(
-    place: job.Job, settings: _Settings, call: str, key: str, seconds: float
+def _without_mpi(
+    place: job.Job, settings: Settings, call: str, key: str, seconds: float
 ) -> Communicator:
-    bootstrap = Bootstrap(key, place.rank, place.size, seconds, place.is_lost)
     members, name = range(place.size), place.nonce if place.size > 1 else "alone"
-    with watch.joining_job(call, key, name, place.rank, place.size, members, seconds):
-        shared = SharedMemory.join(bootstrap)
-    shared.timeout = settings.timeout
-    try:
-        agree_on_settings(partial(share, shared), settings.transport, settings.exact_order)
-        if settings.transport == "mpi":
-            raise _no_mpiexec()
-    except BaseException:
-        shared.close()
-        raise
-    return Communicator(shared, range(place.size), settings.exact_order)
+    with watch.joining_job(call, name + key, name, place.rank, place.size, members, seconds):
+        transport = meetings.join_job(place, key, settings._replace(timeout=seconds))
+    transport.timeout = settings.timeout
+    if settings.transport == "mpi":
+        transport.close()
+        raise _no_mpiexec()
+    return Communicator(transport, members, settings.exact_order)
 
 
-def _over_world(place: job.Job, settings: _Settings) -> Communicator:
+def _over_world(place: job.Job, settings: Settings) -> Communicator:
     from distops.transport.mpi import library
 
     with _joining_over_mpi("init", place, range(place.size), settings):
@@ -264,11 +294,11 @@ def _check_in_force(comm: Communicator, transport: str, exact_order: bool) -> No
         )
 
 
-def _settings(transport: str, timeout: float | None, exact_order: bool) -> _Settings:
+def _settings(transport: str, timeout: float | None, exact_order: bool) -> Settings:
     if _as_transport(transport, "transport") == "auto":
         transport = _as_transport(os.environ.get(_VARIABLE) or "auto", _VARIABLE)
     seconds = default_timeout() if timeout is None else as_timeout(timeout)
-    return _Settings(transport, seconds, as_flag(exact_order, "exact_order"))
+    return Settings(transport, seconds, as_flag(exact_order, "exact_order"))
 
 
 def _as_transport(transport: str, source: str) -> str:

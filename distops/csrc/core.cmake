@@ -8,11 +8,11 @@ find_package(Threads REQUIRED)
 
 set(csrc ${CMAKE_CURRENT_LIST_DIR})
 file(GLOB core_sources CONFIGURE_DEPENDS ${csrc}/*.cpp ${csrc}/shm/*.cpp ${csrc}/kernels/*.cpp
-  ${csrc}/transport/*.cpp)
+  ${csrc}/transport/*.cpp ${csrc}/net/*.cpp)
 add_library(distops_core STATIC ${core_sources})
 target_include_directories(distops_core PUBLIC ${csrc})
 target_compile_options(distops_core PUBLIC -Wall -Wextra)
-target_link_libraries(distops_core PUBLIC Threads::Threads)
+target_link_libraries(distops_core PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 
 # Everything in loops/ is compiled once for each instruction set, in a namespace of that name.
 file(GLOB loop_sources CONFIGURE_DEPENDS ${csrc}/loops/*.cpp)

@@ -15,8 +15,17 @@ using Fold = void (*)(const char* const* sources, int count, char* dst, char* co
 
 using Copy = void (*)(char* dst, const char* src, size_t bytes);
 
+// A float SUM or AVG that is made in parts, of dtype `wide`. A function is null if it would only
+// copy. `bytes` are those of the operands or the results.
+struct PartialSum {
+  DType wide = DType::Float32;
+  void (*widen)(const char* operands, char* parts, size_t bytes) = nullptr;
+  void (*finish)(const char* totals, char* results, size_t bytes, int ranks) = nullptr;
+};
+
 struct Loops {
   Fold (*find_fold)(DType, ReduceOp);  // null where the operation is not defined on the dtype
+  PartialSum (*find_partial_sum)(DType, ReduceOp);
   Copy copy;
   Copy stream;  // writes past the caches, without first reading the lines that it replaces
   // Calls a fold so that `copy` is written past the caches. It uses up `sources`.

@@ -3,6 +3,13 @@
 import os
 from pathlib import Path
 
+_LABEL = "DISTOPS_HOST_ID"
+
+
+def is_divided() -> bool:
+    """Whether this machine stands for several hosts, as in tests."""
+    return bool(os.environ.get(_LABEL))
+
 
 def boot_id() -> str:
     return Path("/proc/sys/kernel/random/boot_id").read_text()
@@ -13,5 +20,5 @@ def identity() -> str:
 
     They can reach one abstract Unix socket as one user, and so share memory.
     """
-    network, label = os.readlink("/proc/self/ns/net"), os.environ.get("DISTOPS_HOST_ID", "")
+    network, label = os.readlink("/proc/self/ns/net"), os.environ.get(_LABEL, "")
     return f"{boot_id()} {network} {os.geteuid()} {label}"

@@ -16,7 +16,8 @@ class Alone:
     size = local_size = 1
     neighbours: Sequence[int] = (0,)
     local_peers: Sequence[int] = neighbours
-    channel = None
+    channel = network = None
+    is_usable = True
 
     def __init__(self, timeout: float) -> None:
         self.key, self.timeout = job.new_nonce(), timeout

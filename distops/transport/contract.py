@@ -1,18 +1,16 @@
 """What the communicator needs of a way of moving bytes: fourteen methods.
 
-Every transport is a `Transport`, with five. The other nine move the data. The core has them for
-shared memory and for a lone rank (csrc/transport/transport.h), and a transport that is written in
-Python is a `Carrier`, which the core reaches through csrc/comm/adapter.cpp.
+Every transport is a `Transport`, with five. The other nine move the data, and the core has them
+(csrc/transport/transport.h): for shared memory, for several hosts and for a lone rank.
 """
 
-import struct
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Protocol
 
 import numpy as np
 
-from distops._core import Channel, Fault, Presence
+from distops._core import Channel, Fault, HostNetwork, Presence
 from distops.arrays import Array
 from distops.enums import Reduction
 from distops.errors import CollectiveTimeout
@@ -21,8 +19,6 @@ from distops.transport.pieces import cut
 from distops.waits import watch
 
 Counts = Sequence[int]
-
-HEADER = struct.Struct("<3Q")  # a signature, a length, and one word for the collective
 
 
 class Transport(Protocol):
@@ -42,6 +38,10 @@ class Transport(Protocol):
     @property
     def channel(self) -> Channel | None:
         """The core's own, if it is wholly on shared memory."""
+
+    @property
+    def network(self) -> HostNetwork | None:
+        """The core's own, if it is between hosts. With neither it is alone, or refuses all."""
 
     def poll(self, peers: Iterable[int]) -> Mapping[int, Presence]:
         """Raise if it is broken. Return those of `peers` that will send nothing more.
@@ -94,47 +94,14 @@ class Engine(Protocol):
 
 class Agreeing(Engine, Protocol):
     size: int
-    short_bytes: int  # of data that may follow the header in a record
-
-    def exchange(self, record: bytes) -> bytes:
-        """Return every rank's record. Each collective begins here, whichever a rank is in."""
 
 
-class Carrier(Transport, Agreeing, Protocol):
-    """Messages keep their order for each pair, apart from the collectives.
-
-    These never wait. One thread at a time calls them, and repeats a call until it succeeds before
-    it makes the next for that peer and direction.
-    """
-
-    def try_send(self, peer: int, envelope: bytes, data: Array) -> int:
-        """Return how many parts of the message have yet to leave. At 0, `data` may change."""
-
-    def probe(self, peer: int) -> bytes | None:
-        """Return the envelope of the next message, once it has come."""
-
-    def try_recv(self, peer: int, data: Array) -> int:
-        """Return how many parts of `data`, which has the size of that message's, are missing."""
-
-
-class _Sharing(Protocol):
-    size: int
-    short_bytes: int
-
-    def exchange(self, record: bytes) -> bytes: ...
-
-    def allgather(
-        self, src: Array, dst: Array, counts: Counts, sender: int | None, receiver: int | None
-    ) -> None: ...
-
-
-def share(among: _Sharing, data: bytes) -> list[bytes]:
+def share(among: Agreeing, data: bytes) -> list[bytes]:
     """Return every rank's `data`, while they join or start something together."""
-    stride = HEADER.size + among.short_bytes
-    records = among.exchange(HEADER.pack(0, len(data), 0).ljust(stride, b"\0"))
-    counts = [HEADER.unpack_from(records, at)[1] for at in range(0, len(records), stride)]
-    joined = np.empty(sum(counts), np.uint8)
-    among.allgather(np.frombuffer(data, np.uint8), joined, counts, None, None)
+    length, lengths = np.array([len(data)], np.int64), np.empty(among.size, np.int64)
+    among.allgather(length, lengths, [length.nbytes] * among.size, None, None)
+    joined = np.empty(lengths.sum(), np.uint8)
+    among.allgather(np.frombuffer(data, np.uint8), joined, counts := lengths.tolist(), None, None)
     return [piece.tobytes() for piece in cut(joined, counts)]
 
 

@@ -31,6 +31,28 @@ def lost(presences: Mapping[int, Presence]) -> PeerLostError:
     return PeerLostError(f"{fates}. {_BROKEN}: look there for the cause.", presences)
 
 
+def cut_off(ranks: Sequence[int]) -> PeerLostError:
+    fates = "; ".join(f"rank {rank} {_FATES[Presence.DEAD]}" for rank in ranks)
+    return PeerLostError(
+        f"{fates}, or the link to that host is down. {_BROKEN}: look there for the cause.", ranks
+    )
+
+
+def unreachable(rank: int, peer: int, cause: str) -> PeerLostError:
+    return PeerLostError(
+        f"rank {rank} cannot reach rank {peer}: {cause}. {_BROKEN}. Check the network between "
+        "their hosts.",
+        [peer],
+    )
+
+
+def forked() -> DistopsError:
+    return DistopsError(
+        "this process is a forked child of the rank, and cannot use its communicator. Make the "
+        "call in the parent."
+    )
+
+
 def abandoned(ranks: Sequence[int]) -> PeerLostError:
     return PeerLostError(f"{name_ranks(ranks)} was interrupted in a call. {_BROKEN}.", ranks)
 

@@ -137,8 +137,7 @@ def comm(comm, site, request, monkeypatch):
     if site.hosts:
         monkeypatch.setenv("DISTOPS_HOST_ID", site.hosts[comm.rank])
     if len(set(site.hosts)) == site.size:
-        monkeypatch.setattr("distops.transport.hierarchical.FEW_HOSTS", 1)
-        monkeypatch.setattr("distops.transport.mpi.channel.FEW_RANKS", 1)
+        monkeypatch.setattr("distops.transport.hosts.joining.FEW_HOSTS", 1)
     # Two terms have the same sum in either order.
     if site.hosts or (site.kind == "nccl" and site.size > 2):
         comm.close()

@@ -11,13 +11,11 @@ from support.inputs import NUMPY_DTYPES, awkward, every_rank, layouts
 
 import distops
 from distops.testing import assert_same
-from distops.transport.mpi.channel import SHORT_BYTES
 
 pytestmark = [pytest.mark.any_order, pytest.mark.hosts("abab", "aaab", "abc")]
 
 FLOATS = ("float16", ml_dtypes.bfloat16, "float32", "float64")
-# Shorter arrays travel with the ranks' agreement, and every rank folds them itself.
-LONG = SHORT_BYTES + 1
+LONG = (16 << 10) + 1  # too many floats to travel with the ranks' agreement
 
 
 def sums(comm, op):

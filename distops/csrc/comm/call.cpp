@@ -53,14 +53,9 @@ void Call::set_facts(nb::object facts) {
 }
 
 bool Call::transport(Collective collective, Exchange& exchange) {
-  static constexpr Status (Transport::* kMethods[])(Exchange&, Caller&) = {
-      &Transport::allreduce, &Transport::scan, &Transport::reduce_scatter, &Transport::allgather,
-      &Transport::alltoall};
-  // Indexed inside the call, GCC 12 with UBSan takes the wrong one.
-  const auto method = kMethods[static_cast<int>(collective)];
   Status status;
   try {
-    status = (*link_->transport.*method)(exchange, caller);
+    status = link_->transport->run(collective, exchange, caller);
     caller.hold_gil();
     if (status == Status::Interrupted) {
       comm.queue.note_interruption();

@@ -6,8 +6,6 @@
 
 namespace distops::python {
 
-enum class Collective { Allreduce, Scan, ReduceScatter, Allgather, Alltoall };
-
 // From here on memory for a result is found before the ranks commit to a call, at the cost of a
 // step, so that a rank that has none can refuse it.
 constexpr size_t kLargeResultBytes = 1 << 20;

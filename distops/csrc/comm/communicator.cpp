@@ -51,7 +51,7 @@ PyObject* submit(PyObject* self, PyObject* const* given, Py_ssize_t count, PyObj
 
 Link::Link(Communicator& comm, nb::object given)
     : python(std::move(given)),
-      transport(native_transport(python, comm.rank, comm.size)),
+      transport(native_transport(python)),
       comm_(comm),
       only_thread_(nb::cast<unsigned long>(python.attr("only_thread"))) {}
 

@@ -17,7 +17,7 @@ class Link {
 
   int owners = 0;
   const nb::object python;
-  const std::unique_ptr<Transport> transport;
+  const std::shared_ptr<Transport> transport;
 
   Transfers& transfers();
   bool has_transfers() const { return bool(transfers_); }

@@ -6,6 +6,7 @@
 namespace distops::DISTOPS_ISA {
 
 Fold find_fold(DType dtype, ReduceOp op);
+PartialSum find_partial_sum(DType dtype, ReduceOp op);
 void copy(char* dst, const char* src, size_t bytes);
 void stream(char* dst, const char* src, size_t bytes);
 void fold_and_stream(Fold fold, const char** sources, int count, char* dst, char* copy,

@@ -25,6 +25,7 @@ inline nb::capsule keeper_of(std::shared_ptr<const void> held) {
 }
 
 void bind_channel(nb::module_& module);
+void bind_network(nb::module_& module);
 void bind_region(nb::module_& module);
 void bind_communicator(nb::module_& module);
 void bind_mpi4py(nb::module_& module);

@@ -18,6 +18,7 @@ NB_MODULE(_core, module) {
   module.def("threads", threads);
   module.def("set_threads", set_threads);
   python::bind_channel(module);
+  python::bind_network(module);
   python::bind_region(module);
   python::bind_communicator(module);
   python::bind_mpi4py(module);

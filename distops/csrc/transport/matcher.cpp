@@ -128,6 +128,7 @@ void Matcher::stop(News& news, Caller& caller) {
   std::optional<Lock> lock;
   if (!is_held_by_this_thread()) lock.emplace(*this, caller);
   stopped_ = true;
+  transport_.stop_transfers(caller);
   take(news);
   notify();
 }

@@ -1,6 +1,5 @@
-// What the communicator needs of a way of moving bytes. Shared memory implements it in shm/, and
-// the transports that are written in Python through comm/adapter.cpp. Joining and leaving are in
-// Python for all: see transport/contract.py.
+// What the communicator needs of a way of moving bytes. shm/ implements it for one host, and net/
+// for several. Joining and leaving are in Python: see transport/contract.py.
 #pragma once
 
 #include <array>
@@ -64,6 +63,8 @@ struct Header {
   uint64_t signature = 0;
   uint64_t bytes = 0;    // of its longest source
   uint64_t expects = 0;  // of the others, in the collective's own terms
+
+  bool operator==(const Header&) const = default;
 };
 
 // Every rank's header, where the transport received it.
@@ -138,6 +139,8 @@ struct Block {
   Piece piece;
 };
 
+enum class Collective { Allreduce, Scan, ReduceScatter, Allgather, Alltoall };
+
 enum class Progress { None, Some, Done };
 
 using CallName = std::array<char, 24>;
@@ -153,6 +156,14 @@ class Transport {
   virtual Status reduce_scatter(Exchange&, Caller&) = 0;
   virtual Status allgather(Exchange&, Caller&) = 0;
   virtual Status alltoall(Exchange&, Caller&) = 0;
+  Status run(Collective collective, Exchange& exchange, Caller& caller) {
+    static constexpr Status (Transport::* kMethods[])(Exchange&, Caller&) = {
+        &Transport::allreduce, &Transport::scan, &Transport::reduce_scatter, &Transport::allgather,
+        &Transport::alltoall};
+    // Indexed inside the call, GCC 12 with UBSan takes the wrong one.
+    const auto method = kMethods[static_cast<int>(collective)];
+    return (this->*method)(exchange, caller);
+  }
 
   // Messages keep their order for each pair. These never wait. One thread at a time calls them, and
   // repeats a call until it is done before it makes the next for that peer and direction. `is_busy`
@@ -162,6 +173,8 @@ class Transport {
   virtual Progress probe(int peer, Envelope&, Caller&) = 0;
   virtual Progress try_recv(int peer, const Piece&, Caller&) = 0;
   virtual Block allocate(size_t bytes, Caller&);
+  // The messages under way are given up, and their memory is about to go.
+  virtual void stop_transfers(Caller&) {}
 
   // Calls `ready` whenever messages may be able to move, until it is true or a tick has passed.
   // Any number of threads may wait. `notify` has them call it.

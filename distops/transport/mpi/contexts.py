@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from distops._core import MpiTraffic
 from distops.transport.mpi import library
 
 Steps = Iterator[None]  # yields whenever it would have to wait
@@ -22,30 +23,25 @@ _PATIENCE_SECONDS = 0.002  # enough for ranks that close together
 
 _unbegun: list["Retirement"] = []
 _begun: list["Retirement"] = []
-_kept: list[object] = []
+_kept: list["Retirement"] = []  # that were cut short, since MPI may still use their buffers
 _advancing = threading.Lock()
 
 
 class Context:
     """A private communicator, with what is needed to empty it."""
 
-    def __init__(self, comm: Any) -> None:
-        self.comm = comm
-        # The requests that may be unfinished, under keys of the user's choice.
-        self.sends: dict[object, list[Any]] = {}  # and collectives
-        self.receives: dict[object, list[Any]] = {}
+    def __init__(self, comm: Any, traffic: MpiTraffic) -> None:
+        """`traffic` has the core's messages on it, and this the control messages."""
+        self.comm, self._traffic = comm, traffic
+        self._sends: list[Any] = []
+        self._awaited: Any = None  # it holds its buffers, should the steps be interrupted
         self._sent: Counter[int] = Counter()
         self._received = 0
 
     # An interrupt may make these count too many sends or too few receives, which is the safe side.
-    def send(self, buffer: Any, rank: int, tag: int) -> Any:
+    def send(self, buffer: Any, rank: int, tag: int) -> None:
         self._sent[rank] += 1
-        return self.comm.Isend(buffer, rank, tag)
-
-    def receive(self, buffer: Any, rank: int, tag: int) -> Any:
-        request = self.comm.Irecv(buffer, rank, tag)
-        self._received += 1
-        return request
+        self._sends.append(self.comm.Isend(buffer, rank, tag))
 
     def take(self, message: Any, buffer: Any) -> Any:
         """Receive a message that a probe has matched."""
@@ -53,39 +49,47 @@ class Context:
         self._received += 1
         return request
 
-    def finish(self, request: Any, status: Any = None) -> Steps:
-        self.sends["retiring"] = [request]  # it holds its buffers, should the steps be interrupted
-        while not request.Test(status):
+    def forget_sent(self) -> None:
+        self._sends = [request for request in self._sends if not _is_over(request)]
+
+    def finish(self, request: Any) -> Steps:
+        self._awaited = request
+        while not request.Test():
             yield
 
-    def empty(self, over: Any) -> Steps:
-        """Drop the messages that nobody took. `over` has these ranks, and no collective pending."""
-        mpi = library.load()
-        status = mpi.Status()
-        sent = np.array([self._sent[rank] for rank in range(over.size)], np.int64)
+    def empty(self, receives: list[Any]) -> Steps:
+        """Drop the messages that nobody took. `receives` are of those that were matched."""
+        status = library.load().Status()
+        sent = np.array(self._traffic.sent(), np.int64)
+        sent += [self._sent[rank] for rank in range(len(sent))]
         due = np.zeros(1, np.int64)
-        yield from self.finish(over.Ireduce_scatter_block(sent, due))
-        for requests in list(self.receives.values()):
-            # The last first, or it could be matched with the message for one before it.
-            for request in filter(None, reversed(requests)):
-                request.Cancel()
-                yield from self.finish(request, status)
-                self._received -= status.Is_cancelled()
-        while self._received < due[0]:
+        yield from self.finish(self.comm.Ireduce_scatter_block(sent, due))
+        for request in receives:
+            yield from self.finish(request)
+        while True:
+            self.forget_sent()
+            is_busy = self._traffic.settle() or self._sends
+            if not is_busy and self._received + self._traffic.received() >= due[0]:
+                return
             if message := self.comm.Improbe(status=status):
                 yield from self.finish(self.take(message, bytearray(status.Get_count())))
             else:
                 yield
-        for requests in list(self.sends.values()):
-            while not mpi.Request.Testall(requests):
-                yield
+
+
+def _is_over(send: Any) -> bool:
+    """One to a dead rank fails, which is for the waits to report."""
+    try:
+        return bool(send.Test())
+    except library.load().Exception:
+        return True
 
 
 class Retirement:
-    """The steps that give contexts back. Every one of their ranks must begin them in the end."""
+    """The steps that give a context back. Every one of its ranks must begin them in the end."""
 
-    def __init__(self, steps: Steps, *contexts: Context) -> None:
-        self._steps, self._contexts = steps, contexts
+    def __init__(self, steps: Steps, context: Context) -> None:
+        self._steps, self._context = steps, context
         _unbegun.append(self)
 
     def begin(self) -> None:
@@ -112,12 +116,6 @@ class Retirement:
             _kept.append(self)
             raise
         _begun.remove(self)
-        _kept.extend(context for context in self._contexts if context.comm)
-
-
-def keep(context: Context) -> None:
-    """Hold for good a context that cannot be emptied, since MPI may still use its buffers."""
-    _kept.append(context)
 
 
 def advance() -> None:

@@ -1,145 +1,131 @@
-"""Control messages between ranks, apart from all data: who has left, who waits, what failed."""
+"""MPI as the engine between hosts. One private duplicate carries all that is joined over it."""
 
 import marshal
 import os
 import threading
 import time
-from collections import defaultdict, deque
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Sequence
 from functools import cache, partial
 from typing import Any
-from weakref import WeakMethod
 
+from distops._core import MpiTraffic, Wire, unlink_mpi_files
 from distops.transport import failures
-from distops.transport.mpi import library
+from distops.transport.contract import Transport
+from distops.transport.hosts import joining
+from distops.transport.hosts.control import Control
+from distops.transport.mpi import contexts, library
 from distops.transport.mpi.contexts import Context, Retirement, Steps
 from distops.waits import watch
 
-Reader = Callable[[int, str, Any], None]  # takes the sender, the kind and the content
-
-
-_NEIGHBOURS = 16
-_POLL_SECONDS, _PAUSE_SECONDS = 0.02, 0.002
+_NEIGHBOURS = 16  # that a rank tells of its exit, beside the first
+_POLL_SECONDS = 0.01  # without sleeping, since MPI moves only while it is asked
+_LONGEST_PAUSE_SECONDS = 0.01
 _COLLECT_SECONDS = 0.015
+_CONTROL_TAG, _LANES = 0, 2
 
 
-class ControlChannel:
-    """One for each MPI communicator that distops is given, shared by all that is made from it.
+def join(comm: Any, transport: str, timeout: float, exact_order: bool) -> Transport:
+    """Return the transport for an mpi4py communicator. All its ranks call this."""
+    contexts.advance()
+    control: MpiControl | None = comm.Get_attr(_attribute())
+    if control is None:
+        comm.Set_attr(_attribute(), control := MpiControl(comm, timeout))
+    joined = joining.join(control, f"#{next(control.joins)}", transport, timeout, exact_order)
+    contexts.advance()  # all have come here, so they have closed what they closed before
+    if comm.size == control.mpi.COMM_WORLD.size:  # so all have opened them
+        unlink_mpi_files()
+    return joined
 
-    It is given back once that communicator is freed, and all that was made from it is closed.
-    It is also the `Carrier` of the questions of distops/waits/ between hosts.
-    """
+
+class MpiControl(Control):
+    """It is given back once the program's communicator is freed, and all on it is closed."""
+
+    name, outlives_a_rank = "mpi", False
 
     def __init__(self, comm: Any, timeout: float) -> None:
-        self.mpi = library.load()
-        self.joins = 0
-        self.exiting: set[int] = set()  # the ranks that will join nothing more
-        self.comm, request = comm.Idup()
+        super().__init__(comm.rank, comm.size)
+        self.mpi = mpi = library.load()
+        self._comm, request = comm.Idup()
         start = time.monotonic()
         while not request.Test():
             if (waited := time.monotonic() - start) > timeout:
                 raise failures.timed_out([], timeout)
-            if waited < _POLL_SECONDS:
-                os.sched_yield()
-            else:
+            if waited > _POLL_SECONDS:
                 watch.tick(waited, timeout)
-                time.sleep(_PAUSE_SECONDS)
-        takes_threads = self.mpi.Query_thread() >= self.mpi.THREAD_MULTIPLE
-        self.only_thread = 0 if takes_threads else threading.get_ident()
-        self._far: dict[str, int] = {}  # the ranks on other hosts, by address
-        self._packets: deque[tuple[int, bytes]] = deque()
+            self.pause(waited)
+        self._comm.Set_errhandler(mpi.ERRORS_RETURN)
+        self.only_thread = 0 if mpi.Query_thread() >= mpi.THREAD_MULTIPLE else threading.get_ident()
+        self._most_wires = (mpi.COMM_WORLD.Get_attr(mpi.TAG_UB) - 1) // _LANES
+        self._traffic = MpiTraffic(mpi.__file__, self._comm.handle, mpi.BYTE.handle, self.size)
+        self._context = Context(self._comm, self._traffic)
+        self._unsent: deque[tuple[int, bytes]] = deque()
         self._arriving: list[tuple[int, Any, bytearray]] = []
         self._collected_at = 0.0
-        self._lock = threading.RLock()  # a reader may send
-        self._context = Context(self.comm)
-        self._outgoing = self._context.sends.setdefault("control messages", [])
+        self._is_over = False
         self._retirement = Retirement(self._retire(), self._context)
-        self._is_forsaken = self._is_over = False
-        self._farewells: dict[str, int] = {}
-        self._readers: dict[str, WeakMethod[Reader]] = {}
-        self._early: defaultdict[str, list[tuple[int, str, Any]]] = defaultdict(list)
 
-    @classmethod
-    def of(cls, comm: Any, timeout: float) -> "ControlChannel":
-        control: ControlChannel | None = comm.Get_attr(_attribute())
-        if control is None:
-            control = cls(comm, timeout)
-            comm.Set_attr(_attribute(), control)
-        return control
+    def is_running(self) -> bool:
+        return library.is_running()
 
-    def listen(self, key: str, reader: Reader) -> None:
-        with self._lock:
-            self._readers[key] = WeakMethod(reader)
-            for message in self._early.pop(key, ()):
-                reader(*message)
-        self.collect()
+    def open_wire(self, rank: int, members: Sequence[int], numbers: Sequence[int]) -> Wire:
+        tags = [1 + number % self._most_wires * _LANES for number in numbers]
+        return self._traffic.wire(rank, list(members), tags)
 
-    def forget(self, key: str, farewell: int | None = None) -> None:
-        """`farewell` is what a "left" message says to those who ask for one from now on."""
-        with self._lock:
-            self._readers.pop(key, None)
-            if farewell is not None:
-                self._farewells[key] = farewell
-        self._retire_if_unused()
+    def close_wire(self, number: int) -> None:
+        self.collect()  # which withdraws its receives
 
-    def send(self, rank: int, key: str, kind: str, content: Any = None) -> None:
-        with self._lock:
-            if not self._is_over:
-                message = marshal.dumps((key, kind, content), 2)
-                self._outgoing.append(self._context.send(message, rank, 0))
+    def pause(self, waited: float) -> None:
+        if waited < _POLL_SECONDS:
+            os.sched_yield()
+        else:
+            time.sleep(min(waited / 50, _LONGEST_PAUSE_SECONDS))
 
-    def takes_this_thread(self) -> bool:
-        return self.only_thread in (0, threading.get_ident())
-
-    def meet(self, addresses: Sequence[str], is_far: Sequence[bool]) -> None:
-        self._far = {address: rank for rank, address in enumerate(addresses) if is_far[rank]}
-        watch.meet(addresses)
-        watch.use_carrier(self, bool(self._far))
-
-    def reaches(self, address: str) -> bool:
-        return address in self._far
-
-    def carry(self, address: str, packet: bytes) -> bool:
-        """It leaves at the next `collect`, since the caller's thread may not use MPI."""
-        if (rank := self._far.get(address)) is not None:
-            self._packets.append((rank, packet))
-        return rank is not None
+    def note_failure(self) -> None:
+        library.note_failure()
 
     def pump(self) -> None:
-        if library.is_running() and self.takes_this_thread():
-            self.collect_if_due()
-
-    def collect_if_due(self) -> None:
-        if self._packets or time.monotonic() > self._collected_at + _COLLECT_SECONDS:
+        if self._unsent or time.monotonic() > self._collected_at + _COLLECT_SECONDS:
             self.collect()
 
     def collect(self) -> None:
-        """Hand the control messages that have come to their readers."""
+        if not self._may_call():
+            return
         self._collected_at = time.monotonic()
         with self._lock:
-            while self._packets:
-                rank, packet = self._packets.popleft()
-                self.send(rank, "", "packet", packet)
+            self._post_unsent()
+            self._traffic.settle()
             while not self._is_over and (message := self._next_message()):
-                source, received = message
-                key, kind, content = marshal.loads(received)
-                if kind == "exiting":
-                    self.exiting.add(source)
-                elif kind == "packet":
-                    watch.deliver(content)
-                elif key in self._readers and (reader := self._readers[key]()):
-                    reader(source, kind, content)
-                elif kind == "watching" and key in self._farewells:
-                    self.send(source, key, "left", self._farewells[key])
-                elif kind in ("ready", "failed", "watching"):  # its sender has joined first
-                    self._early[key].append((source, kind, content))
-            self._outgoing[:] = [request for request in self._outgoing if not request.Test()]
+                self._read(message[0], *marshal.loads(message[1]))
+            self._context.forget_sent()
+
+    def carry(self, address: str, packet: bytes) -> bool:
+        """It leaves at the next `collect`: the asking thread must not be in MPI as it ends."""
+        if (rank := self._far.get(address)) is not None:
+            self._unsent.append((rank, marshal.dumps(("", "packet", (rank, packet)), 2)))
+        return rank is not None
+
+    def _send(self, rank: int, message: bytes) -> None:
+        self._unsent.append((rank, message))
+        if self._may_call():
+            self._post_unsent()
+
+    def _may_call(self) -> bool:
+        """The collector may close a transport in any thread."""
+        return library.is_running() and self.only_thread in (0, threading.get_ident())
+
+    def _post_unsent(self) -> None:
+        while self._unsent and not self._is_over:
+            rank, message = self._unsent.popleft()
+            try:
+                self._context.send(message, rank, _CONTROL_TAG)
+            except self.mpi.Exception:
+                self.dead.add(rank)
 
     def _next_message(self) -> tuple[int, bytearray] | None:
         """Never waits: the rest of a long message comes only while its sender is in MPI."""
         status = self.mpi.Status()
-        # Only tag 0: Open MPI makes groups by messages on this communicator, under other tags.
-        probe = partial(self.comm.Improbe, tag=0, status=status)
+        probe = partial(self._comm.Improbe, tag=_CONTROL_TAG, status=status)
         # A probe that finds nothing may itself have brought something in.
         while message := probe() or probe():
             received = bytearray(status.Get_count())
@@ -152,35 +138,28 @@ class ControlChannel:
             stalled.add(source)
         return None
 
-    def _retire_if_unused(self) -> None:
-        if self._is_forsaken and not self._readers and library.is_running():
+    def _end(self) -> None:
+        if self._may_call():  # or else it is given back at exit
             self._retirement.begin()
 
     def _retire(self) -> Steps:
         watch.use_carrier(self, False)
-        for rank in neighbours(self.comm.rank, self.comm.size):
-            self.send(rank, "", "exiting")
-        for _ in self._context.finish(self.comm.Ibarrier()):
+        # Whichever of them waits for this rank in a join tells the rest.
+        hops = range(1, min(self.size, _NEIGHBOURS + 1))
+        self.send(
+            {0, *((self.rank + hop) % self.size for hop in hops)} - {self.rank}, "", "exiting"
+        )
+        for _ in self._context.finish(self._comm.Ibarrier()):
             self.collect()  # those who have not come may have questions
             yield
         self._is_over = True
-        self._context.receives["control messages"] = [each[1] for each in self._arriving]
-        yield from self._context.empty(self.comm)
-        self.comm.Free()
-
-
-def neighbours(rank: int, size: int) -> list[int]:
-    """Return those whom a leaving rank tells, so that leaving takes no message between every pair.
-
-    Whichever of them waits for it in a collective tells the rest. Others ask to be told.
-    """
-    return [(rank + hop) % size for hop in range(1, min(size, _NEIGHBOURS + 1))]
+        yield from self._context.empty([request for _, request, _ in self._arriving])
+        self._comm.Free()
 
 
 @cache
 def _attribute() -> int:
-    def forsake(comm: Any, key: int, control: ControlChannel) -> None:
-        control._is_forsaken = True
-        control._retire_if_unused()
+    def forsake(comm: Any, key: int, control: MpiControl) -> None:
+        control.release()
 
     return int(library.load().Comm.Create_keyval(delete_fn=forsake))

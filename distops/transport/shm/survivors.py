@@ -2,19 +2,18 @@
 
 They hold rounds in the broken segment. A round ends when each rank has answered it or is
 gone without having answered. Neither fact can change later, so all ranks read the same list.
-
-A survivor may not know of the loss, because it waits in a group for a rank that is in the first
-round. That group is then broken, which brings it too. Groups in which nobody waits are kept.
 """
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import TypeVar
 
 from distops._core import Channel, Fault, Presence
 from distops.errors import PeerLostError
 from distops.transport import failures
+from distops.transport.family import Family
 from distops.waits import watch
 
 T = TypeVar("T")
@@ -22,8 +21,6 @@ T = TypeVar("T")
 _LONGEST_PAUSE = 0.02
 # What a rank's groups show as its call during the first round, and after it.
 _SHRINKING, _SHRINK = "shrinking", "shrink"
-
-Groups = Callable[[], Iterable[tuple[Channel, int, int]]]  # each with this rank's number and a size
 
 
 def is_gone(channel: Channel, rank: int) -> bool:
@@ -39,11 +36,23 @@ def went_to_shrink(group: Channel, rank: int) -> bool:
     return group.activity(rank).call in (_SHRINKING, _SHRINK)
 
 
+def hold_back(group: Channel) -> None:
+    if not is_gone(group, group.rank):
+        group.enter(_SHRINKING)  # for those who wait for a transfer, or to form a group
+        if max(map(group.steps, range(group.size))) > group.steps(group.rank):
+            group.fail(Fault.ABANDONED, [group.rank])
+
+
+def resume(group: Channel) -> None:
+    if not is_gone(group, group.rank):
+        group.enter(_SHRINK)
+
+
 def regroup(
     channel: Channel,
     size: int,
     join: Callable[[list[int], int], T],
-    groups: Groups,
+    family: Family,
     is_busy: Callable[[], bool],
 ) -> tuple[T, list[int]]:
     """Return what `join(members, attempt)` made, and the members.
@@ -53,7 +62,7 @@ def regroup(
     """
     try:
         attempt = 1
-        members = _first_round(channel, size, groups, is_busy)
+        members = family.gather(is_busy, partial(_round, channel, list(range(size)), 1))
         while True:
             joined = None
             with suppress(PeerLostError):
@@ -66,28 +75,6 @@ def regroup(
     except BaseException:
         channel.close()  # or the others would wait for this rank's next answer
         raise
-
-
-def _first_round(
-    channel: Channel, size: int, groups: Groups, is_busy: Callable[[], bool]
-) -> list[int]:
-    def release() -> None:
-        for group, rank, members in groups():
-            group.enter(_SHRINKING)  # for those who wait for a transfer, or to form a group
-            if max(map(group.steps, range(members))) > group.steps(rank):
-                group.fail(Fault.ABANDONED, [rank])
-
-    try:
-        while is_busy():
-            release()
-            time.sleep(_LONGEST_PAUSE / 4)
-        members = _round(channel, list(range(size)), 1, release)
-        release()  # or a call that a peer has submitted would meet some later one of this rank's
-        return members
-    finally:
-        # No rank can return and use a group again before this one answers the next round.
-        for group, _, _ in groups():
-            group.enter(_SHRINK)
 
 
 def _round(

@@ -1,0 +1,1 @@
+"""The engine between hosts that needs no mpiexec: libfabric's tcp provider."""

@@ -1,0 +1,260 @@
+"""How ranks that know only rank 0's address find each other.
+
+Rank 0 listens there while they join, and gives all the others' cards. It also listens on an abstract
+Unix socket. If all come to that, they share a host and need neither libfabric nor the port.
+"""
+
+import os
+import socket
+import time
+import warnings
+from collections.abc import Callable, Collection, Iterable
+from contextlib import ExitStack, suppress
+from typing import NamedTuple
+
+from distops import job
+from distops._core import Presence, digest
+from distops.errors import BackendUnavailable, CollectiveTimeout, MismatchError
+from distops.system import host
+from distops.system.credentials import is_same_user
+from distops.transport import failures
+from distops.transport.fabric import addresses, greeting, token
+from distops.transport.fabric.control import Card, FabricControl, Refusal
+from distops.transport.hosts.monitor import Monitor
+from distops.waits import watch
+
+# A nonce of ranks that share a host, or else their engine. Its maker must `release` that.
+Meeting = str | FabricControl
+
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.0005, 0.1
+_NEIGHBOUR_SECONDS = 2.0  # after which rank 0 may be another user's, on an address of this host
+_WARNING_SECONDS = 10.0
+_ELSEWHERE = b"-"
+
+
+class Rendezvous(NamedTuple):
+    address: str
+    rank: int
+    size: int
+    timeout: float
+    secret: bytes | None = None
+    has_left: Callable[[int], bool] = lambda rank: False  # whether a rank is known never to come
+
+    def meet(self) -> Meeting:
+        name, port = addresses.split(self.address)
+        wait = _Wait(self)
+        while True:
+            try:
+                ip = addresses.resolve(name)
+                break
+            except OSError as error:  # a container's name appears only once it has started
+                wait.pause([0], f"The name {name!r} has no address ({error.strerror}).")
+        # Not by the host's name, which ranks may spell differently.
+        local = f"\0distops-{digest(f'{host.identity()} {port} {self.size}'.encode()):x}"
+        with ExitStack() as stack:
+            side = _Host if self.rank == 0 else _Visitor
+            meeting = side(self, Card(ip, port, b""), local, wait, stack).meet()
+            if isinstance(meeting, FabricControl):
+                meeting.hold()
+            return meeting
+
+
+class _Wait:
+    def __init__(self, rendezvous: Rendezvous) -> None:
+        self._rendezvous, self._start = rendezvous, time.monotonic()
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self._start
+
+    def check(self, awaited: Collection[int], hint: str) -> None:
+        timeout = self._rendezvous.timeout
+        if lost := list(filter(self._rendezvous.has_left, awaited)):
+            raise failures.lost(dict.fromkeys(lost, Presence.EXPECTED))
+        if self.seconds > timeout:
+            error = failures.timed_out(sorted(awaited), timeout)
+            raise CollectiveTimeout(f"{error} {hint}".strip(), error.ranks)
+        watch.tick(self.seconds, timeout)
+
+    def pause(
+        self, awaited: Collection[int], hint: str, control: FabricControl | None = None
+    ) -> None:
+        self.check(awaited, hint)
+        if control:
+            control.pause(self.seconds)
+        else:
+            time.sleep(min(max(self.seconds / 20, _SHORTEST_PAUSE), _LONGEST_PAUSE))
+
+
+class _Side:
+    def __init__(
+        self, rendezvous: Rendezvous, door: Card, local: str, wait: _Wait, stack: ExitStack
+    ) -> None:
+        self._it, self._door, self._local = rendezvous, door, local
+        self._wait, self._stack = wait, stack
+        # Only tests divide a machine into hosts, and only they could reach such an address.
+        self._is_alone = addresses.is_loopback(door.ip) and not host.is_divided()
+
+    def _start(self) -> FabricControl:
+        it = self._it
+        ip = addresses.own(self._door.ip)
+        control = FabricControl(it.rank, it.size, ip, lambda: it.secret or token.find())
+        self._stack.callback(control.release)
+        return control
+
+    def _swap_cards(
+        self, control: FabricControl, meanwhile: Callable[[], object] = lambda: None
+    ) -> FabricControl:
+        def has_left(ranks: Collection[int]) -> Iterable[int]:
+            meanwhile()
+            return filter(self._it.has_left, ranks)
+
+        monitor = Monitor(control, "cards", range(control.size), self._it.timeout)
+        monitor.says_goodbye = False
+        try:
+            cards = monitor.gather(tuple(control.card), has_left, self._wait.seconds)
+        finally:
+            monitor.close()
+        control.cards = [Card(*card) for card in cards]
+        return control
+
+
+class _Host(_Side):
+    def meet(self) -> Meeting:
+        self._listener = self._stack.enter_context(socket.socket(socket.AF_UNIX))
+        self._listener.setblocking(False)
+        try:
+            self._listener.bind(self._local)
+        except OSError:
+            raise self._taken("another job's rank 0 is there") from None
+        self._listener.listen(job.MAX_RANKS)
+        self._visitors: dict[int, socket.socket] = {}
+        control, lack = None, ""
+        if not self._is_alone:
+            try:
+                control = self._start()
+            except BackendUnavailable as error:  # which matters only if a rank is elsewhere
+                lack = f"No rank of another host can join: {error}"
+            else:
+                self._open_door(control)
+        has_warned = not lack
+        while self._receive() < self._it.size - 1:
+            if control and control.has_callers():
+                return self._gather(control)
+            if not has_warned and self._wait.seconds > _WARNING_SECONDS:
+                warnings.warn(f"distops: rank 0 is waiting. {lack}", RuntimeWarning, stacklevel=1)
+                has_warned = True
+            absent = set(range(1, self._it.size)) - self._visitors.keys()
+            self._wait.pause(absent, lack or self._hint(control), control)
+        self._answer((nonce := job.new_nonce()).encode())
+        return nonce
+
+    def _open_door(self, control: FabricControl) -> None:
+        ip, port, _ = self._door
+        try:  # the address may be one that the network translates
+            control.open_door(ip if addresses.is_own(ip) else control.card.ip, port)
+        except OSError as error:
+            raise self._taken(os.strerror(error.errno or 0)) from None
+        self._stack.callback(control.close_door, port)
+
+    def _taken(self, cause: str) -> BackendUnavailable:
+        return BackendUnavailable(
+            f"rank 0 cannot listen at {self._it.address}: {cause}. Choose another port."
+        )
+
+    def _gather(self, control: FabricControl) -> FabricControl:
+        def send_on() -> None:
+            self._receive()
+            self._answer(_ELSEWHERE)
+
+        send_on()
+        try:
+            return self._swap_cards(control, send_on)
+        except CollectiveTimeout as error:
+            raise CollectiveTimeout(f"{error} {self._hint(control)}".strip(), error.ranks) from None
+
+    def _hint(self, control: FabricControl | None) -> str:
+        if control is None:
+            return f"No other host can reach {self._it.address}."
+        return f"A caller had another token. {token.CURE}" if control.wrong_tokens else ""
+
+    def _receive(self) -> int:
+        """Return how many ranks wait on the Unix socket."""
+        with suppress(BlockingIOError):
+            while True:
+                visitor = self._stack.enter_context(self._listener.accept()[0])
+                with suppress(OSError, ValueError):
+                    if is_same_user(visitor):
+                        visitor.settimeout(_NEIGHBOUR_SECONDS)
+                        self._visitors[int(visitor.recv(16))] = visitor
+        return len(self._visitors)
+
+    def _answer(self, word: bytes) -> None:
+        if word != _ELSEWHERE:
+            self._listener.close()  # first, or a rank that meets again could come to this one
+        while self._visitors:
+            with suppress(OSError):
+                self._visitors.popitem()[1].sendall(word, socket.MSG_NOSIGNAL)
+
+
+class _Visitor(_Side):
+    def meet(self) -> Meeting:
+        control, hint = None, f"Nothing listens at {self._it.address}."
+        may_be_near = addresses.is_own(self._door.ip)
+        while True:
+            word = self._visit() if may_be_near else None
+            if word and word != _ELSEWHERE:
+                return word.decode()
+            is_late = self._wait.seconds > _NEIGHBOUR_SECONDS and not self._is_alone
+            if word or not may_be_near or host.is_divided():
+                control = control or self._start()
+            elif is_late and not control:
+                with suppress(BackendUnavailable):
+                    control = self._start()
+            if control:
+                if (refusal := self._enter(control)) is None:
+                    return self._swap_cards(control)
+                hint = (
+                    f"The last call to {self._it.address} ended in: {os.strerror(refusal.error)}."
+                )
+            self._wait.pause([0], hint)
+
+    def _visit(self) -> bytes | None:
+        with socket.socket(socket.AF_UNIX) as line:
+            if line.connect_ex(self._local) or not is_same_user(line):
+                return None
+            line.settimeout(_LONGEST_PAUSE / 5)
+            with suppress(ConnectionError):
+                line.sendall(str(self._it.rank).encode(), socket.MSG_NOSIGNAL)
+                while True:
+                    with suppress(TimeoutError):
+                        return line.recv(64)
+                    self._wait.check([], "Rank 0 has come, and waits for others.")
+            return None
+
+    def _enter(self, control: FabricControl) -> Refusal | None:
+        """Return why rank 0 is not there so far, or raise why it will never let this rank in."""
+        door, it = self._door, self._it
+        while True:
+            control.knock(door)
+            while not (control.has_entered() or control.refusal):
+                self._wait.pause([0], f"Nothing answers at {it.address}.", control)
+            if (refusal := control.refusal) is None:
+                return None
+            reason, rest = refusal.answer[:1], refusal.answer[1:]
+            if reason == greeting.CHALLENGE and rest and not door.challenge:
+                door = door._replace(challenge=rest)
+            elif reason == greeting.WRONG_TOKEN:
+                raise BackendUnavailable(f"rank 0 at {it.address} has another token. {token.CURE}")
+            elif reason == greeting.WRONG_SIZE and rest.isdigit():
+                raise MismatchError(
+                    f"the size is {it.size} here, but {int(rest)} on rank 0 at {it.address}. Give "
+                    "all ranks the same, and each job a port of its own."
+                )
+            elif reason == greeting.TAKEN:
+                raise MismatchError(
+                    f"the job at {it.address} has a rank {it.rank} already. Give each process a "
+                    "rank of its own, and each job a port."
+                )
+            else:
+                return refusal

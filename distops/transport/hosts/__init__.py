@@ -1,0 +1,1 @@
+"""Ranks on several hosts, over either engine: `mpi/` or `fabric/`. csrc/net/ moves the data."""
