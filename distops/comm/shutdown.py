@@ -98,7 +98,7 @@ class _AfterAllHandlers:
 
 @cache
 def guard_fabric() -> None:
-    """Say goodbye at exit. Between hosts, a peer that is still receiving would take it for a death."""
+    """Say goodbye at exit. A far peer that is still receiving would take it for a death."""
     global _close_fabric
     from distops.transport.fabric.control import close_all
 

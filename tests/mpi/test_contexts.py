@@ -7,7 +7,7 @@ PROGRAM = """
 import gc
 from contextlib import suppress
 from mpi4py import MPI
-from distops.transport.mpi import channel
+from distops.transport.hosts import joining
 
 world = MPI.COMM_WORLD
 rank = world.rank
@@ -55,9 +55,9 @@ def left_in_a_collective(theirs):
             raises(distops.PeerLostError, comm.barrier)
 
 def left_in_a_large_job(theirs):
-    channel.FEW_RANKS = 1
+    joining.FEW_HOSTS = 1
     left_in_a_collective(theirs)
-    channel.FEW_RANKS = 32
+    joining.FEW_HOSTS = 8
 
 def left_in_a_transfer(theirs):
     with distops.from_mpi(theirs, "mpi") as comm:
@@ -109,8 +109,8 @@ def test_no_ending_keeps_a_context(size, endings):
 @pytest.mark.parametrize("delay", [0, 0.3], ids=["before the recv", "during it"])
 def test_a_recv_hears_of_the_exit_of_a_rank_that_is_no_neighbour(delay):
     source = f"""
-        from distops.transport.mpi import control
-        control._NEIGHBOURS = 0
+        from distops.transport.hosts.monitor import Monitor
+        Monitor.choose_neighbours = lambda self, hosts: self._neighbours.clear()
         comm = distops.init("mpi")
         comm.barrier()
         if comm.rank == 0:

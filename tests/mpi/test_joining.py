@@ -40,7 +40,10 @@ os.environ["DISTOPS_HOST_ID"] = str(rank // 2)
 comm = distops.init()
 comm.timeout = 1
 if rank == 2:
-    comm._transport._leaders.allreduce = lambda *_: time.sleep(60)
+    import signal, threading
+    threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGSTOP]).start()
+if rank == 3:
+    time.sleep(0.4)  # so its host's first rank stops in the call, before anything has crossed
 tell(lambda: comm.allreduce(np.ones(1000)))
 """
 

@@ -14,10 +14,9 @@ import os
 import numpy as np
 import pytest
 import distops
-from distops.transport import hierarchical
-from distops.transport.mpi import channel
+from distops.transport.hosts import joining
 
-channel.FEW_RANKS = hierarchical.FEW_HOSTS = 1
+joining.FEW_HOSTS = 1
 os.environ["DISTOPS_HOST_ID"] = str(distops.job.current().rank % 2)
 comm = distops.init()
 assert comm.transport == "shm+mpi"
@@ -49,13 +48,13 @@ def test_halving_with_hosts_beyond_a_power_of_two_and_in_any_float_mode():
     source = """
         from support.float_mode import odd_float_mode
         import distops.job
-        from distops.transport import hierarchical
+        from distops.transport.hosts import joining
 
-        hierarchical.FEW_HOSTS = 1
+        joining.FEW_HOSTS = 1
         os.environ["DISTOPS_HOST_ID"] = str(distops.job.current().rank)
         comm = distops.init()
         assert comm.transport == "shm+mpi"
-        for length in (29, 1001):
+        for length in (29, 10_001):
             bits = np.arange(5 * length, dtype="uint32").reshape(5, length)  # of denormals
             with odd_float_mode():
                 total = comm.allreduce(bits[comm.rank].view("float32"))

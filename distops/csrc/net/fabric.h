@@ -23,10 +23,9 @@ class Fabric {
   static uint64_t data_connection(uint32_t wire, int peer, Lane lane) {
     return kIsData | uint64_t{wire} << 31 | uint64_t(peer) << 1 | static_cast<int>(lane);
   }
-  // Gives the three back, or nothing for a connection of control messages.
-  static std::optional<std::tuple<uint32_t, int, int>> describe(uint64_t id) {
-    if (!(id & kIsData)) return std::nullopt;
-    return std::tuple(uint32_t(id >> 31), int(id >> 1 & ~0u >> 2), int(id & 1));
+  static std::tuple<uint32_t, int, int> describe(uint64_t data_connection) {
+    const uint64_t id = data_connection;
+    return {uint32_t(id >> 31), int(id >> 1 & ~0u >> 2), int(id & 1)};
   }
   void connect(uint64_t id, const std::string& ip, int port, const std::string& greeting);
   void accept(uint64_t call, uint64_t id, const std::string& answer);

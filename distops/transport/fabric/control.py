@@ -224,8 +224,8 @@ class FabricControl(Control):
         self._fabric.connect(connection, card.ip, card.port, data)
 
     def _want(self, connection: int) -> None:
-        """The higher rank calls, so that a pair has one connection, on which ACKs ride with data."""
-        number, peer, lane = Fabric.describe(connection) or ()
+        """The higher rank calls, so that a pair has one connection, whose ACKs ride with data."""
+        number, peer, lane = Fabric.describe(connection)
         if (wire := self._wires.get(number)) is None:
             return
         member, theirs = wire.members[peer], wire.numbers[peer]

@@ -1,7 +1,7 @@
 """How ranks that know only rank 0's address find each other.
 
-Rank 0 listens there while they join, and gives all the others' cards. It also listens on an abstract
-Unix socket. If all come to that, they share a host and need neither libfabric nor the port.
+Rank 0 listens there while they join, and gives all the others' cards. It also listens on an
+abstract Unix socket. If all come to that, they share a host and need neither libfabric nor a port.
 """
 
 import os

@@ -1,4 +1,4 @@
-"""How ranks find each other through PyTorch's store. Anybody may write there, so it holds only JSON."""
+"""How ranks find each other through PyTorch's store. Anybody may write there, so all is JSON."""
 
 import hmac
 import itertools
@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 from distops import job
@@ -98,6 +99,7 @@ class StoreMeeting:
 
     def _together(self, step: Callable[[], Any]) -> list[Any]:
         """Return what `step` gave on each rank, or raise on all why it failed on the first."""
+        own: tuple[Any, str | None]
         try:
             own = step(), None
         except (BackendUnavailable, OSError) as error:
@@ -116,17 +118,19 @@ class StoreMeeting:
         if self._rank:
             store.set(f"{name}/{self._rank}", json.dumps(note))
         else:
-            self._await(lambda rank: self._invite(rank) or store.check([f"{name}/{rank}"]))
+            self._await(partial(self._has_written, name))
             theirs = (json.loads(store.get(f"{name}/{rank}")) for rank in self._others)
             store.set(name, json.dumps([note, *theirs]))
         return list(json.loads(self._read(name, [])))
 
-    def _invite(self, rank: int) -> None:
+    def _has_written(self, name: str, rank: int) -> bool:
+        """A rank that has yet to learn the key is told it."""
         if self._store.check([f"here/{rank}"]):
             nonce = self._store.get(f"here/{rank}").decode()
             if nonce not in self._answered:
                 self._answered.add(nonce)
                 self._store.set(f"{nonce}/key", self.key)
+        return bool(self._store.check([f"{name}/{rank}"]))
 
     def _read(self, name: str, blamed: list[int]) -> str:
         while not self._store.check([name]):

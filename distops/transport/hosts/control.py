@@ -1,4 +1,4 @@
-"""Control messages between ranks, apart from all data: who has come, left or died, and what failed."""
+"""Control messages between ranks, apart from all data: who has come or gone, and what failed."""
 
 import itertools
 import marshal

@@ -92,7 +92,7 @@ class Monitor:
 
     def serve(self, network: HostNetwork, local: Channel | None, ranks: Sequence[int]) -> None:
         """`local` joins these `ranks`. A failure breaks both, with one error for all."""
-        self._local, self._network = local and (local, ranks), network
+        self._local, self._network = (local, ranks) if local else None, network
         if self.failure:
             self._stop(failures.encode(self.failure))
 
@@ -186,7 +186,8 @@ class Monitor:
         ticked_at = time.monotonic()
         while True:
             self.control.collect()
-            if len(self._notes) == self.size:
+            # A failure that follows the first member's answer is for the first call to raise.
+            if len(self._notes) == self.size and (self.rank or not self.failure):
                 return
             self.check()
             if (now := time.monotonic()) > ticked_at + _TICK_SECONDS:
