@@ -4,6 +4,7 @@ import ctypes
 import glob
 import os
 import re
+import sys
 from collections.abc import Iterable
 from contextlib import suppress
 
@@ -16,6 +17,8 @@ _WITHOUT_READS = {
     "OMPI_MCA_btl_vader_single_copy_mechanism": "none",
     "FI_SHM_DISABLE_CMA": "1",
 }
+# Slurm's pmi2 may reject the address that MPICH has from UCX, and takes the one from libfabric.
+_WITHOUT_UCX = {"MPIR_CVAR_CH4_NETMOD": "ofi"}
 _INTEL_FILE = re.compile(
     rb"value=(%s(?:[0-9A-F]{2})+)" % b"/dev/shm/Intel_MPI_".hex().upper().encode()
 )
@@ -24,7 +27,19 @@ _INTEL_FILE = re.compile(
 def needed_variables() -> dict[str, str]:
     """Return the variables to add before MPI is loaded. Those that the user has set are kept."""
     needed = _WITHOUT_HANDLERS | ({} if _may_read_processes() else _WITHOUT_READS)
+    if _spans_nodes_by_pmi2() and _has_mpich_wheel():
+        needed |= _WITHOUT_UCX
     return {name: value for name, value in needed.items() if name not in os.environ}
+
+
+def _spans_nodes_by_pmi2() -> bool:
+    return "PMI_JOBID" in os.environ and os.environ.get("SLURM_STEP_NUM_NODES", "1") != "1"
+
+
+def _has_mpich_wheel() -> bool:
+    """Tell whether mpi4py will load it. A site's MPICH may have been built without libfabric."""
+    files = (os.path.join(sys.prefix, "lib", name) for name in ("libmpi.so.12", "mpich/libfabric"))
+    return "MPI4PY_LIBMPI" not in os.environ and all(map(os.path.exists, files))
 
 
 def _may_read_processes() -> bool:

@@ -39,7 +39,8 @@ TORCHRUN = Launcher(
     "TORCHELASTIC_RUN_ID",
     "RANK",
     "WORLD_SIZE",
-    local_size="LOCAL_WORLD_SIZE",
+    "LOCAL_RANK",
+    "LOCAL_WORLD_SIZE",
     marks=("TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_ERROR_FILE", "ROLE_RANK", "ROLE_WORLD_SIZE"),
 )
 OPEN_MPI = Launcher(
@@ -68,6 +69,9 @@ SLURM = Launcher(
     marks=("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_TASK_PID"),
     daemons=("slurmstepd",),
 )
+# Whatever has set the four usual variables, such as Ray or a container. It has no sign of its own.
+UNKNOWN = TORCHRUN._replace(sign=TORCHRUN.rank, marks=())
+USUAL_VARIABLES = (UNKNOWN.rank, UNKNOWN.size, "MASTER_ADDR", "MASTER_PORT")
 # These start MPI jobs too, but are not known to tell their size.
 _SIZELESS = (
     Launcher("PMIX_RANK", "PMIX_RANK", marks=("PMIX_NAMESPACE",), daemons=_PRTE),
@@ -91,6 +95,11 @@ class Origin:
     @cached_property
     def launcher(self) -> Launcher | None:
         """The one of whose job this process is a part."""
+        is_complete = all(map(os.environ.get, USUAL_VARIABLES))
+        return UNKNOWN if is_complete and self.has_unknown_launcher() else self._known
+
+    @cached_property
+    def _known(self) -> Launcher | None:
         if SLURM in self.present and self._is_slurm_shell():
             step = self._distance(SLURM)
             return self._innermost([each for each in self.present if self._distance(each) < step])
@@ -105,8 +114,8 @@ class Origin:
         """Return RANK and WORLD_SIZE, unless they are left over from a job around this one."""
         found = _values(_TORCH_VARIABLES)
         setters = [each for each in self.present if each in (DISTOPS, TORCHRUN)]
-        if setters and self.launcher not in setters:
-            inner = self._distance(self.launcher or SLURM)
+        if setters and self._known not in setters:
+            inner = self._distance(self._known or SLURM)
             if self._first_without(found) >= inner:
                 return {}
         return found
@@ -119,15 +128,28 @@ class Origin:
         beneath = self._first_without(outer)
         return {k: value for k, value in found.items() if self._first_without({k: value}) < beneath}
 
-    def has_launcher_between(self) -> bool:
-        """Tell whether some process beneath the launcher, and above this one, set WORLD_SIZE."""
-        setter = self._first_without(_values([TORCHRUN.size]))
-        return self.launcher is not None and 0 < setter < self._distance(self.launcher)
+    def has_unknown_launcher(self) -> bool:
+        """Tell whether WORLD_SIZE is that of a larger job than any known launcher's.
+
+        Beneath a launcher of several ranks, only a process between it and this one is believed.
+        """
+        known = self._known
+        size = max(_count(known.size) if known else 1, 1)
+        if _count(UNKNOWN.size) <= size or UNKNOWN.size not in self.torch_variables():
+            return False
+        if known is None or size == 1:
+            return True
+        return 0 < self._first_without(_values([UNKNOWN.size])) < self._distance(known)
+
+    def is_within_a_torch_job(self) -> bool:
+        """Tell whether a launcher above this process sets MASTER_ADDR and its like."""
+        return DISTOPS in self.present or TORCHRUN in self.present
 
     def claim(self) -> dict[Launcher, int]:
         """Take the places that no ancestor has taken, and return the process that has each."""
         earlier = dict(re.findall(r"(\w+)=(\d+)", os.environ.get(_CLAIMS, "")))
-        ranks = {each: self._holder(each, earlier.get(_place(each))) for each in self.present}
+        launchers = self.present + [UNKNOWN] * (self.launcher is UNKNOWN)
+        ranks = {each: self._holder(each, earlier.get(_place(each))) for each in launchers}
         if ranks:
             os.environ[_CLAIMS] = " ".join(f"{_place(each)}={pid}" for each, pid in ranks.items())
         return ranks
@@ -248,7 +270,17 @@ def _values(names: Iterable[str]) -> dict[str, str]:
     return {name: value for name in names if (value := os.environ.get(name))}
 
 
+def _count(name: str) -> int:
+    """Return 0 for a bad value, of which `job` complains."""
+    try:
+        return int(os.environ.get(name, ""))
+    except ValueError:
+        return 0
+
+
 def _identity(launcher: Launcher) -> dict[str, str]:
+    if launcher is UNKNOWN:
+        return _values(_TORCH_VARIABLES)
     names = (launcher.sign, launcher.rank, launcher.size, *launcher.marks)
     return _values(name for name in names if name not in _TORCH_VARIABLES)
 

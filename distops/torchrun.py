@@ -1,23 +1,20 @@
-"""Finding a job that torchrun started."""
+"""Finding a job by torchrun's variables, whether torchrun or something else has set them."""
 
 from collections.abc import Mapping
 
-from distops.errors import BackendUnavailable
+AGENT_STORE = "TORCHELASTIC_USE_AGENT_STORE"
 
-# No two jobs on a host hold one port at once, and each restart is a job of its own.
-_IDENTITY = ("TORCHELASTIC_RUN_ID", "MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RESTART_COUNT")
-
-
-def nonce(env: Mapping[str, str]) -> str:
-    from hashlib import blake2b  # slow to import, and the launcher never needs it
-
-    identity = "\n".join(env.get(name, "") for name in _IDENTITY)
-    return blake2b(identity.encode(), digest_size=12).hexdigest()
+# No two jobs hold one port at once.
+_IDENTITY = ("TORCHELASTIC_RUN_ID", "MASTER_ADDR", "MASTER_PORT")
 
 
-def check_one_host(size: int, local_size: int) -> None:
-    if size != local_size:
-        raise BackendUnavailable(
-            f"torchrun started {size} ranks, only {local_size} of them on this host, and "
-            "distops joins torchrun's jobs on one host only. Use `torchrun --nnodes 1`."
-        )
+def identity(env: Mapping[str, str], is_on_one_host: bool) -> list[str]:
+    """Return what tells the job from others, and is equal on all its ranks."""
+    # Each agent counts only the restarts that its own workers caused, so hosts may disagree.
+    names = (*_IDENTITY, "TORCHELASTIC_RESTART_COUNT") if is_on_one_host else _IDENTITY
+    return [env.get(name, "") for name in names]
+
+
+def serves_store(env: Mapping[str, str]) -> bool:
+    """Tell whether an agent listens on MASTER_PORT. If not, that is left to rank 0."""
+    return env.get(AGENT_STORE) == "True"

@@ -9,13 +9,12 @@ from contextlib import contextmanager
 from distops import job
 from distops.errors import DistopsError
 from distops.origin import Origin
+from distops.system.addresses import PORTS
+from distops.torchrun import AGENT_STORE
 
 LOOPBACK = "127.0.0.1"
 
 _NAMES = ("MASTER_ADDR", "MASTER_PORT", "LOCAL_WORLD_SIZE", "GROUP_RANK")
-_AGENT_STORE = "TORCHELASTIC_USE_AGENT_STORE"
-# Below the ports that Linux hands out by itself, and below 29400 and 29500, which are torchrun's.
-_PORTS = range(20_000, 29_000)
 
 
 def chosen(added: Mapping[str, str]) -> dict[str, str]:
@@ -29,8 +28,8 @@ def variables(
 ) -> dict[str, str]:
     """Return them all for a rank. `users` are `chosen`, and rank 0's host has `address`."""
     ours = dict(zip(_NAMES, map(str, (address, port, local_size, host)), strict=True))
-    if _AGENT_STORE in os.environ:  # or rank 0 would leave the port to a torchrun around the job
-        ours[_AGENT_STORE] = "False"
+    if AGENT_STORE in os.environ:  # or rank 0 would leave the port to a torchrun around the job
+        ours[AGENT_STORE] = "False"
     return {**ours, **users, job.OWN_PORT: str(port)}
 
 
@@ -40,9 +39,9 @@ def free_port() -> Iterator[int]:
 
     An abstract socket that is named after it is the lock, so the port itself stays free to bind.
     """
-    first = int.from_bytes(os.urandom(4)) % len(_PORTS)
-    for step in range(len(_PORTS)):
-        port = _PORTS[first - step]
+    first = int.from_bytes(os.urandom(4)) % len(PORTS)
+    for step in range(len(PORTS)):
+        port = PORTS[first - step]
         with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as lock:
             try:
                 lock.bind(f"\0distops-port-{port}")
@@ -54,6 +53,6 @@ def free_port() -> Iterator[int]:
             yield port
             return
     raise DistopsError(
-        f"no port from {_PORTS[0]} to {_PORTS[-1]} is free for MASTER_PORT. End the programs that "
+        f"no port from {PORTS[0]} to {PORTS[-1]} is free for MASTER_PORT. End the programs that "
         "hold them."
     )

@@ -23,6 +23,11 @@ ranks = [dict(job, RANK=str(rank), ROLE_RANK=str(rank)) for rank in range(int(si
 workers = [subprocess.Popen(command, env=os.environ | rank) for rank in ranks]
 sys.exit(max(abs(worker.wait()) for worker in workers))
 """
+# As Ray or a container's entry point does. The ranks share a host, so the port is never used.
+USUAL = AGENT.replace(
+    "TORCHELASTIC_RUN_ID=os.urandom(8).hex()",
+    "MASTER_ADDR='127.0.0.1', MASTER_PORT=str(10_000 + os.getpid() % 10_000)",
+).replace("ROLE_RANK", "LOCAL_RANK")
 
 
 class Launchers:
@@ -30,6 +35,7 @@ class Launchers:
         self.folder, self.variables = folder, {}
         (folder / "exec.py").write_text(EXEC)
         (folder / "agent.py").write_text(AGENT)
+        (folder / "usual.py").write_text(USUAL)
 
     def ours(self, size, *flags):
         return [sys.executable, "-m", "distops", "run", "-n", str(size), *flags, "exec.py"]
@@ -44,6 +50,10 @@ class Launchers:
     def agent(self, size):
         """Sets torchrun's variables."""
         return [sys.executable, "-S", "agent.py", str(size)]
+
+    def usual(self, size):
+        """Sets the four usual variables."""
+        return [sys.executable, "-S", "usual.py", str(size)]
 
     def python(self, source, name="job.py"):
         (self.folder / name).write_text(PRELUDE + textwrap.dedent(source))

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-EACH_LAUNCHER = ["ours", pytest.param("mpiexec", marks=pytest.mark.mpi), "agent"]
+EACH_LAUNCHER = ["ours", pytest.param("mpiexec", marks=pytest.mark.mpi), "agent", "usual"]
 
 # Only rank 1 has children, so one that joined in its place would meet the real rank 0.
 FAMILY = """

@@ -56,6 +56,7 @@ def slurmstepd(tmp_path):
         ("agent", "ours"),
         ("agent", "ours_over_mpi"),
         ("ours_over_mpi", "mpiexec"),
+        ("ours", "usual"),
     ],
 )
 def test_the_inner_launchers_job_is_joined(start, outer, inner):
@@ -86,7 +87,7 @@ def test_our_launchers_job_over_mpi_is_ours_whatever_process_sets_its_variables(
         ours = job.Job("ours", place.rank, place.size, under_mpi=True)
         os.execve(sys.argv[1], sys.argv[1:], os.environ | ours.environment())
     """
-    program = "import distops.job; say(*distops.job.current())"
+    program = "import distops.job; say(*distops.job.current()[:5])"
     said = start.said(start.mpiexec(2), start.python(wrapper, "wrapper.py"), start.python(program))
     assert said == ["ours 0 2 True True", "ours 1 2 True True"]
 
@@ -142,6 +143,7 @@ def test_bench_starts_its_own_ranks_in_a_step_of_one_task(start):
 
 OURS = job.Job("x", 0, 1).environment()
 TORCHRUN = {"TORCHELASTIC_RUN_ID": "x", "RANK": "0"}
+USUAL = {"RANK": "0", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1"}
 TOO_MANY = "1025 ranks on one host, and the limit is 1024"
 
 
@@ -165,6 +167,11 @@ def mpi_job(size, local_size):
         (step(2, rank=-1), ValueError, "SLURM_PROCID is '-1'"),
         (step(2, rank=2), ValueError, "SLURM_PROCID is 2, but SLURM_STEP_NUM_TASKS is 2"),
         (TORCHRUN | {"WORLD_SIZE": "2"}, ValueError, "LOCAL_WORLD_SIZE is not set"),
+        (USUAL | {"MASTER_ADDR": ""}, distops.BackendUnavailable, "=2 .*without MASTER_ADDR\\."),
+        (USUAL | {"MASTER_PORT": "65536"}, ValueError, "MASTER_PORT is '65536'.*1 to 65535"),
+        (USUAL | {"RANK": "2"}, ValueError, "RANK is 2, but WORLD_SIZE is 2"),
+        (USUAL | {"LOCAL_RANK": "1", "LOCAL_WORLD_SIZE": "1"}, ValueError, "LOCAL_RANK is 1"),
+        (step(2) | {"SLURM_STEP_NUM_NODES": "2"}, ValueError, "NODELIST is ''.*MASTER_ADDR"),
         (job.Job("x", 0, 1025).environment(), distops.BackendUnavailable, TOO_MANY),
         (mpi_job(2050, 1025), distops.BackendUnavailable, TOO_MANY),
         (

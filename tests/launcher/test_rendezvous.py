@@ -103,7 +103,7 @@ def test_a_port_is_neither_in_use_nor_another_jobs(monkeypatch):
         idle.bind(("", 0))
         ports = [busy.getsockname()[1], idle.getsockname()[1]]
         idle.close()
-        monkeypatch.setattr(rendezvous, "_PORTS", ports)
+        monkeypatch.setattr(rendezvous, "PORTS", ports)
         for _ in range(2):  # it comes back when the job ends
             with rendezvous.free_port() as port:
                 assert port == ports[1]

@@ -81,8 +81,8 @@ def test_the_mpiexec_of_another_mpi_is_not_four_jobs_of_size_1():
     assert re.search("mpiexec of .* started this job, but mpi4py uses .*distops run --mpi", message)
 
 
-def test_srun_without_mpi():
-    message = refusal(SLURM_PROCID="1", SLURM_STEP_NUM_TASKS="4")
+def test_the_mpi_transport_in_a_step_without_mpi():
+    message = refusal(SLURM_PROCID="1", SLURM_STEP_NUM_TASKS="4", DISTOPS_TRANSPORT="mpi")
     assert re.search("started 4 ranks, but .* sees 1.*--mpi=pmix", message)
 
 
