@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -9,17 +10,22 @@ from typing import Any
 from distops import outputs
 from distops.errors import DistopsError
 from distops.job import GRACE_SECONDS
-from distops.launcher import executable
+from distops.launcher import executable, node_settings
 from distops.launcher.hostfile import parse_hosts
 from distops.launcher.run import Launch
 from distops.launcher.settings import (
+    MASTER_PORT,
     Settings,
     check_grace,
+    check_master_addr,
+    check_nnodes,
+    check_node_rank,
     check_restarts,
     check_size,
     check_timeout,
     check_total,
 )
+from distops.system.addresses import check_port
 
 _USAGE = """%(prog)s -n N [OPTIONS] (script.py | -m module) [ARGS ...]
        %(prog)s -n N [OPTIONS] --no-python program [ARGS ...]
@@ -40,6 +46,8 @@ examples:
   distops run -n 4 --timeout 60 train.py    find where a job is stuck
   distops run -n 4 --trace t.json train.py  find the rank that is slow
   distops run --hosts a:4,b:4 train.py      two hosts, through mpiexec
+  distops run -n 4 --nnodes 2 --node-rank 0 --master-addr a train.py
+                                            the same without MPI: once on each
   distops run -n 4 --no-python ./rank.sh    a wrapper, or any executable
   distops run job.toml -n 8                 options override the file
 
@@ -88,7 +96,7 @@ def _parser() -> argparse.ArgumentParser:
         dest="ranks",
         type=_checked(int, check_total, "a whole number of ranks"),
         metavar="N",
-        help="the number of ranks, which may exceed the number of cores",
+        help="the number of ranks, which may exceed that of the cores; with --nnodes, this host's",
     )
     add("-m", dest="module", action="store_true", help="run a module, as python -m does")
     add(
@@ -154,6 +162,30 @@ def _parser() -> argparse.ArgumentParser:
         help="run N ranks on each of these hosts, or as an MPI host file says; implies --mpi, "
         "and needs no -n",
     )
+    add(
+        "--nnodes",
+        type=_checked(int, check_nnodes, "a whole number of launchers"),
+        metavar="N",
+        help="be one of N launchers, one on each host, whose ranks make one job",
+    )
+    add(
+        "--node-rank",
+        type=_checked(int, check_node_rank, "a whole number"),
+        metavar="I",
+        help="this launcher's number, from 0; under srun, by default its task's",
+    )
+    add(
+        "--master-addr",
+        type=_checked(str, check_master_addr, "a host"),
+        metavar="A",
+        help="the name or address of node 0; under srun, by default the step's first node",
+    )
+    add(
+        "--master-port",
+        type=_checked(int, check_port, "a port"),
+        metavar="P",
+        help=f"the port of node 0 at which the launchers meet (default: {MASTER_PORT})",
+    )
     add("command", nargs=argparse.REMAINDER, default=[], help=argparse.SUPPRESS)
     return parser
 
@@ -180,6 +212,7 @@ def _settings(parser: argparse.ArgumentParser, argv: list[str]) -> Settings:
         inputs.append(command[0])
         fields = _override(jobfile.load(command[0]), fields | later)
         command = fields["command"] + arguments
+    fields |= node_settings.complete(fields)
     if hosts := fields.get("hosts"):
         total = sum(hosts.values())
         if fields.setdefault("ranks", total) != total:
@@ -241,7 +274,11 @@ def _check_outputs(settings: Settings, inputs: list[str]) -> None:
     logs = []
     if settings.log_dir is not None:
         _make_directory(settings.log_dir, "--log-dir")
-        names = (f"rank{rank}.{end}" for rank in range(settings.ranks) for end in ("out", "err"))
+        names = [f"rank{rank}.{end}" for rank in range(settings.ranks) for end in ("out", "err")]
+        if settings.has_other_nodes:  # it is not known yet which ranks this one has
+            names += filter(
+                re.compile(r"rank\d+\.(out|err)").fullmatch, os.listdir(settings.log_dir)
+            )
         logs = [os.path.join(settings.log_dir, name) for name in names]
         for log in (logs[0], *filter(os.path.lexists, logs[1:])):  # new ones are all alike
             outputs.check_output(log, outputs.LOG, "--log-dir", inputs=inputs)
@@ -276,6 +313,12 @@ def main(argv: list[str]) -> int:
             settings = _settings(parser, argv)
         except ValueError as error:
             parser.error(str(error))
+        if settings.has_other_nodes:
+            from distops.launcher.node_run import NodeLaunch  # other jobs start sooner without
+
+            return NodeLaunch(settings).run()
+        if settings.nnodes is None and (notice := node_settings.separate_jobs()):
+            print(f"{parser.prog}: {notice}", file=sys.stderr)
         return Launch(settings).run()
     except BrokenPipeError:
         raise

@@ -130,15 +130,20 @@ class Console:
     """Takes the ranks' output in pieces of any size, and copies it to their logs."""
 
     def __init__(self, size: int, tagged: bool, log_dir: str | None) -> None:
-        self._log_dir = log_dir
+        self._is_tagged, self._log_dir = tagged, log_dir
         self._has_warned = False
         self._logs: set[tuple[int, int]] = set()  # those that this job has begun
         self._screens = {STDOUT: _Screen(), STDERR: _Screen()}
         if os.path.sameopenfile(STDOUT, STDERR):
             self._screens[STDERR] = self._screens[STDOUT]
+        self.expect(range(size))
+
+    def expect(self, ranks: range) -> None:
+        """Serve these ranks. Another host's have their lines and logs from its own launcher."""
+        self._ranks = ranks
         self._sources = {
-            (rank, stream): _Source(stream, b"[%d] " % rank if tagged else b"")
-            for rank in range(size)
+            (rank, stream): _Source(stream, b"[%d] " % rank if self._is_tagged else b"")
+            for rank in ranks
             for stream in self._screens
         }
 
@@ -160,7 +165,7 @@ class Console:
                 self.say(f"distops run: the logs in {self._log_dir} will be incomplete: {error}")
 
     def _write_log(self, rank: int, stream: int, text: bytes) -> None:
-        if self._log_dir is None:
+        if self._log_dir is None or rank not in self._ranks:
             return
         path = os.path.join(self._log_dir, f"rank{rank}.{'out' if stream == STDOUT else 'err'}")
         if (rank, stream) not in self._logs:
@@ -204,7 +209,7 @@ class Console:
 
     def finish(self, ranks: Iterable[int]) -> None:
         """End the last lines of `ranks`, so that no other's joins them."""
-        for rank in ranks:
+        for rank in filter(self._ranks.__contains__, ranks):
             for stream, screen in self._screens.items():
                 screen.end_line(self._sources[rank, stream])
         self.show()

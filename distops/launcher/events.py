@@ -96,6 +96,20 @@ class Deserted(NamedTuple):
     call: str
 
 
+class Vanished(NamedTuple):
+    """Nothing more will be heard of `rank`, which is on another host."""
+
+    rank: int
+    fate: str
+
+
+class Signalled(NamedTuple):
+    """The launcher of another node has got a signal that is meant for the whole job."""
+
+    node: int
+    sig: int
+
+
 class Collapsed(NamedTuple):
     """mpiexec has ended before the ranks."""
 
@@ -116,8 +130,9 @@ RankEvent = (
     | StartedMpi
     | Finishing
     | Deserted
+    | Vanished
 )
-Event = RankEvent | Collapsed
+Event = RankEvent | Collapsed | Signalled
 
 
 def from_report(rank: int, report: bytes) -> RankEvent:

@@ -17,6 +17,7 @@ from distops.launcher.events import (
     Lost,
     Raised,
     Recovered,
+    Vanished,
 )
 from distops.launcher.ranks import STEP_SECONDS, Ranks
 
@@ -43,6 +44,7 @@ class Supervisor:
         self.killed: list[int] = []  # the ranks that outlasted an interruption
         self.exits: dict[int, Exited] = {}  # also of those that only MPI_Finalize still holds
         self.raised: dict[int, Raised] = {}
+        self.vanished: dict[int, str] = {}  # the fates of ranks whose host is out of reach
         self.late: dict[int, set[int]] = {}  # for each absent rank, those who gave up on it
         self.was_stopped: set[int] = set()  # when their stacks were asked for
         self.left_out: set[int] = set()  # by a shrink
@@ -147,6 +149,8 @@ class Supervisor:
                 if event.is_secondary:
                     self._lost.setdefault(rank, [])
                 self.fail(rank)
+            case Vanished(rank, fate):
+                self.vanished[rank] = fate
             case Exited(rank, status) | Finishing(rank, status):
                 self.exits[rank] = Exited(rank, status)
                 self._failures_before.setdefault(rank, len(self.failed))

@@ -9,7 +9,16 @@ from difflib import get_close_matches
 from typing import Any
 
 from distops.launcher import hostfile, textfile
-from distops.launcher.settings import check_grace, check_restarts, check_timeout, check_total
+from distops.launcher.settings import (
+    check_grace,
+    check_master_addr,
+    check_nnodes,
+    check_node_rank,
+    check_restarts,
+    check_timeout,
+    check_total,
+)
+from distops.system.addresses import check_port
 
 MAX_DEPTH = 16  # of brackets, and of the parts of a key. A job needs 2.
 _MAX_TEXT_BYTES = 131_000  # Linux passes a program no argument or variable of over 128 KiB
@@ -123,6 +132,10 @@ _KEYS: dict[str, Callable[[Any], object]] = {
     "mpi4py": _flag,
     "replace_gloo": _flag,
     "hosts": _hosts,
+    "nnodes": check_nnodes,
+    "node_rank": check_node_rank,
+    "master_addr": lambda value: check_master_addr(_text(value)),
+    "master_port": check_port,
     "environment": _environment,
 }
 # Under [environment], these are keys that were added at the file's end, and would be dropped.

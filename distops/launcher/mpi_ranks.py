@@ -14,12 +14,11 @@ from distops.launcher.events import Collapsed, Deserted, Event, Exited, Finishin
 from distops.launcher.local_ranks import LocalRanks
 from distops.launcher.mpi_wrapper import Arrived, Printed, Start
 from distops.launcher.output import Lines, Sink
-from distops.launcher.ranks import STEP_SECONDS, Ranks, allow_descriptors
+from distops.launcher.ranks import SILENCE_SECONDS, STEP_SECONDS, Ranks, allow_descriptors
 from distops.launcher.resources import Place
 from distops.launcher.signals import PASSED_ON
 
 _CLEAN_UP_SECONDS = 5.0  # for the wrappers and mpiexec to remove their files
-_SILENCE_SECONDS = 5.0  # after SIGKILL, until a wrapper is taken to be cut off
 
 
 class MpiRanks(Ranks):
@@ -102,7 +101,7 @@ class MpiRanks(Ranks):
         ranks = self.running.intersection(ranks)
         self._order(ranks, "signal", int(sig), [0])
         if sig == signal.SIGKILL:
-            self._later(_SILENCE_SECONDS, partial(self._write_off, ranks, -sig))
+            self._later(SILENCE_SECONDS, partial(self._write_off, ranks, -sig))
         if sig == signal.SIGKILL or sig in job.ENDING:
             unborn = set() if self._has_started else ranks
             self._awaited -= unborn
@@ -222,7 +221,7 @@ class MpiRanks(Ranks):
             self._released.append(rank)
             self._order([rank], "release")
             if len(self._released) == self.size and self._process.running:
-                self._later(_SILENCE_SECONDS, partial(self._write_off, [rank], 0))
+                self._later(SILENCE_SECONDS, partial(self._write_off, [rank], 0))
                 return  # until mpiexec has said whether they all finalised MPI
         yield Exited(rank, status)
 

@@ -1,6 +1,7 @@
 """A job's processes, seen from the launcher: hear from them, signal them, stop them.
 
-`local_ranks.py` starts them itself, and `mpi_ranks.py` through mpiexec.
+`local_ranks.py` starts them itself, `mpi_ranks.py` through mpiexec, and `node_ranks.py` together
+with other hosts' launchers.
 """
 
 import math
@@ -20,6 +21,7 @@ from distops.launcher import diagnostics
 from distops.launcher.events import Dumped, Event, Exited, Stopped
 
 STEP_SECONDS = 1.0  # between the steps of a stop
+SILENCE_SECONDS = 5.0  # after SIGKILL, until another host is taken to be cut off
 
 _LONGEST_WAIT_SECONDS = 3600.0  # epoll refuses very long ones
 _LONGEST_DUMP = 1 << 20

@@ -15,6 +15,8 @@ def fate(job: Supervisor, ranks: Ranks, rank: int) -> str:
     """Return what became of `rank`, to follow its name."""
     if rank in job.raised:
         return f"raised an exception:\n{job.raised[rank].traceback.rstrip()}"
+    if rank in job.vanished:
+        return job.vanished[rank]
     if job.deserter and job.deserter.rank == rank:
         return f"exited with code 0 without calling {job.deserter.call}, which the others need"
     return job.exits[rank].describe() + crash(ranks, rank)

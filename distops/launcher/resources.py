@@ -27,9 +27,13 @@ class Place(NamedTuple):
 
 def of_job(size: int, environment: Mapping[str, str] = {}) -> list[Place]:
     """Return the places of a new job on this host, whose ranks get `environment` added."""
-    nonce = job.new_nonce()
-    local = _local_shares(size, environment)
-    return [_place(job.Job(nonce, rank, size), rank, local[rank]) for rank in range(size)]
+    return of_host(job.Job(job.new_nonce(), 0, size), environment)
+
+
+def of_host(member: job.Job, environment: Mapping[str, str]) -> list[Place]:
+    """Return the places of all the ranks that one launcher starts along with `member`."""
+    local = _local_shares(len(member.near), environment)
+    return [_place(member._replace(rank=rank), n, local[n]) for n, rank in enumerate(member.near)]
 
 
 def of_rank(member: job.Job, local_rank: int, local_size: int) -> Place:

@@ -7,14 +7,14 @@ import signal
 import sys
 import time
 from contextlib import ExitStack
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from distops import mpi4py_alias
 from distops.errors import name_ranks
 from distops.job import ENDING
 from distops.launcher import replace_gloo, resources
 from distops.launcher.console import Console
-from distops.launcher.events import Exited, Raised, exit_code
+from distops.launcher.events import Event, Exited, Raised, exit_code
 from distops.launcher.failures import LATE_EXIT_SECONDS, Supervisor
 from distops.launcher.local_ranks import LocalRanks
 from distops.launcher.output import STDERR
@@ -23,7 +23,11 @@ from distops.launcher.settings import Settings
 from distops.launcher.signals import Signals
 from distops.launcher.writer import RETRY_SECONDS
 
-_TIMED_OUT = 124  # as timeout(1) exits
+if TYPE_CHECKING:
+    from pathlib import Path
+
+TIMED_OUT = 124  # as timeout(1) exits
+
 _NOTICE_SECONDS = 2.0  # after a signal, before the launcher says what it is waiting for
 
 
@@ -85,20 +89,25 @@ class Launch:
                 job = Supervisor(ranks, self._deadline - time.monotonic(), settings.keep_going)
                 self._follow(job, ranks)
                 self._take_signals()
-                is_over = self._exit_code(job) == 0 or job.overdue or job.abort or self._endings
-                is_final = bool(is_over or job.is_interrupted) or restart == settings.restarts
+                is_final = self._is_last(job, ranks, restart)
             finally:  # before the subreaper is dismissed, which would otherwise do it
                 if is_final and settings.trace is not None:
                     self._merge_trace(scratch, settings.trace)
         return job, ranks, is_final
 
+    def _is_last(self, job: Supervisor, ranks: Ranks, restart: int) -> bool:
+        is_over = self._exit_code(job) == 0 or job.overdue or job.abort or self._endings
+        return bool(is_over or job.is_interrupted) or restart == self._settings.restarts
+
     def _say(self, text: str) -> None:
         self._console.say(f"distops run: {text}")
 
+    def _options(self, environment: dict[str, str]) -> dict[str, Any]:
+        options = {"directory": self._settings.directory, "environment": environment}
+        return options | {"with_diagnostics": True, "stdin": True}
+
     def _start(self, environment: dict[str, str], will: list[str]) -> Ranks:
-        settings, console = self._settings, self._console
-        options: dict[str, Any] = {"with_diagnostics": True, "stdin": True}
-        options |= {"directory": settings.directory, "environment": environment}
+        settings, console, options = self._settings, self._console, self._options(environment)
         if settings.mpi:
             from distops.launcher.mpi_ranks import MpiRanks  # other jobs start sooner without
 
@@ -111,17 +120,22 @@ class Launch:
         self._told.clear()
         ranks.watch(self._signals.descriptor, list)  # only to end the wait
         for event in job.events(lambda: min(self._pass_on(job, ranks), self._show(ranks))):
-            if isinstance(event, Raised):
-                text = event.traceback.encode(errors="backslashreplace")
-                self._console.log(event.rank, STDERR, text)
-            elif isinstance(event, Exited):
-                self._console.finish([event.rank])
-                if self._settings.keep_going and event.rank in job.failed:
-                    self._tell(job, ranks, event.rank)
+            self._hear(job, ranks, event)
         self._console.finish(range(ranks.size))
 
+    def _hear(self, job: Supervisor, ranks: Ranks, event: Event) -> None:
+        if isinstance(event, Raised):
+            self._console.log(event.rank, STDERR, event.traceback.encode(errors="backslashreplace"))
+        elif isinstance(event, Exited):
+            self._console.finish([event.rank])
+            if self._settings.keep_going and event.rank in job.failed:
+                self._tell(job, ranks, event.rank)
+
+    def _new_signals(self) -> list[signal.Signals]:
+        return self._signals.take()
+
     def _take_signals(self) -> list[signal.Signals]:
-        signals = self._signals.take()
+        signals = self._new_signals()
         self._endings += (sig for sig in signals if sig in ENDING)
         if self._endings:
             self._console.give_way()  # or a rank that prints could not save its work
@@ -165,24 +179,32 @@ class Launch:
     def _merge_trace(self, folder: str, file: str) -> None:
         from pathlib import Path
 
-        from distops.launcher import trace
-
         try:
-            self._console.say(trace.merge(Path(folder), Path(file)).rstrip())
+            self._console.say(self._merged(Path(folder), Path(file)).rstrip())
         except OSError as error:  # the job's own report matters more
             self._say(f"cannot write the trace: {error}")
+
+    def _merged(self, folder: "Path", file: "Path") -> str:
+        from distops.launcher import trace
+
+        return trace.merge(folder, file)
+
+    def _name_rank(self, rank: int, size: int) -> str:
+        return f"rank {rank} of {size}"
 
     def _exit_code(self, job: Supervisor) -> int:
         if job.abort:
             return job.abort.code
         if job.overdue:
-            return _TIMED_OUT
+            return TIMED_OUT
         if self._endings and (self._settings.keep_going or not job.failed):
             return exit_code(-self._endings[0])
         if job.collapse and not job.failed:
             return max(exit_code(job.collapse.status), 1)
-        if (rank := job.first_failure) is None or rank in job.stranded:
+        if (rank := job.first_failure) is None:
             return 1 if job.stranded else 0
+        if rank in job.stranded or rank in job.vanished:
+            return 1
         status = job.exits[rank].status
         if rank in job.raised and job.raised[rank].kind != "KeyboardInterrupt":
             return max(status, 1)  # a signal only ended its wait for threads
@@ -201,9 +223,11 @@ class Launch:
             paragraphs += report.other_exits(job, ranks, self._endings)
         if cause in self._told and cause in job.raised:
             kind = job.raised[cause].kind
-            paragraphs.append(f"rank {cause} of {ranks.size} raised the {kind} shown above")
+            paragraphs.append(f"{self._name_rank(cause, ranks.size)} raised the {kind} shown above")
         elif cause is not None:
-            paragraphs.append(f"rank {cause} of {ranks.size} {report.fate(job, ranks, cause)}")
+            paragraphs.append(
+                f"{self._name_rank(cause, ranks.size)} {report.fate(job, ranks, cause)}"
+            )
         if ending := self._ending(job, ranks.size, cause):
             paragraphs.append(ending)
         for paragraph in paragraphs:
@@ -212,7 +236,7 @@ class Launch:
     def _ending(self, job: Supervisor, size: int, cause: int | None) -> str | None:
         """Return what ended the job, if it was not the failure of `cause`."""
         if job.abort:
-            return f"rank {job.abort.rank} of {size} {job.abort.describe()}"
+            return f"{self._name_rank(job.abort.rank, size)} {job.abort.describe()}"
         if job.overdue:
             return (
                 f"{name_ranks(job.overdue)} of {size} did not finish within the job's timeout of "

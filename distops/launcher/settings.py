@@ -2,6 +2,7 @@
 
 import math
 import operator
+import re
 import sys
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -9,11 +10,12 @@ from typing import NamedTuple
 from distops import job
 
 MAX_TOTAL_RANKS = 65_536  # over all hosts; the launcher keeps the state of each rank's output
+MASTER_PORT = 29_500  # as torchrun's
 
 
 class Settings(NamedTuple):
     command: Sequence[str]  # a script, "-m" and a module, or an executable; then arguments
-    ranks: int
+    ranks: int  # those of this launcher
     timeout: float = math.inf
     grace: float = job.GRACE_SECONDS
     restarts: int = 0
@@ -28,6 +30,14 @@ class Settings(NamedTuple):
     replace_gloo: bool | None = None  # None leaves it as a job around this one has it
     hosts: Mapping[str, int] | None = None  # each one's number of ranks
     python: bool = True  # if not, `command` starts with an absolute path
+    nnodes: int | None = None  # the job's launchers
+    node_rank: int | None = None
+    master_addr: str | None = None  # of node 0
+    master_port: int = MASTER_PORT  # where the launchers meet
+
+    @property
+    def has_other_nodes(self) -> bool:
+        return (self.nnodes or 1) > 1
 
     @property
     def program(self) -> list[str]:
@@ -79,3 +89,26 @@ def check_restarts(count: int) -> int:
     if _integer(count, "restarts") < 0:
         raise ValueError(f"restarts must be 0 or more, not {count}")
     return count
+
+
+def check_nnodes(count: int) -> int:
+    if not 1 <= _integer(count, "nnodes") <= MAX_TOTAL_RANKS:
+        raise ValueError(f"nnodes must be from 1 to {MAX_TOTAL_RANKS}, not {count}")
+    return count
+
+
+def check_node_rank(number: int) -> int:
+    if _integer(number, "node_rank") < 0:
+        raise ValueError(f"nodes count from 0, so node_rank cannot be {number}")
+    return number
+
+
+def check_master_addr(host: str) -> str:
+    """Return it without the brackets of an IPv6 address."""
+    bare = host[1:-1] if host.startswith("[") and host.endswith("]") else host
+    if not re.fullmatch(r"[\w.%:-]+", bare) or bare.count(":") == 1:
+        raise ValueError(
+            f"{host!r} is not a host's name or address. Give that of node 0, and its port apart, "
+            "as --master-port or `master_port`"
+        )
+    return bare

@@ -4,6 +4,7 @@ import os
 import signal
 import threading
 import time
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import NoReturn
@@ -14,6 +15,7 @@ PASSED_ON = (*ENDING, signal.SIGUSR1, signal.SIGUSR2)  # the last two may mean "
 
 # timeout(1), or a parent that forwards what the terminal also sent, delivers one signal twice.
 _REPEAT_SECONDS = 0.02
+_COPY_SECONDS = 2.0  # within which a scheduler signals all of a job's launchers
 
 
 class Signals:
@@ -37,6 +39,20 @@ class Signals:
         with suppress(BlockingIOError):
             return os.read(self.descriptor, 1 << 16)
         return b""
+
+
+class Copies:
+    """Tells a new signal from the copy of one that several of a job's launchers were sent."""
+
+    def __init__(self) -> None:
+        self._recent: list[tuple[float, int, int]] = []
+
+    def is_new(self, sig: int, node: int) -> bool:
+        now = time.monotonic()
+        self._recent = [each for each in self._recent if now - each[0] < _COPY_SECONDS]
+        counts = Counter(source for _, number, source in self._recent if number == sig)
+        self._recent.append((now, sig, node))
+        return counts[node] == max(counts.values(), default=0)
 
 
 class _Signalled(BaseException):

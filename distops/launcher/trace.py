@@ -8,7 +8,7 @@ import json
 import shutil
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from time import monotonic_ns
@@ -23,9 +23,13 @@ _ROWS = 16  # in each part of the summary; the trace has the rest
 Event = dict[str, Any]
 
 
-def merge(folder: Path, file: Path) -> str:
-    """Write the trace of the job that recorded in `folder`, which has ended. Return a summary."""
-    job = _Job(logs(folder))
+def merge(folder: Path, file: Path, leads: Mapping[int, int] | None = None) -> str:
+    """Write the trace of the job that recorded in `folder`, which has ended. Return a summary.
+
+    With several hosts, `leads` has the ranks whose records have come, each with the nanoseconds by
+    which its clock is ahead of this host's.
+    """
+    job = _Job(logs(folder), leads)
     with outputs.open_output(file, outputs.TRACE, "--trace") as trace:
         trace.write(b'{"traceEvents": [')
         for count, event in enumerate(job.events()):
@@ -59,17 +63,17 @@ class _Totals:
 class _Job:
     """Reads the logs twice, one at a time, so that memory does not grow with the ranks."""
 
-    def __init__(self, logs: list[Log]) -> None:
+    def __init__(self, logs: list[Log], leads: Mapping[int, int] | None) -> None:
         self.totals: defaultdict[int, _Totals] = defaultdict(_Totals)
         self.transfers = 0
-        self._logs = logs
+        self._logs, self._leads = logs, leads
         self._now = monotonic_ns()
-        self._origin = min((log.opened for log in logs), default=0)
+        self._origin = min((log.opened - self._lead(log) for log in logs), default=0)
         self._calls: defaultdict[tuple[str, int | None], _Collective] = defaultdict(_Collective)
         self._kept_since: dict[int, int] = {}  # for each rank whose oldest calls were overwritten
         self._mishaps: defaultdict[str, set[int]] = defaultdict(set)
         for log in logs:
-            entries = log.entries()
+            entries = self._entries(log)
             if entries and log.is_full():
                 self._kept_since[log.rank] = entries[0].start
             for entry in entries:
@@ -81,12 +85,24 @@ class _Job:
                 if entry.start > call.last_start:
                     call.last, call.last_start = entry.member.rank, entry.start
 
+    def _lead(self, log: Log) -> int:
+        return (self._leads or {}).get(log.rank, 0)
+
+    def _entries(self, log: Log) -> list[Entry]:
+        """Return the calls of `log`, by this host's clock."""
+        if not (lead := self._lead(log)):
+            return log.entries()
+        return [
+            entry._replace(start=entry.start - lead, end=entry.end and entry.end - lead)
+            for entry in log.entries()
+        ]
+
     def events(self) -> Iterator[Event]:
         """Yield the trace's events, and add up the totals on the way."""
         for pid, log in enumerate(self._logs, 1):
             label = {"name": f"rank {log.rank}"}
             yield {"ph": "M", "pid": pid, "name": "process_name", "args": label}
-            for entry in log.entries():
+            for entry in self._entries(log):
                 if entry.order is None:
                     yield from self._transfer(pid, log, entry)
                     continue
@@ -135,10 +151,10 @@ class _Job:
         own, place = self.totals[log.rank], f"{entry.name} at {entry.site}"
         own.calls += 1
         missing = [rank for rank in members if not call.entered >> rank & 1]
-        absent = [rank for rank in missing if self._kept_since.get(rank, 0) <= entry.start]
+        absent = [rank for rank in missing if self._would_have_kept(rank, entry.start)]
         if absent:
             self._mishaps[f"never entered {place}"].update(absent)
-        elif missing:  # their entries were overwritten, so the call cannot be divided
+        elif missing:  # their entries were overwritten or lost, so the call cannot be divided
             return
 
         late = absent or [call.last]
@@ -151,6 +167,10 @@ class _Job:
         if end > waited_until and "outcome" not in details:
             yield "moving data", waited_until, end, {}
             own.moving += end - waited_until
+
+    def _would_have_kept(self, rank: int, time: int) -> bool:
+        has_come = self._leads is None or rank in self._leads
+        return has_come and self._kept_since.get(rank, 0) <= time
 
     def summary(self) -> Iterator[str]:
         worst = sorted(self.totals, key=lambda rank: -self.totals[rank].caused.total())

@@ -1,0 +1,98 @@
+"""The ranks of a job of several launchers: this host's own, and news of the others.
+
+Each launcher passes on its own ranks' events. So all supervise the whole job and come to the same
+decisions, and each carries them out on its own host. None of them is needed by the rest.
+"""
+
+import signal
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple, cast
+
+from distops.launcher.events import Event, Exited, RankEvent, Vanished
+from distops.launcher.local_ranks import LocalRanks
+from distops.launcher.node_link import Gone
+from distops.launcher.nodes import Nodes
+from distops.launcher.output import Sink
+from distops.launcher.ranks import SILENCE_SECONDS, Ranks
+from distops.launcher.resources import Place
+
+
+class _Asked(NamedTuple):
+    """What `ranks` write from now on are new stacks."""
+
+    ranks: list[int]
+
+
+class NodeRanks(Ranks):
+    """`layout` has each node's ranks, and `places` this one's. The options are `LocalRanks`'."""
+
+    def __init__(
+        self,
+        command: Sequence[str],
+        places: Sequence[Place],
+        sink: Sink,
+        nodes: Nodes,
+        layout: Sequence[range],
+        **options: Any,
+    ) -> None:
+        self.has_left = False
+        self._nodes, self._layout, self._own = nodes, layout, layout[nodes.own]
+        self._local = LocalRanks(
+            command, places, lambda rank, *output: sink(self._own[rank], *output), **options
+        )
+        super().__init__(layout[-1].stop, self._local.nonce)
+        self._resources.enter_context(self._local)
+        self.watch(self._local.fileno(), self._hear_own)
+        self.watch(nodes.link.descriptor, self._hear_others)
+        self._later(0, self._hear_others)  # what came along with the last vote
+
+    def send(self, message: bytes) -> None:
+        self._local.send(message)
+
+    def signal(self, sig: int, ranks: Iterable[int]) -> None:
+        ranks = self.running.intersection(ranks)
+        self._local.signal(sig, [self._own.index(rank) for rank in ranks if rank in self._own])
+        if sig == signal.SIGKILL:
+            self._later(SILENCE_SECONDS, partial(self._write_off_silent, ranks))
+
+    def pause_output(self, is_paused: bool) -> None:
+        self._local.pause_output(is_paused)
+
+    def ask_for_stacks(self, ranks: list[int]) -> None:
+        # Another host's stacks may have come already, since its launcher asks by itself.
+        if own := [rank for rank in ranks if rank in self._own and rank in self.running]:
+            self._nodes.link.post(_Asked(own))
+            super().ask_for_stacks(own)
+
+    def leave(self) -> None:
+        """Follow only this host's ranks from now on. The job goes on without them, if it can."""
+        self.has_left = True
+        self.running.intersection_update(self._own)
+        self.unwatch(self._nodes.link.descriptor)
+
+    def _hear_own(self) -> Iterator[Event]:
+        for local in cast(list[RankEvent], self._local.poll(0)):
+            event = local._replace(rank=self._own[local.rank])
+            self._nodes.link.post(event)
+            yield event
+
+    def _hear_others(self) -> Iterator[Event]:
+        for node, message in self._nodes.news():
+            if isinstance(message, Gone):
+                yield from self._write_off(node, "was lost with its host or its launcher")
+            elif isinstance(message, _Asked):
+                self._dumps |= dict.fromkeys(message.ranks, "")
+            else:
+                yield cast(Event, message)
+
+    def _write_off_silent(self, killed: set[int]) -> Iterator[Event]:
+        for node, ranks in enumerate(self._layout):
+            if node != self._nodes.own and (self.running & killed).intersection(ranks):
+                self._nodes.lost.add(node)
+                yield from self._write_off(node, "was given up, since its launcher did not answer")
+
+    def _write_off(self, node: int, fate: str) -> Iterator[Event]:
+        for rank in sorted(self.running.intersection(self._layout[node])):
+            yield Vanished(rank, fate)
+            yield Exited(rank, -signal.SIGKILL)  # as a subreaper does when its launcher has gone
