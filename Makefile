@@ -28,7 +28,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run test test-slow test-gpu test-openmpi sanitize lint lint-docker format build clean
 .PHONY: test-install test-cpus test-minilm test-mpi4py test-mpi4py-packages test-torch-libraries
-.PHONY: bench bench-gpu faults deadlocks gpt2 test-gpt2 bench-gpt2 test-torch bench-torch
+.PHONY: bench bench-gpu faults deadlocks gpt2 test-gpt2 bench-gpt2 test-torch bench-torch test-slurm
 
 run: build .venv/.examples
 	$(BIN)/distops run -n $(RANKS) launch/train_digits.py
@@ -98,6 +98,9 @@ build/aarch64:
 
 test-openmpi: build $(OPENMPI)/.ready
 	$(OPENMPI)/bin/python -m pytest -m mpi tests/conformance tests/harness tests/launcher
+
+test-slurm: build .venv/.test $(OPENMPI)/.ready
+	tests/slurm/cluster.sh $(BIN)/pytest tests/slurm/real_slurm.py
 
 # An environment holds one MPI, so this one has its own and borrows .venv's other packages.
 $(OPENMPI)/.ready: .venv/.test

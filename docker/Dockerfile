@@ -1,16 +1,13 @@
-# Two images, both with MPICH and both run by an ordinary user. From the root of a checkout:
+# Two images, both run by an ordinary user. From the root of a checkout:
 #
 #     docker build -f docker/Dockerfile --target cpu -t distops .
 #     docker build -f docker/Dockerfile --target cuda -t distops-cuda .
 
 FROM debian:bookworm-slim AS base
-# Host keys in an image would be known to all who have it. serve-ssh.sh makes a job's own.
 RUN apt-get update \
-    && apt-get install -y --no-install-recommends \
-        ca-certificates openssh-client openssh-server python3 python3-venv \
-    && rm -rf /var/lib/apt/lists/* /etc/ssh/ssh_host_* \
+    && apt-get install -y --no-install-recommends ca-certificates python3 python3-venv \
+    && rm -rf /var/lib/apt/lists/* \
     && useradd --create-home --uid 1000 distops \
-    && install -d -o distops -g distops -m 700 /home/distops/.ssh \
     && python3 -m venv /opt/venv
 ENV PATH=/opt/venv/bin:$PATH
 
@@ -26,10 +23,9 @@ RUN pip wheel --no-cache-dir --no-deps --wheel-dir /wheels .
 
 FROM base AS cpu
 RUN --mount=type=bind,from=wheel,source=/wheels,target=/wheels \
-    pip install --no-cache-dir "$(echo /wheels/*.whl)[mpich]" "scikit-learn>=1.4"
+    pip install --no-cache-dir "$(echo /wheels/*.whl)[fabric,mpich]" "scikit-learn>=1.4"
 WORKDIR /app
 COPY launch launch
-COPY docker/serve-ssh.sh /usr/local/bin/serve-ssh
 USER 1000
 CMD ["distops", "run", "-n", "2", "launch/train_digits.py"]
 

@@ -1,6 +1,6 @@
 # The training job on two hosts of two ranks each:
 #
-#     docker compose -f docker/compose.yaml up --build --exit-code-from first
+#     docker compose -f docker/compose.yaml up --build
 name: distops
 
 x-host: &host
@@ -10,25 +10,17 @@ x-host: &host
     target: cpu
   init: true
   volumes:
-    - keys:/home/distops/.ssh
+    - home:/home/distops  # shared, so both find the token that distops makes there
 
 services:
   first:
     <<: *host
-    hostname: first
-    command: [distops, run, --hosts, "first:2,second:2", launch/train_digits.py]
-    depends_on:
-      second:
-        condition: service_healthy
+    command: distops run -n 2 --nnodes 2 --node-rank 0 --master-addr first launch/train_digits.py
 
   second:
     <<: *host
-    hostname: second
-    command: [serve-ssh]
-    healthcheck:
-      test: [CMD, ssh, localhost, "true"]
-      interval: 2s
-      retries: 15
+    command: distops run -n 2 --nnodes 2 --node-rank 1 --master-addr first launch/train_digits.py
+    depends_on: [first]
 
 volumes:
-  keys:
+  home:

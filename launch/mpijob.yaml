@@ -1,4 +1,5 @@
 # For the Kubeflow MPI operator: kubectl apply -f launch/mpijob.yaml
+# kubernetes.yaml is simpler, unless the job needs MPI, as for RDMA.
 # This template has not been run on a cluster.
 #
 # The image needs distops[openmpi], scikit-learn, this folder at /app/launch, and ssh and sshd set
