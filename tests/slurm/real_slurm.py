@@ -127,7 +127,7 @@ def test_under_mpich_a_killed_rank_gives_an_error_of_ours(slurm):
 
 def test_under_mpich_srun_can_end_the_job_at_a_killed_rank(slurm):
     slurm.write(KILLED)
-    assert slurm.run("srun", "-N2", "-n2", "--mpi=pmi2", "-K1", *PYTHON, code=137) == []
+    assert slurm.run("srun", "-N2", "-n2", "--mpi=pmi2", "-K1", *PYTHON, code=143) == []
 
 
 def test_under_our_mpi_launcher_each_node_keeps_its_own(slurm):
