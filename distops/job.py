@@ -60,11 +60,17 @@ class Job(NamedTuple):
         """
         return f"\0distops-{self.nonce}-rank-{rank}"
 
+    def exit_socket(self, rank: int) -> str:
+        """Return the address that other hosts' launchers bind if `rank` is the first to end."""
+        return f"{self.liveness_socket(rank)}-exited"
+
     def has_exited(self, rank: int) -> bool:
         """Tell whether the launcher has seen `rank` end."""
-        # Only a rank's own host sees its socket.
-        is_near = self.has_liveness_sockets and not self.under_mpi and rank in self.near
-        return is_near and not _is_bound(self.liveness_socket(rank))
+        if self.under_mpi or not self.has_liveness_sockets:
+            return False
+        if rank in self.near:  # only its own host sees its socket
+            return not _is_bound(self.liveness_socket(rank))
+        return _is_bound(self.exit_socket(rank))
 
     def is_lost(self, rank: int) -> bool:
         """Tell whether `rank` has ended, other than by a secondary failure after another rank."""

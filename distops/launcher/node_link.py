@@ -9,6 +9,7 @@ import os
 import threading
 from collections import Counter, defaultdict, deque
 from contextlib import suppress
+from pathlib import Path
 from statistics import median_low
 from time import monotonic_ns
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -20,6 +21,7 @@ from distops.launcher.writer import start_helper
 if TYPE_CHECKING:
     from distops.comm.communicator import Communicator
 
+_THREAD_NAME = "distops nodes"
 _ROUND_SECONDS = 0.05  # between rounds, which is how late news may be
 _LEAST_TIMEOUT_SECONDS = 30.0  # a short timeout for the ranks is not meant for a busy launcher
 _CLOCK_ROUNDS = 15  # whose ends compare the hosts' clocks
@@ -35,6 +37,15 @@ class _Round(NamedTuple):
     messages: _Numbered
     is_done: bool
     last_end: int  # of the round before, by the sender's monotonic clock
+
+
+def is_launcher(pid: int) -> bool:
+    """Tell whether a process has joined only other launchers, and so is no rank."""
+    for thread in Path(f"/proc/{pid}/task").glob("*/comm"):
+        with suppress(OSError):  # it has ended
+            if thread.read_bytes().strip() == _THREAD_NAME.encode():
+                return True
+    return False
 
 
 class Link:
@@ -92,6 +103,8 @@ class Link:
         except Exception as error:
             self.error = error
         else:
+            with suppress(OSError):
+                Path("/proc/thread-self/comm").write_text(_THREAD_NAME)
             self.has_met = True
             with suppress(DistopsError):  # as when the others have given up on this launcher
                 self._make_rounds(comm)

@@ -5,10 +5,13 @@ decisions, and each carries them out on its own host. None of them is needed by 
 """
 
 import signal
+import socket
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple, cast
 
+from distops.job import Job
 from distops.launcher.events import Event, Exited, RankEvent, Vanished
 from distops.launcher.local_ranks import LocalRanks
 from distops.launcher.node_link import Gone
@@ -84,7 +87,16 @@ class NodeRanks(Ranks):
             elif isinstance(message, _Asked):
                 self._dumps |= dict.fromkeys(message.ranks, "")
             else:
+                if isinstance(message, Exited):
+                    self._show_exit(message.rank)
                 yield cast(Event, message)
+
+    def _show_exit(self, rank: int) -> None:
+        """Or this host's ranks would wait until their timeout for `rank` to join."""
+        if len(self.running) == self.size:  # later exits may only follow from the first
+            mark = self._resources.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM))
+            with suppress(OSError):  # another launcher on this machine has bound it
+                mark.bind(Job(self.nonce, rank, self.size).exit_socket(rank))
 
     def _write_off_silent(self, killed: set[int]) -> Iterator[Event]:
         for node, ranks in enumerate(self._layout):
@@ -94,5 +106,6 @@ class NodeRanks(Ranks):
 
     def _write_off(self, node: int, fate: str) -> Iterator[Event]:
         for rank in sorted(self.running.intersection(self._layout[node])):
+            self._show_exit(rank)
             yield Vanished(rank, fate)
             yield Exited(rank, -signal.SIGKILL)  # as a subreaper does when its launcher has gone

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from distops import job as jobs
 from distops.errors import DistopsError
 from distops.launcher import rendezvous, resources
-from distops.launcher.events import Event, Signalled, exit_code
+from distops.launcher.events import Event, Signalled, Vanished, exit_code
 from distops.launcher.failures import Supervisor
 from distops.launcher.node_ranks import NodeRanks
 from distops.launcher.nodes import Nodes
@@ -58,6 +58,7 @@ class NodeLaunch(Launch):
         self._nodes = Nodes(self._address, settings.node_rank, settings.nnodes)
         self._hosts: list[str] = []
         self._layout: list[range] = []
+        self._missed: set[int] = set()  # the nodes whose loss has been told
         self._ports = ExitStack()
         self._copies = Copies()
         self._relayed: list[signal.Signals] = []
@@ -149,6 +150,9 @@ class NodeLaunch(Launch):
         )
 
     def _hear(self, job: Supervisor, ranks: Ranks, event: Event) -> None:
+        if isinstance(event, Vanished) and (node := self._node_of(event.rank)) not in self._missed:
+            self._missed.add(node)
+            self._say(f"{self._name_node(node)} is out of reach")
         super()._hear(job, ranks, event)
         if isinstance(event, Signalled):  # at once, or the exits that follow would seem failures
             sig = signal.Signals(event.sig)
@@ -213,9 +217,11 @@ class NodeLaunch(Launch):
                 (folder / name).write_bytes(content)
         return trace.merge(folder, file, leads)
 
+    def _node_of(self, rank: int) -> int:
+        return next(node for node, ranks in enumerate(self._layout) if rank in ranks)
+
     def _name_rank(self, rank: int, size: int) -> str:
-        node = next(node for node, ranks in enumerate(self._layout) if rank in ranks)
-        return f"{super()._name_rank(rank, size)}, on {self._name_node(node)},"
+        return f"{super()._name_rank(rank, size)}, on {self._name_node(self._node_of(rank))},"
 
     def _name_node(self, node: int) -> str:
         return f"node {node} ({self._hosts[node]})" if self._hosts else f"node {node}"

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from textwrap import shorten
 
 from distops import ancestors
-from distops.launcher import survey
+from distops.launcher import node_link, survey
 from distops.waits.messenger import Name
 
 
@@ -25,7 +25,7 @@ def main(argv: list[str]) -> int:
         help="the job's launcher or one of its ranks; default: all your jobs on this host",
     )
     pid = parser.parse_args(argv).pid
-    pids = survey.processes()
+    pids = {at: own for at, own in survey.processes().items() if not node_link.is_launcher(own)}
     chosen = [address for address in pids if pids[address] == pid] or [
         address
         for address in pids

@@ -14,6 +14,7 @@ import pytest
 from launcher.conftest import PRELUDE, default_signals
 from launcher.jobs import COMMAND, distops
 
+from benchmarks.hosts.two_hosts import ADDRESSES, HostsUnavailable, two_hosts
 from distops.launcher import cli, rendezvous
 from distops.launcher.signals import Copies
 
@@ -122,6 +123,34 @@ def test_every_launcher_names_the_cause_and_has_its_code(cluster, ending, code, 
 def test_a_failure_stops_ranks_that_do_not_use_distops(cluster):
     codes, _, errs = cluster.run((1, 1, 1), "sys.exit(3) if rank == 1 else time.sleep(99)")
     assert codes == [3, 3, 3], errs
+
+
+def test_no_rank_waits_for_one_that_has_left_without_joining(cluster):
+    codes, _, errs = cluster.run((1, 1), "if rank: sys.exit()\n", JOIN)
+    assert codes == [1, 1], errs
+    assert all(re.search("PeerLostError: init on rank 0: rank 1 ", err) for err in errs), errs
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", [[], ["--keep-going"]])
+def test_a_cut_link_is_noticed_on_both_sides(cluster, flags):
+    with ExitStack() as stack:
+        try:
+            hosts = stack.enter_context(two_hosts())
+        except HostsUnavailable as reason:
+            pytest.skip(str(reason))
+        cluster.write(JOIN, "comm.barrier()\n", READY, SURVIVE if flags else "time.sleep(99)")
+        for node, size in enumerate("21"):
+            words = "-n", size, *flags, "job.py"
+            cluster.add(2, node, *words, before=hosts.enter(node), address=ADDRESSES[0])
+        cluster.wait_for("ready0", "ready1", "ready2")
+        hosts.cut_link()
+        start = time.monotonic()
+        codes, outs, errs = cluster.finish()
+    assert time.monotonic() - start < 20
+    assert re.search("node 1 .* is out of reach", errs[0]), errs
+    assert re.search("node 0 .* is out of reach", errs[1]), errs
+    assert (codes[0], outs[0]) == ((0, ["[0, 1] 11"] * 2) if flags else (1, []))
 
 
 def test_all_hosts_restart_together_as_a_new_job(cluster):
