@@ -12,7 +12,7 @@ from benchmarks.harness.peers import Environment, peer_at_hand
 from benchmarks.harness.plain import DTYPE, PlainTask
 from benchmarks.harness.race import race
 from benchmarks.harness.table import add_sizes, print_row
-from benchmarks.hosts.two_hosts import HostsUnavailable, TwoHosts, two_hosts
+from benchmarks.hosts.cluster import Cluster, HostsUnavailable, cluster
 from distops.bench import hardware
 from distops.bench.collectives import COLLECTIVES
 from distops.bench.sizes import format_size
@@ -40,7 +40,7 @@ def one_host(counts: list[int]) -> None:
 
 def across_hosts(counts: list[int]) -> None:
     with (
-        two_hosts() as hosts,
+        cluster() as hosts,
         running("Two hosts of 1 rank, in microseconds", on_hosts(hosts, 1), 2) as contestants,
     ):
         print_row("size", "distops", "mpi4py", "/ mpi4py")
@@ -51,14 +51,14 @@ def across_hosts(counts: list[int]) -> None:
 
 def link_traffic(counts: list[int]) -> None:
     title = "Two hosts of 2 ranks, in bytes on the link for a call, both ways, with packet headers"
-    with two_hosts() as hosts, running(title, on_hosts(hosts, 2), 4) as contestants:
+    with cluster() as hosts, running(title, on_hosts(hosts, 2), 4) as contestants:
         print_row("size", "distops", "mpi4py", "/ mpi4py")
         for count in counts:
             ours, *theirs = (bytes_per_call(hosts, each, count) for each in contestants)
             print_figures(count, ours, min(theirs), decimals=0)
 
 
-def bytes_per_call(hosts: TwoHosts, contestant: Contestant, count: int) -> float:
+def bytes_per_call(hosts: Cluster, contestant: Contestant, count: int) -> float:
     task = PlainTask(ALLREDUCE, count)
     contestant.ask("prepare", task)
     contestant.ask("time", 0, 1, 1)  # MPI connects ranks when they first talk
@@ -71,7 +71,7 @@ def bytes_per_call(hosts: TwoHosts, contestant: Contestant, count: int) -> float
     return crossed / COUNTED_CALLS
 
 
-def on_hosts(hosts: TwoHosts, ranks_each: int) -> list[Entry]:
+def on_hosts(hosts: Cluster, ranks_each: int) -> list[Entry]:
     launcher = [*hosts.mpiexec((ranks_each, ranks_each)), sys.executable]
     return under_mpiexec(launcher, peer_at_hand().crowded if is_crowded(2 * ranks_each) else {})
 

@@ -1,0 +1,19 @@
+from contextlib import ExitStack
+
+import pytest
+
+from benchmarks.hosts.cluster import HostsUnavailable, cluster
+
+
+@pytest.fixture
+def make_hosts():
+    """A function that makes so many test hosts, which last until the test ends."""
+    with ExitStack() as stack:
+
+        def make(count):
+            try:
+                return stack.enter_context(cluster(count))
+            except HostsUnavailable as reason:
+                pytest.skip(str(reason))
+
+        yield make
