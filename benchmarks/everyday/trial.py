@@ -10,7 +10,7 @@ import numpy as np
 from benchmarks.everyday import with_distops, with_mpi4py
 from benchmarks.everyday.forms import FORMS, Form, Turn
 from benchmarks.everyday.slot import Call, Slot
-from benchmarks.harness.libraries import Library, Mpi
+from benchmarks.harness.libraries import Distops, Library, Mpi
 from benchmarks.harness.plain import DTYPE
 from benchmarks.harness.starting_line import StartingLine
 from distops.bench import oracle
@@ -83,5 +83,6 @@ class FormTask:
         if isinstance(library, Mpi):
             binds = [partial(way, library.mpi) for way in with_mpi4py.WAYS[self.form]]
         else:
+            assert isinstance(library, Distops)
             binds = [partial(with_distops.CALLS[self.form], library.comm)]
         return [FormTrial(library, FORMS[self.form], self.count, bind) for bind in binds]

@@ -14,6 +14,7 @@ OP = distops.ReduceOperation.SUM
 ROOT_RANK = 0
 WITHOUT_PAIR_ALGORITHMS = "distops 3+"
 AS_MPI4PY = "distops.MPI"
+GLOO = "gloo"
 
 
 class Distops:
@@ -70,11 +71,36 @@ class Mpi:
         return call
 
 
-Library = Distops | Mpi
+class Gloo:
+    """PyTorch's backend, which joins by the four usual variables. It sums only in place."""
+
+    def __init__(self) -> None:
+        import torch
+        import torch.distributed as dist
+
+        dist.init_process_group("gloo")
+        self._from_numpy, self._group = torch.from_numpy, dist.group.WORLD
+        self._options = dist.AllreduceOptions()
+        self.rank, self.size, self.version = (
+            dist.get_rank(),
+            dist.get_world_size(),
+            version("torch"),
+        )
+
+    def bind(self, collective: Collective, x: Array, out: Array) -> Action:
+        """Return a sum of what is in `out`, without the checks of `dist.all_reduce`."""
+        assert collective.name == "allreduce"
+        allreduce, tensors, options = self._group.allreduce, [self._from_numpy(out)], self._options
+        return lambda: allreduce(tensors, options).wait()
+
+
+Library = Distops | Mpi | Gloo
 
 
 def load(wheel: str) -> Library:
-    """Join the job with an MPI's wheel, with "distops", or with one of the names for it above."""
+    """Join the job with an MPI's wheel, with "distops", or with one of the names above."""
+    if wheel == GLOO:
+        return Gloo()
     if wheel == AS_MPI4PY:
         library = Mpi("distops")  # under `distops run`, its `import mpi4py` gives distops' own
         library.version = distops.__version__

@@ -5,7 +5,7 @@ import platform
 import subprocess
 import sys
 import venv
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -44,6 +44,7 @@ class Peer:
     crowded: Environment  # when ranks must share them
     # No one tuning is the best at every size, so each is timed and the fastest counts.
     tunings: dict[str, Environment]
+    link_tunings: dict[str, Environment] = field(default_factory=dict)  # the same, between hosts
 
     @property
     def home(self) -> Path:
@@ -88,6 +89,16 @@ PEERS = {
             "default": {},
             "two copies": {**KEEP_FREED_MEMORY, "MPIR_CVAR_CH4_CMA_ENABLE": "0"},
         },
+        link_tunings={
+            "kept memory": KEEP_FREED_MEMORY,
+            "libfabric": {**KEEP_FREED_MEMORY, "MPIR_CVAR_CH4_NETMOD": "ofi"},
+            # By default MPICH halves and doubles even a few numbers, which crosses twice.
+            "recursive doubling": {
+                **KEEP_FREED_MEMORY,
+                "MPIR_CVAR_DEVICE_COLLECTIVES": "none",
+                "MPIR_CVAR_ALLREDUCE_INTRA_ALGORITHM": "recursive_doubling",
+            },
+        },
     ),
     "openmpi": Peer(
         name="Open MPI",
@@ -109,6 +120,7 @@ PEERS = {
             "one copy": KEEP_FREED_MEMORY,
             "two copies": {**KEEP_FREED_MEMORY, "OMPI_MCA_smsc": "^cma"},
         },
+        link_tunings={"kept memory": KEEP_FREED_MEMORY},
     ),
     "intel": Peer(
         name="Intel MPI",

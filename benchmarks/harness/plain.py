@@ -5,11 +5,11 @@ from functools import partial
 
 import numpy as np
 
-from benchmarks.harness.libraries import OP, ROOT_RANK, Library
+from benchmarks.harness.libraries import OP, ROOT_RANK, Gloo, Library
 from benchmarks.harness.starting_line import StartingLine
 from distops.bench import oracle
 from distops.bench.collectives import COLLECTIVES, Collective
-from distops.bench.timing import time_batch
+from distops.bench.timing import Action, time_batch
 from distops.dtypes import Array
 
 DTYPE = np.dtype(np.float32)
@@ -27,7 +27,10 @@ class PlainTrial:
         out_length = collective.output_length(count, self._ranks)
         self._out = x if collective.name == "broadcast" else np.zeros(out_length, DTYPE)
         self._call = library.bind(collective, x, self._out)
-        self._rewrite = partial(np.add, x, np.array(self._step(self._rank), DTYPE), x)
+        self._rewrite: Action = partial(np.add, x, np.array(self._step(self._rank), DTYPE), x)
+        if isinstance(library, Gloo):  # its copy into place is not timed
+            rewrite = self._rewrite
+            self._rewrite = lambda: np.copyto(self._out, np.asarray(rewrite()))
 
     def time(self, line: StartingLine, calls: int) -> float:
         self._rewrites += calls
@@ -56,6 +59,7 @@ class DictTrial(PlainTrial):
     """An allreduce of a dict of arrays, with `count` elements in each."""
 
     def __init__(self, library: Library, leaves: int, count: int) -> None:
+        assert not isinstance(library, Gloo)
         super().__init__(library, COLLECTIVES["allreduce"], leaves * count)
         rows = enumerate(self._x.reshape(leaves, count))
         self._call = self._reduce = library.bind_dict({f"layer{i}.bias": row for i, row in rows})

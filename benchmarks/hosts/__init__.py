@@ -1,1 +1,1 @@
-"""Jobs under mpiexec, on one host and across two."""
+"""Jobs across hosts, over libfabric and under mpiexec."""

@@ -111,7 +111,10 @@ class Cluster:
 
     def by_variables(self, ranks: Sequence[int], port: int = PORT) -> list[list[str]]:
         """Return each rank's words, which give it the four usual variables and no launcher."""
-        hosts = [host for host, count in enumerate(ranks) for _ in range(count)]
+        return self.placed([host for host, count in enumerate(ranks) for _ in range(count)], port)
+
+    def placed(self, hosts: Sequence[int], port: int = PORT) -> list[list[str]]:
+        """As `by_variables`, given each rank's host."""
         job = f"WORLD_SIZE={len(hosts)}", f"MASTER_ADDR={address(0)}", f"MASTER_PORT={port}"
         return [[*self._trusted(host), *job, f"RANK={rank}"] for rank, host in enumerate(hosts)]
 
