@@ -159,8 +159,9 @@ test-minilm: build .venv/.minilm
 bench-gpt2: build .venv/.gpt2-rival
 	PYTHONPATH=launch $(BIN)/python -m benchmarks.gpt2
 
-faults: build
+faults: build .venv/.test
 	$(BIN)/python -m benchmarks.faults
+	$(BIN)/python -m benchmarks.faults --across-hosts --jobs 6
 
 deadlocks: build .venv/.test
 	$(BIN)/python -m benchmarks.deadlocks

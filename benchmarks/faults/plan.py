@@ -1,6 +1,7 @@
 """What one run of the fault campaign does, drawn from its seed alone."""
 
 import random
+import signal
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +15,12 @@ ROOTED = ("reduce", "gather", "broadcast", "scatter")
 DTYPES = ("int8", "int32", "int64", "float32", "float64")
 MISMATCHES = ("collective", "operation", "dtype", "shape", "argument")
 TRAPS = ("recv", "recv from any", "group")  # calls of the victim's that no rank will answer
+FAULTS = ("kill", "kill", "freeze", "exception", "mismatch", "deadlock")
+CUT, HOST_KILL = "cut link", "host kill"  # of the victim's whole host
+FAULTS_ACROSS_HOSTS = (*FAULTS, "freeze", CUT, CUT, HOST_KILL)
+SIGNALS = {"kill": signal.SIGKILL, "freeze": signal.SIGSTOP, "exception": signal.SIGUSR1}
 
+JOIN_TIMEOUT = 3.0  # without a launcher, nothing else tells of a rank that never connects
 FREEZE_TIMEOUT = 1.0  # long enough that a healthy rank on a crowded host is not late
 _MOST_BYTES = 2 << 20  # a transfer of several steps
 _LONG_MESSAGE_BYTES = 2 << 20, 6 << 20  # many times what a ring holds
@@ -76,7 +82,7 @@ class Plan(NamedTuple):
     seed: int
     size: int
     calls: list[Call]
-    fault: str  # kill, freeze, exception, mismatch or deadlock
+    fault: str  # one of FAULTS_ACROSS_HOSTS
     victim: int
     moment: str  # start-up, between calls or mid-transfer
     at: int  # the call that the fault comes before or in
@@ -87,15 +93,34 @@ class Plan(NamedTuple):
     shrinks: bool
     reads_on: bool  # after an error, the ranks read their other background calls
     trap: str
+    hosts: tuple[int, ...]  # each rank's, or none in a job of one host
+    exact_order: bool
 
     @property
     def kind(self) -> str:
-        fault = "kill and shrink" if self.shrinks else self.fault
+        fault = f"{self.fault} and shrink" if self.shrinks else self.fault
         return f"{fault}, {self.moment}"
 
     @property
+    def struck(self) -> list[int]:
+        if self.fault not in (CUT, HOST_KILL):
+            return [self.victim]
+        return [rank for rank, host in enumerate(self.hosts) if host == self.hosts[self.victim]]
+
+    @property
     def survivors(self) -> list[int]:
-        return [rank for rank in range(self.size) if rank != self.victim]
+        return [rank for rank in range(self.size) if rank not in self.struck]
+
+    @property
+    def sides(self) -> list[list[int]]:
+        """The sets of ranks that are left with each other."""
+        return [self.survivors, self.struck] if self.fault == CUT else [self.survivors]
+
+    @property
+    def timeout(self) -> float | None:
+        if self.hosts and self.moment == "start-up":
+            return JOIN_TIMEOUT
+        return FREEZE_TIMEOUT if self.fault == "freeze" else None
 
     def __str__(self) -> str:
         call = self.calls[self.at]
@@ -104,13 +129,15 @@ class Plan(NamedTuple):
             where += " in the background"
         if self.moment == "start-up":
             where = f"event {self.init_event} of init"
+        if self.hosts:
+            where += f", on hosts {self.hosts}{', in exact order' * self.exact_order}"
         return f"{self.kind}: rank {self.victim} of {self.size} at {where}"
 
 
-def draw(seed: int) -> Plan:
+def draw(seed: int, across_hosts: bool = False) -> Plan:
     rng = random.Random(seed)
     size = rng.choice((2, 2, 2, 3, 3, 3, 4, 4, 5, 6, 7, 8))  # a run costs an import a rank
-    fault = rng.choice(("kill", "kill", "freeze", "exception", "mismatch", "deadlock"))
+    fault = rng.choice(FAULTS_ACROSS_HOSTS if across_hosts else FAULTS)
     moment = rng.choice(("start-up", "between calls", "mid-transfer"))
     mismatch = rng.choice(MISMATCHES)
     victim = rng.randrange(size)
@@ -142,10 +169,21 @@ def draw(seed: int) -> Plan:
         depth=rng.random(),
         on_input=rng.random() < 0.5,
         mismatch=mismatch,
-        shrinks=fault == "kill" and moment != "start-up" and rng.random() < 0.5,
+        shrinks=fault in ("kill", CUT, HOST_KILL) and moment != "start-up" and rng.random() < 0.5,
         reads_on=rng.random() < 0.5,
         trap=rng.choice(TRAPS),
+        hosts=_placement(rng, size) if across_hosts else (),
+        exact_order=across_hosts and rng.random() < 0.2,
     )
+
+
+def _placement(rng: random.Random, size: int) -> tuple[int, ...]:
+    """Return each rank's host: in blocks, as launchers place them, or mixed. Rank 0's is 0."""
+    count = min(size, rng.choice((2, 2, 3, 4)))
+    hosts = sorted([*range(count), *rng.choices(range(count), k=size - count)])
+    if rng.random() < 0.25:
+        hosts[1:] = rng.sample(hosts[1:], size - 1)
+    return tuple(hosts)
 
 
 def _call(rng: random.Random, names: tuple[str, ...], least_bytes: int = 1) -> Call:

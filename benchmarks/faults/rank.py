@@ -9,14 +9,27 @@ import time
 import zlib
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 import distops
-from benchmarks.faults import tripwire
-from benchmarks.faults.plan import FREEZE_TIMEOUT, REDUCTIONS, ROOTED, TRANSFERS, Call, Plan, draw
+from benchmarks.faults import switch, tripwire
+from benchmarks.faults.plan import (
+    CUT,
+    HOST_KILL,
+    REDUCTIONS,
+    ROOTED,
+    SIGNALS,
+    TRANSFERS,
+    Call,
+    Plan,
+    draw,
+)
 from distops.arrays import Array
+
+GATE, SWITCH = "gate", "switch"  # in the folder that the ranks are given
 
 _UNWRITTEN = 85
 _TAGS = 3  # so few that messages under way often share one, and must keep their order
@@ -26,32 +39,39 @@ Seer = Callable[[Callable[[], Any]], None]
 
 
 class Rank:
-    def __init__(self, plan: Plan, rank: int) -> None:
-        self.plan, self.rank = plan, rank
+    def __init__(self, plan: Plan, rank: int, folder: Path) -> None:
+        self.plan, self.rank, self.folder = plan, rank, folder
         self.is_victim = rank == plan.victim
         self.index = 0  # of the call being made
         # For each background call, the call after which it is read, and how.
         self.unread: list[tuple[int, Callable[[], None]]] = []
 
     def record(self, event: str, **facts: object) -> None:
-        line = json.dumps({"rank": self.rank, "event": event, "time": time.monotonic(), **facts})
-        os.write(1, f"{line}\n".encode())
+        os.write(1, line_of(self.rank, event, **facts).encode())
 
     def record_error(self, error: Exception, **facts: object) -> None:
         ranks = getattr(error, "ranks", None)
         self.record("error", type=type(error).__name__, ranks=ranks, message=str(error), **facts)
 
     def strike(self) -> None:
+        if self.plan.fault in (CUT, HOST_KILL):
+            switch.pull(self.folder / SWITCH)
+            return
         self.record("fault")
         if self.plan.fault != "exception":
-            os.kill(os.getpid(), signal.SIGKILL if self.plan.fault == "kill" else signal.SIGSTOP)
+            os.kill(os.getpid(), SIGNALS[self.plan.fault])
         elif self.plan.moment == "mid-transfer":
-            tripwire.signal_after_trip(signal.SIGUSR1)
+            tripwire.signal_after_trip(SIGNALS["exception"])
         else:
             _raise()
 
+    def wired(self, array: Array) -> Array:
+        if self.plan.hosts:
+            return switch.wired(self.folder / SWITCH, array, self.plan.depth)
+        return tripwire.wired(array, self.plan.depth, self.strike)
+
     def run(self) -> None:
-        signal.signal(signal.SIGUSR1, _raise)  # here, since a helper thread may trip the wire
+        signal.signal(SIGNALS["exception"], _raise)  # here, since a helper may trip the wire
         try:
             comm = self.join()
             self.make_calls(comm, faulty=True)
@@ -65,11 +85,11 @@ class Rank:
         self.record("done")
 
     def join(self) -> distops.Communicator:
-        timeout = FREEZE_TIMEOUT if self.plan.fault == "freeze" else None
+        init = partial(distops.init, timeout=self.plan.timeout, exact_order=self.plan.exact_order)
         if self.is_victim and self.plan.moment == "start-up":
             with tripwire.after_events(self.plan.init_event, self.strike):
-                return distops.init(timeout=timeout)
-        return distops.init(timeout=timeout)
+                return init()
+        return init()
 
     def make_calls(self, comm: distops.Communicator, *, faulty: bool) -> None:
         plan = self.plan
@@ -91,9 +111,9 @@ class Rank:
                     self.strike()
                 elif self.is_victim and plan.moment == "mid-transfer":
                     if out is None or (plan.on_input and call.reads_input(comm.rank, comm.size)):
-                        x = tripwire.wired(x, plan.depth, self.strike)
+                        x = self.wired(x)
                     else:
-                        out = tripwire.wired(out, plan.depth, self.strike)
+                        out = self.wired(out)
             self.make(comm, call, x, out, partial(self.record_result, index, comm.world_ranks))
         self.read(before=math.inf)
 
@@ -153,6 +173,10 @@ class Rank:
         self.make(comm, call, call.input(self.rank), out, see)
 
 
+def line_of(rank: int, event: str, **facts: object) -> str:
+    return json.dumps({"rank": rank, "event": event, "time": time.monotonic(), **facts}) + "\n"
+
+
 def digest(result: Array | None) -> str | None:
     return None if result is None else f"{result.dtype}{result.shape} {zlib.crc32(result.data):08x}"
 
@@ -186,7 +210,7 @@ def _spell(
     return getattr(comm, call.name), (x,), options
 
 
-def _wait_for_all(gate: str, size: int) -> None:
+def _wait_for_all(gate: Path, size: int) -> None:
     """Imports on a crowded host differ by seconds, which must not count against a time limit."""
     with open(gate, "ab") as file:
         file.write(b".")
@@ -195,6 +219,7 @@ def _wait_for_all(gate: str, size: int) -> None:
 
 
 if __name__ == "__main__":
-    plan = draw(int(sys.argv[1]))
-    _wait_for_all(sys.argv[2], plan.size)
-    Rank(plan, int(os.environ["DISTOPS_RANK"])).run()
+    seed, across_hosts, folder = int(sys.argv[1]), sys.argv[2] == "True", Path(sys.argv[3])
+    plan = draw(seed, across_hosts)
+    _wait_for_all(folder / GATE, plan.size)
+    Rank(plan, int(os.environ["RANK"]), folder).run()

@@ -10,13 +10,14 @@ from typing import Any
 import numpy as np
 
 from benchmarks.faults.job import Outcome
-from benchmarks.faults.plan import REDUCTIONS, TRANSFERS, Call, Plan
+from benchmarks.faults.plan import CUT, HOST_KILL, REDUCTIONS, TRANSFERS, Call, Plan
 from benchmarks.faults.rank import digest
 from distops.arrays import Array
 
 Record = dict[str, Any]
 
 _NOTICE_SECONDS = 1.0  # in which a lost rank must be named
+_CUT_SECONDS = 15.0
 _DEADLOCK_SECONDS = 3.0
 _FOLDS: dict[str, np.ufunc] = {"sum": np.add, "max": np.maximum, "min": np.minimum}
 
@@ -26,13 +27,14 @@ def records(outcome: Outcome, event: str) -> list[Record]:
     return [record for record in every if record["event"] == event]
 
 
-def notice_seconds(outcome: Outcome) -> list[float]:
-    """Return the time from the fault to each PeerLostError of another rank."""
+def notice_seconds(plan: Plan, outcome: Outcome) -> list[float]:
+    """Return the time from the fault to each PeerLostError of a rank that is left."""
+    left = [rank for side in plan.sides for rank in side]
     return [
         error["time"] - fault["time"]
         for fault in records(outcome, "fault")
         for error in records(outcome, "error")
-        if error["type"] == "PeerLostError" and error["rank"] != fault["rank"]
+        if error["type"] == "PeerLostError" and error["rank"] in left
     ]
 
 
@@ -47,10 +49,10 @@ def problems(plan: Plan, outcome: Outcome) -> Iterator[str]:
         yield "no fault: the planned fault did not happen"
     yield from _wrong_results(plan, outcome)
     yield from _wrong_errors(plan, outcome)
-    yield from _wrong_ending(plan, outcome)
+    yield from (_wrong_exits if plan.hosts else _wrong_ending)(plan, outcome)
 
 
-def expected_results(call: Call, members: list[int]) -> list[Array | None]:
+def expected_results(plan: Plan, call: Call, members: list[int]) -> list[Array | None]:
     """Return each member's result."""
     size, root = len(members), call.root % len(members)
     inputs = [call.input(member) for member in members]
@@ -65,7 +67,12 @@ def expected_results(call: Call, members: list[int]) -> list[Array | None]:
         sent = [np.array_split(x, size) for x in inputs]
         return [np.concatenate([pieces[rank] for pieces in sent]) for rank in range(size)]
     if call.name in REDUCTIONS:
-        whole = reduce(_FOLDS[call.op], inputs)
+        # Each host folds its own first, which only the rounding of a float sum can tell.
+        by_host: dict[int, list[Array]] = {}
+        for member, x in zip(members, inputs, strict=True):
+            host = plan.hosts[member] if plan.hosts and not plan.exact_order else 0
+            by_host.setdefault(host, []).append(x)
+        whole = reduce(_FOLDS[call.op], (reduce(_FOLDS[call.op], xs) for xs in by_host.values()))
     else:
         whole = np.concatenate(inputs) if call.name in ("allgather", "gather") else inputs[root]
     if call.name in ("reduce_scatter", "scatter"):
@@ -77,7 +84,7 @@ def expected_results(call: Call, members: list[int]) -> list[Array | None]:
 def _wrong_results(plan: Plan, outcome: Outcome) -> Iterator[str]:
     everyone = list(range(plan.size))
     returned = records(outcome, "result")
-    for members in [everyone, plan.survivors] if plan.shrinks else [everyone]:
+    for members in [everyone, *plan.sides] if plan.shrinks else [everyone]:
         must_finish = plan.fault == "mismatch" or members != everyone
         for index, call in enumerate(plan.calls):
             digests = {
@@ -89,7 +96,7 @@ def _wrong_results(plan: Plan, outcome: Outcome) -> Iterator[str]:
                 yield f"no result: of ranks {members} only {sorted(digests)} finished call {index}"
             if not digests:
                 continue
-            for rank, result in zip(members, expected_results(call, members), strict=True):
+            for rank, result in zip(members, expected_results(plan, call, members), strict=True):
                 if rank in digests and digests[rank] != digest(result):
                     yield f"wrong result: rank {rank} in call {index}, {call}"
 
@@ -101,7 +108,8 @@ def _wrong_errors(plan: Plan, outcome: Outcome) -> Iterator[str]:
         "mismatch": "MismatchError",
         "deadlock": "DeadlockError",
     }
-    wanted = dict.fromkeys(plan.survivors, usual.get(plan.fault, "PeerLostError"))
+    left = [rank for side in plan.sides for rank in side]
+    wanted = dict.fromkeys(left, usual.get(plan.fault, "PeerLostError"))
     if plan.fault == "mismatch":
         wanted[plan.victim] = "ValueError" if plan.mismatch == "argument" else "MismatchError"
     if plan.fault == "deadlock":
@@ -113,14 +121,20 @@ def _wrong_errors(plan: Plan, outcome: Outcome) -> Iterator[str]:
             yield f"slow: the deadlock was not named within {_DEADLOCK_SECONDS:g} s"
     for rank, name in wanted.items():
         for error in [each for each in errors if each["rank"] == rank] or [{"type": "nothing"}]:
-            if error["type"] != name:
+            if error["type"] != name and not _never_met(error, plan):
                 yield f"wrong error: rank {rank} raised {error['type']}, not {name}"
             elif name != "ValueError" and not _blames(error, plan):
                 yield f"wrong culprit: rank {rank} said: {error['message']}"
             if error.get("wrote"):
                 yield f"wrong result: the mismatch wrote to rank {rank}'s out"
-    if (slowest := max(notice_seconds(outcome), default=0)) > _NOTICE_SECONDS:
+    slowest = max(notice_seconds(plan, outcome), default=0)
+    if slowest > (_CUT_SECONDS if plan.fault == CUT else _NOTICE_SECONDS):
         yield f"slow: the loss was named after {slowest:.2f} s"
+
+
+def _never_met(error: Record, plan: Plan) -> bool:
+    """Without a launcher, a rank that is lost as it joins may be no more than late."""
+    return bool(plan.hosts) and plan.moment == "start-up" and error["type"] == "CollectiveTimeout"
 
 
 def _blames(error: Record, plan: Plan) -> bool:
@@ -128,9 +142,24 @@ def _blames(error: Record, plan: Plan) -> bool:
         row = rf"^  rank {plan.victim}: {plan.trap.split()[0]}\(.* at .*faults/rank\.py:\d+"
         return bool(re.search(row, error["message"], re.M))
     if plan.fault != "mismatch":
-        return bool(error["ranks"] == [plan.victim])
+        # Of several ranks that are lost at once, the first to be missed are named.
+        is_cut_off = plan.fault == CUT and error["rank"] in plan.struck
+        return set() < set(error["ranks"]) <= set(plan.survivors if is_cut_off else plan.struck)
     calls = re.findall(r"^ +rank \d+: (.+?) at .*faults/rank\.py:\d+", error["message"], re.M)
     return len(calls) == plan.size and calls.count(calls[plan.victim]) == 1
+
+
+def _wrong_exits(plan: Plan, outcome: Outcome) -> Iterator[str]:
+    """A rank that is left ends with 0 or by its exception, and never crashes."""
+    wanted = dict.fromkeys(range(plan.size), 0 if plan.shrinks or plan.fault == "mismatch" else 1)
+    if plan.fault in ("kill", HOST_KILL):
+        wanted |= dict.fromkeys(plan.struck, 128 + signal.SIGKILL)
+    if plan.fault == "freeze":
+        del wanted[plan.victim]
+    codes = {record["rank"]: record["code"] for record in records(outcome, "exit")}
+    for rank, code in wanted.items():
+        if outcome.code is not None and codes.get(rank) != code:
+            yield f"wrong exit code: {codes.get(rank)} of rank {rank}, not {code}"
 
 
 def _wrong_ending(plan: Plan, outcome: Outcome) -> Iterator[str]:

@@ -23,8 +23,7 @@ def _successors(items: list[pytest.Item]) -> dict[pytest.Item, pytest.Item]:
     by_crew = defaultdict(list)
     for item in filter(marks.needs_ranks, items):
         with suppress(TypeError, ValueError):  # reported when its turn comes
-            crew = marks.settings(item).crew
-            by_crew[crew].append(item)
+            by_crew[marks.crew(item)].append(item)
     return dict(pair for tests in by_crew.values() for pair in itertools.pairwise(tests))
 
 
@@ -112,7 +111,7 @@ class Dispatcher:
         hook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
 
     def _run_on_ranks(self, item: pytest.Item, settings: marks.Settings) -> list[pytest.TestReport]:
-        crew = settings.crew
+        crew = marks.crew(item)
         try:
             losses = self._prepare(crew)
         except DistopsError as error:

@@ -1,7 +1,8 @@
 """Reading the `ranks` mark: which tests run on ranks, and on how many."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import pytest
@@ -16,6 +17,10 @@ HELP = (
 DEFAULT_TIMEOUT = 60.0
 # What the ranks have read of a test that only they have collected.
 LISTED: "pytest.StashKey[Settings | TypeError | ValueError]" = pytest.StashKey()
+# Gives the words that go before each rank's command, and is left once the ranks have ended. Tests
+# whose wrappers are equal share their ranks. Only distops' own suite has any, for its test hosts.
+Wrapper = Callable[[], AbstractContextManager[Sequence[str]]]
+WRAPPER = pytest.StashKey[Wrapper]()
 
 _DEFAULT_SIZE = 2
 _SIZE_PARAMETER = "_distops_size"
@@ -27,6 +32,7 @@ class Crew(NamedTuple):
     size: int
     under_mpi: bool
     is_bare: bool
+    wrapper: Wrapper | None = None
 
 
 class Settings(NamedTuple):
@@ -111,6 +117,10 @@ def repeat_by_size(
         if testcases.is_method(node):
             return testcases.repeat(node, _SIZE_PARAMETER, ids)
     return [node]
+
+
+def crew(item: pytest.Item) -> Crew:
+    return settings(item).crew._replace(wrapper=item.stash.get(WRAPPER, None))
 
 
 def settings(item: pytest.Item) -> Settings:

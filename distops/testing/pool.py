@@ -6,7 +6,7 @@ import pickle
 import signal
 import tempfile
 import time
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
@@ -36,10 +36,14 @@ class Pool:
         self._ranks: Ranks
         command = channel.command_for("distops.testing.worker", crew.under_mpi)
         options: dict[str, Any] = {"channels": True, "directory": config.invocation_params.dir}
-        if crew.under_mpi:
-            self._ranks = MpiRanks(command, size, lines.take, self._quote_mpiexec, **options)
-        else:
-            self._ranks = LocalRanks(command, resources.of_job(size), lines.take, **options)
+        with ExitStack() as stack:
+            if crew.wrapper:
+                command[:0] = stack.enter_context(crew.wrapper())
+            if crew.under_mpi:
+                self._ranks = MpiRanks(command, size, lines.take, self._quote_mpiexec, **options)
+            else:
+                self._ranks = LocalRanks(command, resources.of_job(size), lines.take, **options)
+            self._wrapper = stack.pop_all()
         own = Path(tempfile.mkdtemp(prefix=f"{size}ranks-", dir=temporary))
         arguments = list(map(os.fspath, config.invocation_params.args))
         self._ranks.send(pickle.dumps(messages.Invocation(arguments, own)))
@@ -136,7 +140,7 @@ class Pool:
 
     def close(self) -> None:
         """End the ranks, letting them tear down their fixtures if they can."""
-        with closing(self._ranks):
+        with self._wrapper, closing(self._ranks):
             self._ranks.send(pickle.dumps(None))
             if self._busy:
                 self._ranks.stop()

@@ -15,7 +15,7 @@ from support.inputs import values
 
 from distops import DistopsError, PeerLostError
 
-pytestmark = [pytest.mark.only_on("shm", "mpi"), pytest.mark.ranks(2)]
+pytestmark = [pytest.mark.only_on("shm", "mpi", "fabric"), pytest.mark.ranks(2)]
 
 
 @pytest.mark.parametrize("how", ["blocking", "submitted"])

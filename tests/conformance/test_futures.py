@@ -20,7 +20,7 @@ from support.inputs import values
 
 from distops import ANY_SOURCE, ANY_TAG, CollectiveTimeout, DistopsError, MismatchError
 
-pytestmark = [pytest.mark.only_on("shm", "mpi"), pytest.mark.ranks(2)]
+pytestmark = [pytest.mark.only_on("shm", "mpi", "fabric"), pytest.mark.ranks(2)]
 
 LONG = 300_007  # more float32 values than any transport holds on their way
 

@@ -109,10 +109,10 @@ def growth(comm, members, cycles):
     return max(handles), resident_bytes
 
 
-@pytest.mark.only_on("shm", "mpi")
+@pytest.mark.only_on("shm", "mpi", "fabric")
 @pytest.mark.ranks(2, timeout=180)
 def test_closed_groups_leave_no_handles_descriptors_threads_or_memory(comm, site):
-    cycles = 2500 if site.under_mpi else 5000  # MPICH runs out of communicators at 2,048
+    cycles = 5000 if site.kind == "shm" else 2500  # MPICH runs out of communicators at 2,048
     handles, resident_bytes = growth(comm, [1, 0], cycles)
     assert handles < 20
     assert resident_bytes < 200 * cycles

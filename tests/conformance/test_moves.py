@@ -83,7 +83,7 @@ def test_only_the_roots_x_counts(comm):
     assert not ignored[2].any()
 
 
-@pytest.mark.only_on("shm", "mpi")
+@pytest.mark.only_on("shm", "mpi", "fabric")
 @pytest.mark.ranks(2, timeout=180)
 @pytest.mark.slow
 def test_broadcast_of_more_than_2_to_the_31_elements(comm):

@@ -10,7 +10,7 @@ from support.collectives import assert_usable
 
 from distops import MismatchError
 
-pytestmark = [pytest.mark.only_on("shm", "mpi"), pytest.mark.ranks(2)]
+pytestmark = [pytest.mark.only_on("shm", "mpi", "fabric"), pytest.mark.ranks(2)]
 
 NBYTES = 130 << 20  # more than the freed results that a rank keeps
 

@@ -18,7 +18,7 @@ def test_a_fast_rank_never_overwrites_unread_data(comm, site):
     inputs = np.stack(every_rank(comm.size, 400_000, "int32"))
     total = inputs.sum(axis=0, dtype="int32")
     shared, own = random.Random(0), random.Random(comm.rank + 1)
-    for step in range(1000 if site.under_mpi else 10_000):
+    for step in range(10_000 if site.kind == "shm" else 1000):
         length = int(2 ** shared.uniform(0, 18 if step % 20 == 0 else 12))
         start, root = shared.randrange(100_000), shared.randrange(comm.size)
         window = inputs[:, start : start + length]

@@ -242,7 +242,7 @@ def test_ctrl_c_ends_a_wait_and_tells_the_peer(comm):
         comm.barrier()
 
 
-@pytest.mark.only_on("shm", "mpi")  # between hosts, transfers are MPI's too
+@pytest.mark.only_on("shm", "mpi", "fabric")
 @pytest.mark.ranks(2)
 @pytest.mark.slow
 def test_more_than_2_to_the_31_elements(comm):

@@ -1,6 +1,7 @@
 from contextlib import ExitStack
 
 import pytest
+from support.hosts import do_without_hosts
 
 from benchmarks.hosts.cluster import HostsUnavailable, cluster
 
@@ -14,6 +15,6 @@ def make_hosts():
             try:
                 return stack.enter_context(cluster(count))
             except HostsUnavailable as reason:
-                pytest.skip(str(reason))
+                do_without_hosts(reason)
 
         yield make
