@@ -5,7 +5,7 @@ from support.collectives import assert_result, reductions
 from support.inputs import every_rank
 
 
-@pytest.mark.only_on("hosts")
+@pytest.mark.only_on("fabric", "hosts")
 @pytest.mark.only_these_sizes
 @pytest.mark.ranks(2, 3, 4)
 def test_float_sums_cross_between_first_ranks_alone_and_keep_the_rank_order(comm):
