@@ -32,7 +32,7 @@ class OnHosts(NamedTuple):
 
     @contextmanager
     def __call__(self):
-        names = sorted(set(self.letters))
+        names = list(dict.fromkeys(self.letters))  # rank 0 is on the first host
         with ExitStack() as stack:
             try:
                 hosts = stack.enter_context(cluster(len(names)))
