@@ -27,6 +27,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .venv/.examples .venv/.test .venv/.lint: private PIP += --no-compile
 
 .PHONY: run test test-slow test-gpu test-openmpi sanitize lint lint-docker format build clean
+.PHONY: test-libfabric
 .PHONY: test-install test-cpus test-minilm test-mpi4py test-mpi4py-packages test-torch-libraries
 .PHONY: bench bench-gpu faults deadlocks gpt2 test-gpt2 bench-gpt2 test-torch bench-torch test-slurm
 
@@ -85,6 +86,16 @@ $(PACKAGES)/.ready: pyproject.toml | .venv/.core
 	  --dest $(PACKAGES)/sdists --group mpi4py-users
 	cd $(PACKAGES)/sdists && for sdist in *.tar.gz; do tar -xzf $$sdist || exit; done
 	@touch $@
+
+test-libfabric: build .venv/.test build/libfabric
+	$(BIN)/pytest tests/fabric/debian.py
+
+# Unpacked, with the libraries that it needs, and not installed.
+build/libfabric:
+	mkdir -p $@.debs && cd $@.debs && apt-get download libfabric-dev $$(apt-get install \
+	  --simulate --reinstall --no-install-recommends libfabric1 | awk '/^Inst/ {print $$2}')
+	for package in $@.debs/*.deb; do dpkg --extract $$package $@ || exit; done
+	ldconfig -n $@/usr/lib/*/
 
 test-install: build .venv/.install
 	$(BIN)/pytest tests/install/packages.py tests/install/prerequisites.py

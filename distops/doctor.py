@@ -46,7 +46,14 @@ def main(argv: list[str]) -> int:
         "two ranks. If something is wrong, give the cure and exit with 1.",
     ).parse_args(argv)
     healthy = True
-    for check in (_installation, _host, _trial, _mpi, _gpus):  # each needs the earlier to be well
+    for check in (
+        _installation,
+        _host,
+        _trial,
+        _fabric,
+        _mpi,
+        _gpus,
+    ):  # each needs the earlier to be well
         for subject, text, ok in check():
             print(f"{subject:12} {'' if ok else 'PROBLEM: '}{text}", flush=True)
             healthy &= ok
@@ -87,7 +94,8 @@ def _host() -> Iterator[Finding]:
     yield Finding("cores", f"{len(os.sched_getaffinity(0))} usable{quota}")
     for name in sorted(os.environ):
         if name.startswith("DISTOPS_"):
-            yield Finding("setting", f"{name}={os.environ[name]}")
+            value = "(a secret)" if name == "DISTOPS_TOKEN" else os.environ[name]
+            yield Finding("setting", f"{name}={value}")
     try:
         job.joinable()
     except (distops.BackendUnavailable, ValueError) as error:
@@ -118,6 +126,16 @@ def _trial() -> Iterator[Finding]:
         yield Finding("transport", f"{transport} (shared memory, on one host), because {reason}")
         seconds = time.monotonic() - start
         yield Finding("trial", f"2 ranks started, got the right sums and ended in {seconds:.2f} s")
+
+
+def _fabric() -> Iterator[Finding]:
+    """Only a job of several hosts needs it, so lacking it is no problem."""
+    from distops.transport.fabric import library
+
+    try:
+        yield Finding("fabric", f"hosts can join without mpiexec, through {library.path()}")
+    except distops.BackendUnavailable as error:
+        yield Finding("fabric", f"unavailable: {error}")
 
 
 def _mpi() -> Iterator[Finding]:

@@ -8,6 +8,8 @@ import sys
 from collections.abc import Iterable
 from contextlib import suppress
 
+from distops import mpi_choice
+
 # Or UCX, which MPICH loads, takes SIGHUP and the signals of faulthandler from the program.
 _WITHOUT_HANDLERS = {"UCX_DEBUG_SIGNO": "0", "UCX_ERROR_SIGNALS": ""}
 # Each turns off a library's copies between processes: MPICH's, Open MPI's and libfabric's.
@@ -27,7 +29,9 @@ _INTEL_FILE = re.compile(
 def needed_variables() -> dict[str, str]:
     """Return the variables to add before MPI is loaded. Those that the user has set are kept."""
     needed = _WITHOUT_HANDLERS | ({} if _may_read_processes() else _WITHOUT_READS)
-    if _spans_nodes_by_pmi2() and _has_mpich_wheel():
+    if another := mpi_choice.variables():
+        needed |= another
+    elif _spans_nodes_by_pmi2() and _has_mpich_wheel():
         needed |= _WITHOUT_UCX
     return {name: value for name, value in needed.items() if name not in os.environ}
 

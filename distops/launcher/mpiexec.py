@@ -3,13 +3,12 @@
 import math
 import os
 import re
-import shutil
 import subprocess
 import sys
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from distops import mpi4py_alias
+from distops import mpi4py_alias, mpi_choice
 from distops.errors import BackendUnavailable
 
 OPEN_MPI, INTEL_MPI, MPICH = "Open MPI", "Intel MPI", "MPICH"
@@ -69,9 +68,7 @@ def command(size: int, hosts: Mapping[str, int] | None = None) -> tuple[list[str
 
 
 def find() -> Mpiexec:
-    """Return the mpiexec beside this Python, or else the one on PATH."""
-    path = shutil.which("mpiexec", path=os.path.dirname(sys.executable)) or shutil.which("mpiexec")
-    if path is None:
+    if (path := mpi_choice.mpiexec()) is None:
         raise BackendUnavailable(
             f"there is no mpiexec beside {sys.executable} or on PATH. Put your MPI's on PATH, or "
             f"run `{sys.executable} -m pip install 'distops[mpich]'`."

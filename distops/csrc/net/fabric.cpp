@@ -170,8 +170,9 @@ void Fabric::send(uint64_t id, const std::string& message) {
   const auto found = streams_.find(id);
   if (found == streams_.end()) return;
   found->second->unsent.push_back(message);
-  send_more(id, *found->second);
-  if (found->second->sending.state == Pending) wake();
+  control_->progress();
+  move_messages(id, *found->second);
+  if (found->second->sending.state == Pending || !inbox_.empty()) wake();
 }
 
 void Fabric::send_more(uint64_t id, Stream& stream) {
@@ -201,12 +202,13 @@ void Fabric::trust(uint64_t id) {
   domain_of(id).open(id);
 }
 
-void Fabric::move_messages(uint64_t id, Stream& stream, std::vector<Event>& events) {
+// It reads first: a send that fails ends the connection, and with it the peer's unread last words.
+void Fabric::move_messages(uint64_t id, Stream& stream) {
   while (!stream.receiving.is_unfinished()) {
     if (stream.receiving.state == Done) {
       stream.message.append(stream.in.data, stream.in.bytes());
       if (stream.in.left == stream.in.bytes()) {
-        events.push_back({Event::Kind::Message, id, 0, std::exchange(stream.message, {})});
+        inbox_.push_back({Event::Kind::Message, id, 0, std::exchange(stream.message, {})});
       }
     }
     control_->post(id, stream.receiving);
@@ -223,7 +225,8 @@ void Fabric::read_control(std::vector<Event>& events) {
   });
   control_->progress();
   // A connection's last messages come before its end.
-  for (auto& [id, stream] : streams_) move_messages(id, *stream, events);
+  for (auto& [id, stream] : streams_) move_messages(id, *stream);
+  std::ranges::move(std::exchange(inbox_, {}), std::back_inserter(events));
   std::ranges::move(changes, std::back_inserter(events));
 }
 

@@ -57,7 +57,7 @@ class Fabric {
   Domain& domain_of(uint64_t id) { return id & kIsData ? *data_ : *control_; }
   void wake();
   void open_stream(uint64_t id);
-  void move_messages(uint64_t id, Stream& stream, std::vector<Event>& events);
+  void move_messages(uint64_t id, Stream& stream);
   void send_more(uint64_t id, Stream& stream);
   void read_control(std::vector<Event>& events);
   void dismiss_strangers();
@@ -72,6 +72,7 @@ class Fabric {
   std::vector<Listener> listeners_;
   std::map<uint64_t, std::unique_ptr<Stream>> streams_;
   std::map<uint64_t, Domain::Call> calls_;
+  std::vector<Event> inbox_;
   uint64_t last_call_ = 0;
   size_t strangers_ = 0, wakings_ = 0;
   double swept_at_ = 0;

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from distops import job
 from distops._core import Presence, digest
-from distops.errors import BackendUnavailable, CollectiveTimeout, MismatchError
+from distops.errors import BackendUnavailable, CollectiveTimeout, MismatchError, PeerLostError
 from distops.system import host
 from distops.system.credentials import is_same_user
 from distops.transport import failures
@@ -29,7 +29,8 @@ Meeting = str | FabricControl
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.0005, 0.1
 _NEIGHBOUR_SECONDS = 2.0  # after which rank 0 may be another user's, on an address of this host
 _WARNING_SECONDS = 10.0
-_ELSEWHERE = b"-"
+_ELSEWHERE, _FAILED, _OVERDUE = b"-", b"!", b"?"
+_ANSWER_SECONDS = 0.3
 
 
 class Rendezvous(NamedTuple):
@@ -62,16 +63,17 @@ class Rendezvous(NamedTuple):
 class _Wait:
     def __init__(self, rendezvous: Rendezvous) -> None:
         self._rendezvous, self._start = rendezvous, time.monotonic()
+        self.is_over = False  # for another rank
 
     @property
     def seconds(self) -> float:
         return time.monotonic() - self._start
 
-    def check(self, awaited: Collection[int], hint: str) -> None:
+    def check(self, awaited: Collection[int], hint: str, extra: float = 0.0) -> None:
         timeout = self._rendezvous.timeout
         if lost := list(filter(self._rendezvous.has_left, awaited)):
             raise failures.lost(dict.fromkeys(lost, Presence.EXPECTED))
-        if self.seconds > timeout:
+        if self.seconds > timeout + extra or self.is_over:
             error = failures.timed_out(sorted(awaited), timeout)
             raise CollectiveTimeout(f"{error} {hint}".strip(), error.ranks)
         watch.tick(self.seconds, timeout)
@@ -129,6 +131,14 @@ class _Host(_Side):
             raise self._taken("another job's rank 0 is there") from None
         self._listener.listen(job.MAX_RANKS)
         self._visitors: dict[int, socket.socket] = {}
+        try:
+            return self._await_ranks()
+        except (PeerLostError, CollectiveTimeout) as error:
+            self._receive()
+            self._answer(_FAILED + failures.encode(error))
+            raise
+
+    def _await_ranks(self) -> Meeting:
         control, lack = None, ""
         if not self._is_alone:
             try:
@@ -145,6 +155,7 @@ class _Host(_Side):
                 warnings.warn(f"distops: rank 0 is waiting. {lack}", RuntimeWarning, stacklevel=1)
                 has_warned = True
             absent = set(range(1, self._it.size)) - self._visitors.keys()
+            self._wait.is_over = any(map(_is_overdue, self._visitors.values()))
             self._wait.pause(absent, lack or self._hint(control), control)
         self._answer((nonce := job.new_nonce()).encode())
         return nonce
@@ -186,7 +197,9 @@ class _Host(_Side):
                 with suppress(OSError, ValueError):
                     if is_same_user(visitor):
                         visitor.settimeout(_NEIGHBOUR_SECONDS)
-                        self._visitors[int(visitor.recv(16))] = visitor
+                        rank = int(visitor.recv(16).rstrip(_OVERDUE))
+                        visitor.setblocking(False)
+                        self._visitors[rank] = visitor
         return len(self._visitors)
 
     def _answer(self, word: bytes) -> None:
@@ -197,12 +210,20 @@ class _Host(_Side):
                 self._visitors.popitem()[1].sendall(word, socket.MSG_NOSIGNAL)
 
 
+def _is_overdue(visitor: socket.socket) -> bool:
+    with suppress(OSError):
+        return visitor.recv(1) == _OVERDUE
+    return False
+
+
 class _Visitor(_Side):
     def meet(self) -> Meeting:
         control, hint = None, f"Nothing listens at {self._it.address}."
         may_be_near = addresses.is_own(self._door.ip)
         while True:
             word = self._visit() if may_be_near else None
+            if word and word.startswith(_FAILED):
+                raise failures.decode(word[1:])
             if word and word != _ELSEWHERE:
                 return word.decode()
             is_late = self._wait.seconds > _NEIGHBOUR_SECONDS and not self._is_alone
@@ -228,8 +249,10 @@ class _Visitor(_Side):
                 line.sendall(str(self._it.rank).encode(), socket.MSG_NOSIGNAL)
                 while True:
                     with suppress(TimeoutError):
-                        return line.recv(64)
-                    self._wait.check([], "Rank 0 has come, and waits for others.")
+                        return line.recv(1 << 17)
+                    if self._wait.seconds > self._it.timeout:  # only rank 0 knows who is missing
+                        line.sendall(_OVERDUE, socket.MSG_NOSIGNAL)
+                    self._wait.check([0], "", _ANSWER_SECONDS)
             return None
 
     def _enter(self, control: FabricControl) -> Refusal | None:

@@ -183,7 +183,7 @@ class Monitor:
         self.control.release()
 
     def _await_notes(self, has_left: Picker, start: float) -> None:
-        ticked_at = time.monotonic()
+        ticked_at, has_asked = time.monotonic(), self.rank == 0
         while True:
             self.control.collect()
             # A failure that follows the first member's answer is for the first call to raise.
@@ -197,7 +197,8 @@ class Monitor:
                 if error := self._hopeless(range(self.size), waited):
                     self.fail(error)
                 watch.tick(waited, self.timeout)
-                if self.rank and waited > self.timeout:
+                if waited > self.timeout and not has_asked:
+                    has_asked = True
                     self.tell([0], "overdue")  # only it knows who is missing
                 if waited > self.timeout + _ANSWER_SECONDS * bool(self.rank):
                     self.fail(
