@@ -195,7 +195,8 @@ def test_a_failure_reaches_every_pending_call(comm, error):
     with comm.group([0, 1]) as group:
         if comm.rank == 0:
             group.timeout = 0.2 if error is CollectiveTimeout else 30
-            futures = [group.submit(group.recv, 1), group.submit(group.send, values(LONG), 1)]
+            unsendable = np.zeros(16 << 20, "uint8")  # more than the buffers of TCP take
+            futures = [group.submit(group.recv, 1), group.submit(group.send, unsendable, 1)]
             futures += [group.submit(group.barrier) for _ in range(2)]
             for future in futures:
                 assert (type(future.exception()), future.exception().ranks) == (error, [1])
