@@ -58,7 +58,10 @@ class Job(NamedTuple):
 
         It is how ranks that share no memory yet learn that a peer will never come.
         """
-        return f"\0distops-{self.nonce}-rank-{rank}"
+        name = self.nonce
+        if self.address and not self.has_liveness_sockets:  # a nonce may not tell such jobs apart
+            name = _nonce_of([name, self.address])
+        return f"\0distops-{name}-rank-{rank}"
 
     def exit_socket(self, rank: int) -> str:
         """Return the address that other hosts' launchers bind if `rank` is the first to end."""

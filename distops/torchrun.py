@@ -4,15 +4,15 @@ from collections.abc import Mapping
 
 AGENT_STORE = "TORCHELASTIC_USE_AGENT_STORE"
 
-# No two jobs hold one port at once.
-_IDENTITY = ("TORCHELASTIC_RUN_ID", "MASTER_ADDR", "MASTER_PORT")
+# No two jobs of one first host hold a port at once.
+_IDENTITY = ("TORCHELASTIC_RUN_ID", "MASTER_PORT")
+# Hosts may spell the address differently, and an agent counts only the restarts that it caused.
+_OF_A_HOST = ("MASTER_ADDR", "TORCHELASTIC_RESTART_COUNT")
 
 
 def identity(env: Mapping[str, str], is_on_one_host: bool) -> list[str]:
     """Return what tells the job from others, and is equal on all its ranks."""
-    # Each agent counts only the restarts that its own workers caused, so hosts may disagree.
-    names = (*_IDENTITY, "TORCHELASTIC_RESTART_COUNT") if is_on_one_host else _IDENTITY
-    return [env.get(name, "") for name in names]
+    return [env.get(name, "") for name in _IDENTITY + _OF_A_HOST * is_on_one_host]
 
 
 def serves_store(env: Mapping[str, str]) -> bool:

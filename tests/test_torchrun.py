@@ -63,6 +63,7 @@ def test_ranks_on_one_host_find_each_other_and_again_after_a_restart(torchrun, t
     assert_joined_twice(tmp_path, 3, "shm")
 
 
+@pytest.mark.slow
 def test_so_do_those_of_two_hosts(torchrun, tmp_path):
     flags = (["--nnodes=2", f"--node-rank={node}", "--max-restarts=1"] for node in range(2))
     assert torchrun(*flags) == [0, 0]

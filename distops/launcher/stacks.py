@@ -1,6 +1,5 @@
 """Python stacks: reading faulthandler's, and writing them as tracebacks read."""
 
-import os
 import re
 import traceback
 from collections.abc import Sequence
@@ -13,7 +12,8 @@ Stacks = Sequence[
 
 _FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 _THREAD = re.compile(r"^(?:Current thread|Thread) 0x.*\n", re.MULTILINE)
-_MONITOR = os.path.join("distops", "waits", "monitor.py")
+# The files of our own threads, which are always there and say nothing of the program.
+_SERVERS = ("distops/waits/monitor.py", "distops/transport/fabric/control.py")
 
 
 def parse(dump: str) -> Stacks:
@@ -24,7 +24,12 @@ def parse(dump: str) -> Stacks:
         ]
         for thread in _THREAD.split(dump)[1:]
     )
-    return [frames for frames in threads if frames and not frames[0][0].endswith(_MONITOR)]
+    return [frames for frames in threads if frames and not _is_a_server(frames)]
+
+
+def _is_a_server(frames: Sequence[Frame]) -> bool:
+    files = (file for file, _, _ in frames if not file.endswith("/threading.py"))
+    return next(files, "").endswith(_SERVERS)
 
 
 def with_source(stacks: Stacks) -> str:

@@ -66,7 +66,7 @@ def test_only_this_hosts_ranks_are_known_to_have_exited(place):
     [
         # An agent does not count the restarts that another's workers caused.
         (AGENT | NODE, {"RANK": "0", "TORCHELASTIC_RESTART_COUNT": "1"}, {"MASTER_PORT": "2"}),
-        (USUAL, {"RANK": "1"}, {"MASTER_ADDR": "127.0.0.2"}),
+        (USUAL, {"RANK": "1", "MASTER_ADDR": "localhost"}, {"MASTER_PORT": "2"}),
         (STEP, {"SLURM_PROCID": "0"}, {"SLURM_STEP_ID": "1"}),
         (STEP, {"SLURM_PROCID": "0"}, {"SLURM_RESTART_COUNT": "1"}),
     ],
@@ -74,6 +74,11 @@ def test_only_this_hosts_ranks_are_known_to_have_exited(place):
 def test_the_nonce_is_the_peers_and_no_other_jobs(place, variables, peers, others):
     own, peer, other = (place(variables | each).nonce for each in ({}, peers, others))
     assert own == peer != other
+
+
+def test_a_host_may_have_the_same_rank_of_two_jobs_with_one_port(place):
+    jobs = [place(USUAL | {"MASTER_ADDR": host}) for host in ("127.0.0.1", "127.0.0.2")]
+    assert len({each.liveness_socket(0) for each in jobs}) == 2  # which names the rank's lock
 
 
 def test_steps_on_one_node_get_different_ports():

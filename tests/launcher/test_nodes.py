@@ -13,8 +13,9 @@ from contextlib import ExitStack
 import pytest
 from launcher.conftest import PRELUDE, default_signals
 from launcher.jobs import COMMAND, distops
+from support.hosts import do_without_hosts
 
-from benchmarks.hosts.two_hosts import ADDRESSES, HostsUnavailable, two_hosts
+from benchmarks.hosts import cluster as namespaces
 from distops.launcher import cli, rendezvous
 from distops.launcher.signals import Copies
 
@@ -107,7 +108,9 @@ def test_hosts_of_different_sizes_make_one_job(cluster):
     ("ending", "code", "cause"),
     [
         ("raise KeyError('mine')", 1, r"raised an exception:\n.*KeyError: 'mine'"),
-        ("os.kill(os.getpid(), 9)", 137, "was killed by SIGKILL"),
+        pytest.param(
+            "os.kill(os.getpid(), 9)", 137, "was killed by SIGKILL", marks=pytest.mark.slow
+        ),
         pytest.param("comm.abort(7)", 7, r"called abort\(7\)", marks=pytest.mark.slow),
     ],
 )
@@ -136,13 +139,13 @@ def test_no_rank_waits_for_one_that_has_left_without_joining(cluster):
 def test_a_cut_link_is_noticed_on_both_sides(cluster, flags):
     with ExitStack() as stack:
         try:
-            hosts = stack.enter_context(two_hosts())
-        except HostsUnavailable as reason:
-            pytest.skip(str(reason))
+            hosts = stack.enter_context(namespaces.cluster())
+        except namespaces.HostsUnavailable as reason:
+            do_without_hosts(reason)
         cluster.write(JOIN, "comm.barrier()\n", READY, SURVIVE if flags else "time.sleep(99)")
         for node, size in enumerate("21"):
             words = "-n", size, *flags, "job.py"
-            cluster.add(2, node, *words, before=hosts.enter(node), address=ADDRESSES[0])
+            cluster.add(2, node, *words, before=hosts.enter(node), address=namespaces.address(0))
         cluster.wait_for("ready0", "ready1", "ready2")
         hosts.cut_link()
         start = time.monotonic()
@@ -220,11 +223,25 @@ def test_a_second_signal_to_one_launcher_is_no_copy():
 
 
 @pytest.mark.slow
+def test_a_second_ctrl_c_ends_all_hosts_at_once(cluster):
+    source = "signal.signal(signal.SIGINT, lambda *_: pathlib.Path(f'asked{rank}').touch())\n"
+    cluster.start((1, 1), source, READY, "time.sleep(99)", flags=["--keep-going"])
+    cluster.wait_for("ready0", "ready1")
+    cluster.launchers[1].send_signal(signal.SIGINT)
+    cluster.wait_for("asked0", "asked1")
+    cluster.launchers[1].send_signal(signal.SIGINT)
+    codes, _, errs = cluster.finish()
+    assert codes == [130, 130]
+    assert all("of 2 at the second Ctrl-C" in err for err in errs), errs
+
+
+@pytest.mark.slow
 def test_the_time_limit_shows_every_hosts_stacks(cluster):
     source = "def here(): time.sleep(99)\ndef there(): time.sleep(99)\n[here, there][rank]()"
-    codes, _, errs = cluster.run((1, 1), source, flags=["--timeout=4"])
+    codes, _, errs = cluster.run((1, 1), JOIN, source, flags=["--timeout=5"])
     assert codes == [124, 124]
     assert all("in here" in err and "in there" in err for err in errs), errs
+    assert "In a thread" not in errs[0]
 
 
 @pytest.mark.slow

@@ -6,11 +6,13 @@ import socket
 import subprocess
 import sys
 from contextlib import ExitStack
+from itertools import permutations
 
 import pytest
 from launcher.jobs import COMMAND, distops
 
-from benchmarks.hosts.two_hosts import ADDRESSES, HostsUnavailable, two_hosts
+from benchmarks.hosts.cluster import HostsUnavailable, cluster
+from benchmarks.hosts.cluster import address as address_of
 from distops import DistopsError, spawn
 from distops.launcher import rendezvous
 
@@ -116,10 +118,10 @@ def test_the_address_is_that_of_rank_0s_host_wherever_the_launcher_is(tmp_path):
     (tmp_path / "job.py").write_text(SHOW + MEET)
     with ExitStack() as stack:
         try:
-            hosts = stack.enter_context(two_hosts())
+            hosts = stack.enter_context(cluster())
         except HostsUnavailable as reason:
             pytest.skip(str(reason))
-        for first, second in (ADDRESSES, ADDRESSES[::-1]):
+        for first, second in permutations(map(address_of, range(2))):
             command = [*hosts.run((1, 1))[:-1], f"{first}:2,{second}:1", "--timeout=50", "job.py"]
             rows = shown(subprocess.run(command, cwd=tmp_path, capture_output=True, text=True))
             port = rows[0][1]
