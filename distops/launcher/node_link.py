@@ -15,7 +15,7 @@ from time import monotonic_ns
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import distops
-from distops.errors import BROKEN, DistopsError
+from distops.errors import DistopsError, PeerLostError
 from distops.launcher.writer import start_helper
 
 if TYPE_CHECKING:
@@ -106,7 +106,7 @@ class Link:
             with suppress(OSError):
                 Path("/proc/thread-self/comm").write_text(_THREAD_NAME)
             self.has_met = True
-            with suppress(DistopsError):  # as when the others have given up on this launcher
+            with suppress(DistopsError):  # a frozen launcher, which no shrink can leave out
                 self._make_rounds(comm)
         finally:
             self._lose(self._others)
@@ -122,7 +122,7 @@ class Link:
             unsent += [self._outbox.popleft() for _ in range(len(self._outbox))]
             try:
                 rounds = comm.allgather_object(_Round(unsent, is_done, last_end))
-            except BROKEN:
+            except PeerLostError:
                 if is_leaving:
                     raise
                 # A round that ended well here may have failed elsewhere, but no earlier one.
