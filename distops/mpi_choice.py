@@ -1,7 +1,7 @@
 """Which MPI a job uses. The extra `fabric` brings MPICH's wheel, which is not to displace another.
 
-The wheel lies beside Python, where mpi4py and our launcher look first. So unless it was asked for by
-name, it gives way to an mpiexec on PATH, and to the library that mpi4py would find without it.
+The wheel lies beside Python, where mpi4py and our launcher look first. So unless it was asked for
+by name, it gives way to an mpiexec on PATH, and to the library that mpi4py would find without it.
 """
 
 import os

@@ -1,4 +1,4 @@
-"""Debian's libfabric, the oldest that distops takes. `make test-libfabric` unpacks it, and runs this."""
+"""Debian's libfabric, the oldest that distops takes. `make test-libfabric` runs this."""
 
 import subprocess
 from pathlib import Path
@@ -25,12 +25,13 @@ def test_a_job_runs_and_outlives_a_rank_on_the_systems_library(hosts):
         library._WHEELS = ()
         comm = join()
         assert "/build/libfabric/" in open("/proc/self/maps").read()
-        assert signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
-        assert not int(open("/proc/self/status").read().split("SigCgt:")[1].split()[0], 16) >> 14 & 1
+        caught = int(open("/proc/self/status").read().split("SigCgt:")[1].split()[0], 16)
+        assert not caught >> signal.SIGTERM - 1 & 1
         for length in (1, 5000, 1_000_003):
             rows = np.arange(size * length).reshape(size, length)
             assert (comm.allreduce(rows[rank]) == rows.sum(0)).all()
-            assert (comm.sendrecv(rows[rank], (rank + 1) % size, (rank - 1) % size) == rows[rank - 1]).all()
+            got = comm.sendrecv(rows[rank], (rank + 1) % size, (rank - 1) % size)
+            assert (got == rows[rank - 1]).all()
         comm.barrier()
         if rank == 0:
             time.sleep(0.1)

@@ -80,7 +80,8 @@ def test_connecting_again_and_again_leaves_nothing_behind():
         def use():
             with join(exact_order=True) as comm, comm.split(0, -rank) as group:
                 assert group.allgather_object(rank) == [2, 1, 0]
-                assert comm.sendrecv(np.array(rank), (rank + 1) % 3, (rank - 1) % 3) == (rank - 1) % 3
+                before = (rank - 1) % 3
+                assert comm.sendrecv(np.array(rank), (rank + 1) % 3, before) == before
             return len(os.listdir("/proc/self/fd")), threading.active_count()
         say(len({use() for _ in range(12)}))
         """
