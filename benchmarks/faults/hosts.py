@@ -30,7 +30,10 @@ def run_on_hosts(plan: Plan, program: Sequence[str], folder: Path, limit: float)
         else:
             os.kill(pid, SIGNALS[plan.fault])
 
-    with cluster(max(plan.hosts) + 1) as hosts, switch.serving(folder / SWITCH, strike):
+    with (
+        cluster(max(plan.hosts) + 1, bridged=True) as hosts,
+        switch.serving(folder / SWITCH, strike),
+    ):
         outcome = execute([*_words(plan, hosts.placed(plan.hosts)), *program], limit)
     return outcome._replace(stdout="".join([*records, outcome.stdout]))
 

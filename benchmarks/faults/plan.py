@@ -25,6 +25,7 @@ FREEZE_TIMEOUT = 1.0  # long enough that a healthy rank on a crowded host is not
 _MOST_BYTES = 2 << 20  # a transfer of several steps
 _LONG_MESSAGE_BYTES = 2 << 20, 6 << 20  # many times what a ring holds
 _INIT_EVENTS = 400  # about as many calls and returns as `init` makes
+_INIT_EVENTS_ACROSS_HOSTS = 480  # of which only the first at each place count
 
 
 class Call(NamedTuple):
@@ -117,8 +118,10 @@ class Plan(NamedTuple):
         return [self.survivors, self.struck] if self.fault == CUT else [self.survivors]
 
     @property
-    def timeout(self) -> float | None:
-        if self.hosts and self.moment == "start-up":
+    def join_timeout(self) -> float | None:
+        if self.moment != "start-up":
+            return None
+        if self.hosts:
             return JOIN_TIMEOUT
         return FREEZE_TIMEOUT if self.fault == "freeze" else None
 
@@ -157,6 +160,7 @@ def draw(seed: int, across_hosts: bool = False) -> Plan:
     # Peers may complete the call that the victim fails in, or have no part in it. They
     # learn of the failure in this one at the latest.
     calls.append(_call(rng, ("allreduce",))._replace(lag=0))
+    events = _INIT_EVENTS_ACROSS_HOSTS if across_hosts else _INIT_EVENTS
     return Plan(
         seed,
         size,
@@ -165,7 +169,7 @@ def draw(seed: int, across_hosts: bool = False) -> Plan:
         victim=victim,
         moment=moment,
         at=at,
-        init_event=rng.choice((0, *(rng.randrange(_INIT_EVENTS) for _ in range(3)))),
+        init_event=rng.choice((0, *(rng.randrange(events) for _ in range(3)))),
         depth=rng.random(),
         on_input=rng.random() < 0.5,
         mismatch=mismatch,

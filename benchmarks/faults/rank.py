@@ -9,6 +9,7 @@ import time
 import zlib
 from collections.abc import Callable
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ import distops
 from benchmarks.faults import switch, tripwire
 from benchmarks.faults.plan import (
     CUT,
+    FREEZE_TIMEOUT,
     HOST_KILL,
     REDUCTIONS,
     ROOTED,
@@ -31,6 +33,7 @@ from distops.arrays import Array
 
 GATE, SWITCH = "gate", "switch"  # in the folder that the ranks are given
 
+_JOINING = str(Path(distops.__file__).with_name("transport"))
 _UNWRITTEN = 85
 _TAGS = 3  # so few that messages under way often share one, and must keep their order
 
@@ -85,11 +88,15 @@ class Rank:
         self.record("done")
 
     def join(self) -> distops.Communicator:
-        init = partial(distops.init, timeout=self.plan.timeout, exact_order=self.plan.exact_order)
-        if self.is_victim and self.plan.moment == "start-up":
-            with tripwire.after_events(self.plan.init_event, self.strike):
+        plan = self.plan
+        init = partial(distops.init, timeout=plan.join_timeout, exact_order=plan.exact_order)
+        if self.is_victim and plan.moment == "start-up":
+            with tripwire.after_events(plan.init_event, self.strike, _JOINING * bool(plan.hosts)):
                 return init()
-        return init()
+        comm = init()
+        if plan.fault == "freeze" and plan.moment != "start-up":
+            comm.timeout = FREEZE_TIMEOUT
+        return comm
 
     def make_calls(self, comm: distops.Communicator, *, faulty: bool) -> None:
         plan = self.plan
@@ -221,5 +228,7 @@ def _wait_for_all(gate: Path, size: int) -> None:
 if __name__ == "__main__":
     seed, across_hosts, folder = int(sys.argv[1]), sys.argv[2] == "True", Path(sys.argv[3])
     plan = draw(seed, across_hosts)
+    for name in ("comm.world", "transport.fabric.store", "transport.hosts.joining") * across_hosts:
+        import_module(f"distops.{name}")
     _wait_for_all(folder / GATE, plan.size)
     Rank(plan, int(os.environ["RANK"]), folder).run()

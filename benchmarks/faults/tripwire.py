@@ -7,6 +7,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import FrameType
 
 import numpy as np
 
@@ -52,11 +53,20 @@ def signal_after_trip(sig: int) -> None:
 
 
 @contextmanager
-def after_events(count: int, action: Callable[[], object]) -> Iterator[None]:
-    """Run `action` after `count` calls and returns in the block, or else at its end."""
+def after_events(count: int, action: Callable[[], object], new_in: str = "") -> Iterator[None]:
+    """Run `action` after `count` calls and returns in the block, or else at its end.
 
-    def see(*_: object) -> None:
+    With a folder `new_in`, only the first at each place there counts, so polling adds none.
+    """
+    seen = set()
+
+    def see(frame: FrameType, event: str, _: object) -> None:
         nonlocal count
+        if new_in:
+            place = frame.f_code, frame.f_lasti, event
+            if place in seen or not frame.f_code.co_filename.startswith(new_in):
+                return
+            seen.add(place)
         count -= 1
         if count < 0:
             sys.setprofile(None)

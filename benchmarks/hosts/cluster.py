@@ -86,11 +86,11 @@ def together(starts: Iterable[Sequence[str]]) -> list[str]:
 
 
 class Cluster:
-    def __init__(self, folder: Path, count: int) -> None:
+    def __init__(self, folder: Path, count: int, bridged: bool) -> None:
         self.addresses = [address(host) for host in range(count)]
         self.namespaces = [f"{folder.name}-{host}" for host in range(count)]
         self.token = secrets.token_hex(16)  # or a job would put one in the user's home
-        self._switches = [f"{folder.name}-switch"] * (count != 2)
+        self._switches = [f"{folder.name}-switch"] * (bridged or count != 2)
         self._ssh = folder / "ssh"
 
     def enter(self, host: int) -> list[str]:
@@ -220,14 +220,17 @@ class Cluster:
 
 
 @contextmanager
-def cluster(count: int = 2) -> Iterator[Cluster]:
-    """Make so many hosts. Afterwards, kill whatever still runs on them and remove them."""
+def cluster(count: int = 2, *, bridged: bool = False) -> Iterator[Cluster]:
+    """Make so many hosts. Afterwards, kill whatever still runs on them and remove them.
+
+    `bridged` joins two as more are. A host whose link is cut then keeps its route.
+    """
     if os.geteuid() != 0:
         raise HostsUnavailable("test hosts are network namespaces, which only root can make")
     if not shutil.which("ip"):
         raise HostsUnavailable("test hosts need the `ip` command. Install iproute2")
     folder = mkdtemp(prefix=f"distops-{os.getpid()}-")
-    hosts = Cluster(Path(folder), count)
+    hosts = Cluster(Path(folder), count, bridged)
     janitor = ["sh", "-c", _JANITOR, folder, *hosts.namespaces, *hosts._switches]
     with subprocess.Popen(janitor, stdin=subprocess.PIPE, start_new_session=True):
         hosts._build()
