@@ -30,7 +30,8 @@ def run(plan: Plan) -> Outcome:
     with TemporaryDirectory() as folder:
         program = ["-m", "benchmarks.faults.rank", str(plan.seed), str(bool(plan.hosts)), folder]
         if plan.hosts:
-            return run_on_hosts(plan, [sys.executable, *program], Path(folder), HANG_SECONDS)
+            limit = HANG_SECONDS + verdict.CUT_SECONDS * (plan.fault == CUT)
+            return run_on_hosts(plan, [sys.executable, *program], Path(folder), limit)
         flags = ["-n", str(plan.size), *(["--keep-going"] if plan.shrinks else [])]
         return execute([*DISTOPS_RUN, *flags, *program], HANG_SECONDS)
 
@@ -53,11 +54,13 @@ def campaign(seeds: Iterable[int], jobs: int, across_hosts: bool = False) -> int
                 replay += " --across-hosts" * across_hosts
                 print(f"FAILED {plan}", *problems, replay, sep="\n  ", flush=True)
                 # A replay may not meet the same race.
-                print(outcome.stdout * (len(plans) == 1), outcome.stderr, sep="\n")
+                lines = outcome.stdout.splitlines()
+                shown = (line for line in lines if len(plans) == 1 or '"result"' not in line)
+                print(*shown, outcome.stderr, sep="\n", flush=True)
 
-    print(f"{'fault':32} runs  failed")
+    print(f"{'fault':36} runs  failed")
     for kind, runs in sorted(Counter(plan.kind for plan in plans).items()):
-        print(f"{kind:32} {runs:4}  {failed[kind]:6}")
+        print(f"{kind:36} {runs:4}  {failed[kind]:6}")
     for loss, times in notices.items():
         if times:
             print(f"A {loss} was named in {median(times):.3f} s, at worst {max(times):.3f} s.")

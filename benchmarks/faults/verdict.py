@@ -17,7 +17,7 @@ from distops.arrays import Array
 Record = dict[str, Any]
 
 _NOTICE_SECONDS = 1.0  # in which a lost rank must be named
-_CUT_SECONDS = 15.0
+CUT_SECONDS = 15.0
 _DEADLOCK_SECONDS = 3.0
 _FOLDS: dict[str, np.ufunc] = {"sum": np.add, "max": np.maximum, "min": np.minimum}
 
@@ -128,7 +128,7 @@ def _wrong_errors(plan: Plan, outcome: Outcome) -> Iterator[str]:
             if error.get("wrote"):
                 yield f"wrong result: the mismatch wrote to rank {rank}'s out"
     slowest = max(notice_seconds(plan, outcome), default=0)
-    if slowest > (_CUT_SECONDS if plan.fault == CUT else _NOTICE_SECONDS):
+    if slowest > (CUT_SECONDS if plan.fault == CUT else _NOTICE_SECONDS):
         yield f"slow: the loss was named after {slowest:.2f} s"
 
 

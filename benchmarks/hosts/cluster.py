@@ -46,6 +46,7 @@ exit 255
 _KILL = """
 kill_all() {
     while pids=$(ip netns pids "$1") && [ "$pids" ]; do kill -STOP $pids; kill -KILL $pids; done
+    true  # one may have ended by itself meanwhile
 } 2>/dev/null
 """
 
