@@ -85,10 +85,9 @@ def test_one_ranks_bad_argument(comm):
 
 
 @pytest.mark.ranks(1, 3)
+@pytest.mark.only_these_sizes  # some would suit two ranks
 def test_the_same_bad_argument_on_every_rank(comm):
     for names, spoilt, error, word in BAD:
-        if comm.size == 2 and spoilt.get("counts") == [3, 3]:
-            spoilt = {"counts": [6]}  # one too few here
         for name in names.split():
             with pytest.raises(error, match=f"^{name} on rank {comm.rank}: .*{word}"):
                 getattr(comm, name)(**{"x": X} | spoilt)
