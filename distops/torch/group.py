@@ -119,7 +119,8 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
             timeout = timedelta(seconds=self._comm.timeout)
         timeout = max(timeout, timedelta(milliseconds=1))  # zero would mean the group's
         work = self.barrier(timeout=timeout)
-        futures.wait([work._request], timeout.total_seconds())
+        if isinstance(work, Submitted):  # under a tracer it is PyTorch's own
+            futures.wait([work._request], timeout.total_seconds())
         with extension.timeout_of(self._comm, timeout.total_seconds()):
             work.wait()
 

@@ -13,7 +13,7 @@ import pytest
 from launcher.jobs import assert_all_end
 
 from benchmarks.harness.peers import peer_at_hand
-from benchmarks.hosts.two_hosts import ADDRESSES, HostsUnavailable, two_hosts
+from benchmarks.hosts.cluster import HostsUnavailable, address, cluster
 
 ROOT = Path(__file__).parents[2]
 TRAINING = ROOT / "launch" / "train_digits.py"
@@ -26,7 +26,7 @@ GRADIENT_BYTES = 4 * 17_226 * 11 * EPOCHS
 def hosts():
     with ExitStack() as stack:
         try:
-            made = stack.enter_context(two_hosts())
+            made = stack.enter_context(cluster())
         except HostsUnavailable as reason:
             pytest.skip(str(reason))
         yield made
@@ -153,7 +153,7 @@ def test_the_launcher_signals_and_stops_ranks_on_another_host(hosts, tmp_path, m
     with subprocess.Popen(command, cwd=tmp_path, env=environment(), **pipes) as job:
         pids = [int(job.stdout.readline()) for _ in range(2)]
         job.send_signal(signal.SIGUSR2)
-        assert sorted(job.stdout.readline().split()[-1] for _ in range(2)) == [*ADDRESSES]
+        assert sorted(job.stdout.readline().split()[-1] for _ in range(2)) == [address(0), address(1)]
         (tmp_path / "fail").touch() if mishap == "exception" else hosts.cut_link()
         report = job.communicate(timeout=60)[1]
     assert job.returncode == 1
@@ -169,9 +169,9 @@ def test_the_launcher_signals_and_stops_ranks_on_another_host(hosts, tmp_path, m
 def test_the_hosts_and_their_processes_go_when_their_maker_is_killed():
     script = """
 import os, subprocess
-from benchmarks.hosts.two_hosts import two_hosts
+from benchmarks.hosts.cluster import cluster
 
-with two_hosts() as hosts:
+with cluster() as hosts:
     print(*hosts.namespaces, flush=True)
     subprocess.run([*hosts.enter(1), "sh", "-c", "sleep 600 &"], check=True)
     os.kill(os.getpid(), 9)
@@ -187,5 +187,5 @@ with two_hosts() as hosts:
 
 def test_without_root_the_reason_is_given(monkeypatch):
     monkeypatch.setattr(os, "geteuid", lambda: 1000)
-    with pytest.raises(HostsUnavailable, match="only root"), two_hosts():
+    with pytest.raises(HostsUnavailable, match="only root"), cluster():
         pass

@@ -9,7 +9,7 @@ from contextlib import ExitStack
 import pytest
 
 from benchmarks.harness.peers import peer_at_hand
-from benchmarks.hosts.two_hosts import HostsUnavailable, two_hosts
+from benchmarks.hosts.cluster import HostsUnavailable, cluster
 from distops.job import OWN_PORT, Job
 from distops.launcher import mpiexec
 
@@ -102,10 +102,8 @@ store, rank = dist.FileStore("store", 2), comm.rank
 say(total(store=store, rank=1 - rank, world_size=2), "reversed", rank)
 for name in ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE"):
     os.environ.pop(name, None)
-try:
-    total(store=store, rank=rank, world_size=2)
-except distops.BackendUnavailable as error:
-    say(rank, "refused", "no host" in str(error) and "mpirun" in str(error))
+os.environ["DISTOPS_TOKEN"] = "a secret"
+say(total(store=store, rank=rank, world_size=2), "without MPI")
 """
 
 
@@ -162,10 +160,10 @@ def test_mpirun_even_from_a_rank_of_another_job(run, port):
     ]
 
 
-def test_two_hosts_are_joined_by_mpi_and_refused_without(run):
+def test_two_hosts_are_joined_by_mpi_and_without(run):
     with ExitStack() as stack:
         try:
-            hosts = stack.enter_context(two_hosts())
+            hosts = stack.enter_context(cluster())
         except HostsUnavailable as reason:
             pytest.skip(str(reason))
         mpirun = [*hosts.mpiexec((1, 1)), sys.executable]
@@ -173,11 +171,11 @@ def test_two_hosts_are_joined_by_mpi_and_refused_without(run):
         lines = run(mpirun, BESIDE_GLOO + BESIDE_INIT + WITHOUT_MPI, **variables)
     assert lines == [
         "0 opened 0 gloo 11 11",
-        "0 refused True",
         "0:11 0:11 2 mpi",
         "0:11 reversed 1",
+        "0:11 without MPI",
         "1 opened 0 gloo 11 11",
-        "1 refused True",
         "1:11 1:11 2 mpi",
         "1:11 reversed 0",
+        "1:11 without MPI",
     ]

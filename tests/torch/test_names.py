@@ -97,3 +97,11 @@ def test_the_quick_reading_of_options_fits_this_pytorch(init, monkeypatch):
     dist.all_reduce(torch.ones(2))
     with pytest.raises(TypeError, match="not callable"):
         dist.all_reduce(torch.ones(2), async_op=True)
+
+
+def test_a_monitored_barrier_beside_fake_tensors(init):
+    group = init("distops")
+    with torch._subclasses.FakeTensorMode():
+        group.monitored_barrier()
+    dist.all_reduce(x := torch.tensor([3.0]))
+    assert x.item() == 3
