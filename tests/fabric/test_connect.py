@@ -136,21 +136,64 @@ def test_a_child_neither_hides_its_parents_death_nor_breaks_its_connections(chil
 
 
 @pytest.mark.parametrize("ending", ["comm.close()", "pass"])
-def test_what_a_rank_sent_before_it_went_arrives_however_late_it_is_read(ending):
+def test_what_a_rank_has_sent_outlasts_it_and_the_answers_to_it(ending):
     source = f"""
         comm = join()
+        lengths = [3, 1000, 300_000, 5000, 4, 5, 6]
         if rank == 0:
             comm.send(np.arange(5), 1, tag=9)  # which nobody takes
             comm.barrier()
-            time.sleep(0.7)
-            say([comm.recv(1).tolist() == list(range(n)) for n in (3, 1000, 5000)])
+            for n in lengths:
+                time.sleep(0.1)
+                assert comm.recv(1).tolist() == list(range(n))
+                comm.send(np.array(n), 1)
         else:
             comm.barrier()
-            for n in (3, 1000, 5000):
+            for n in lengths:
                 comm.send(np.arange(n), 0)
+                ours = os.popen("ss -Htnpi").read().split(f"pid={{os.getpid()}},")[1:]
+                assert ours and not any("notsent" in each.splitlines()[1] for each in ours)
             {ending}
         """
-    assert job("ab", source, PYTHONWARNINGS="ignore")[0] == "[True, True, True]"
+    job("ab", source, PYTHONWARNINGS="ignore")
+
+
+def test_a_rank_that_closes_while_its_thread_is_in_a_call_is_named_at_once():
+    source = """
+        import threading
+        comm = join()
+        comm.barrier()
+        if rank == 0:
+            threading.Timer(0.2, comm.close).start()
+        else:
+            time.sleep(0.6)
+        try:
+            comm.allreduce(np.ones(1 << 20))
+        except distops.DistopsError as error:
+            say(type(error).__name__, error.ranks)
+        """
+    assert job("ab", source)[1] == "PeerLostError [0]"
+
+
+@pytest.mark.parametrize("ending", ["os._exit(0)", "ctypes.PyDLL(None).sleep(2)"])
+def test_a_rank_that_has_closed_is_no_loss_to_those_that_are_not_its_neighbours(ending):
+    source = f"""
+        import ctypes
+        from distops.transport.hosts import monitor
+        monitor.FEW_RANKS, monitor._MOST_ASKED = 1, 0
+        with join() as whole:
+            comm = whole.split(0, rank)
+            whole.barrier()
+            if rank == 1:
+                say(sorted(int(comm.recv(distops.ANY_SOURCE)) for _ in range(3)))
+            else:
+                time.sleep(1.5 * (rank != 3))
+                comm.send(np.array(rank), 1)
+            comm.close()
+            if rank == 3:
+                {ending}
+        """
+    assert job("aabb", source)[1] == "[0, 2, 3]"
 
 
 @pytest.mark.parametrize("victim", [0, 1])

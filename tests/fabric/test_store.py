@@ -7,6 +7,7 @@ PROGRAM = """
     import torch.distributed as dist
     import torch
     from distops.transport.fabric import library, token
+    from distops.transport.fabric.store import StoreMeeting
 
     folder, tokens = pathlib.Path(os.environ["HOME"]), []
     new = token.new
@@ -35,6 +36,15 @@ PROGRAM = """
     attempt("given", home=str(rank), given="a secret that both know")
     attempt("apart", home=str(rank))
     attempt("half", home=str(rank), given="a secret" * rank)
+    gather = StoreMeeting._gather
+    def forged(self, note):
+        notes = gather(self, note)
+        if isinstance(notes[0][0], list):
+            notes[0][0][0][1] += 1  # rank 0's port
+        return notes
+    StoreMeeting._gather = forged
+    attempt("forged")
+    StoreMeeting._gather = gather
     if rank == 1:
         library.path.cache_clear()
         library._WHEELS, library._NAME = (), "libfabric.so.absent"
@@ -44,8 +54,9 @@ PROGRAM = """
 
 def test_only_hosts_without_a_common_token_take_one_through_the_store(tmp_path):
     for rank, said in enumerate(job("ab", PROGRAM, HOME=tmp_path)):
-        shared, given, apart, half, lacking = said.splitlines()
+        shared, given, apart, half, forged, lacking = said.splitlines()
         assert (shared, given) == ("shared 6 []", "given 6 []")
         assert apart == ("apart 6 [True]" if rank == 0 else "apart 6 []")
         assert "rank 0 has another token than rank 1. Set DISTOPS_TOKEN" in half
+        assert "are not those that they wrote" in forged
         assert "on rank 1" in lacking and "pip install 'distops[fabric]'" in lacking

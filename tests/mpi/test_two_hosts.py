@@ -153,7 +153,10 @@ def test_the_launcher_signals_and_stops_ranks_on_another_host(hosts, tmp_path, m
     with subprocess.Popen(command, cwd=tmp_path, env=environment(), **pipes) as job:
         pids = [int(job.stdout.readline()) for _ in range(2)]
         job.send_signal(signal.SIGUSR2)
-        assert sorted(job.stdout.readline().split()[-1] for _ in range(2)) == [address(0), address(1)]
+        assert sorted(job.stdout.readline().split()[-1] for _ in range(2)) == [
+            address(0),
+            address(1),
+        ]
         (tmp_path / "fail").touch() if mishap == "exception" else hosts.cut_link()
         report = job.communicate(timeout=60)[1]
     assert job.returncode == 1

@@ -77,11 +77,11 @@ void Domain::make_endpoint(Connection& connection, fi_info* info) {
   change(connection, Connection::State::Connecting);
 }
 
-void Domain::adopt_socket(Connection& connection, const Address& peer) {
+void Domain::adopt_socket(Connection& connection, const Address& peer, bool is_calling) {
   Address own;
   size_t bytes = own.bytes;
   connection.endpoint->cm->getname(&connection.endpoint->fid, &own.either, &bytes);
-  connection.socket = sockets::adopt(own, &peer);
+  connection.socket = sockets::adopt(own, &peer, is_calling);
   if (watches_links_) sockets::watch_link(connection.socket);
 }
 
@@ -94,10 +94,9 @@ void Domain::connect(uint64_t id, const Address& to, const std::string& greeting
     fid_ep* const endpoint = connection.endpoint;
     provider_->check(endpoint->cm->connect(endpoint, &to.either, greeting.data(), greeting.size()),
                      "fi_connect");
-    adopt_socket(connection, to);
+    adopt_socket(connection, to, true);
   } catch (const std::system_error& error) {
-    change(connection, Connection::State::Ended);
-    unread_.push_back({Event::Kind::Ended, id, error.code().value(), ""});
+    end(connection, error.code().value());
   }
 }
 
@@ -107,12 +106,11 @@ void Domain::accept(uint64_t id, Call& call, const std::string& answer) {
   const auto lock = sockets::hold_forks();
   try {
     make_endpoint(connection, call.info.get());
-    adopt_socket(connection, Address(call.info->dest_addr, call.info->dest_addrlen));
+    adopt_socket(connection, Address(call.info->dest_addr, call.info->dest_addrlen), false);
     fid_ep* const endpoint = connection.endpoint;
     provider_->check(endpoint->cm->accept(endpoint, answer.data(), answer.size()), "fi_accept");
   } catch (const std::system_error& error) {
-    change(connection, Connection::State::Ended);
-    unread_.push_back({Event::Kind::Ended, id, error.code().value(), ""});
+    end(connection, error.code().value());
   }
 }
 
@@ -145,6 +143,24 @@ void Domain::change(Connection& connection, Connection::State state) {
   connection.state = state;
   if (state < Open) return;
   for (Request* request : std::exchange(connection.waiting, {})) start(connection, *request);
+}
+
+void Domain::end(Connection& connection, int error, std::string answer) {
+  connection.error = error;
+  change(connection, Connection::State::Ended);
+  unread_.push_back({Event::Kind::Ended, connection.id, error, std::move(answer)});
+}
+
+size_t Domain::unsent_bytes(uint64_t id) const {
+  const auto found = connections_.find(id);
+  const bool is_open =
+      found != connections_.end() && found->second.state == Connection::State::Open;
+  return is_open ? sockets::unsent_bytes(found->second.socket) : 0;
+}
+
+int Domain::error_of(uint64_t id) const {
+  const auto found = connections_.find(id);
+  return found == connections_.end() ? 0 : found->second.error;
 }
 
 bool Domain::has(uint64_t id) const {
@@ -224,15 +240,17 @@ void Domain::collect_events() {
     } else if (const auto found = by_endpoint_.find(entry.fid); found != by_endpoint_.end()) {
       Connection& connection = connections_.at(found->second);
       if (connection.state == Ended) continue;
-      const bool is_made = kind == kConnected;
-      const int cause = is_made || connection.state != Connecting ? 0
-                        : error.err                               ? error.err
-                                                                  : ECONNRESET;
-      unread_.push_back(
-          {is_made ? Event::Kind::Connected : Event::Kind::Ended, found->second, cause, data});
-      if (is_made && watches_links_)
-        sockets::watch_link(connection.socket);  // the provider undid it
-      change(connection, is_made ? Made : Ended);
+      if (kind != kConnected) {
+        end(connection,
+            connection.state != Connecting ? 0
+            : error.err                    ? error.err
+                                           : ECONNRESET,
+            data);
+        continue;
+      }
+      unread_.push_back({Event::Kind::Connected, connection.id, 0, data});
+      if (watches_links_) sockets::watch_link(connection.socket);  // the provider has undone it
+      change(connection, Made);
     }
   }
 }

@@ -74,6 +74,9 @@ class Domain {
   void close_all() { close_range(0, UINT64_MAX); }
   void refuse_calls(ofi::fid_pep* listener);
   bool has(uint64_t id) const;
+  size_t unsent_bytes(uint64_t id) const;
+  // Why it could not be made, or 0.
+  int error_of(uint64_t id) const;
   bool is_connecting() const { return connecting_ > 0; }
 
   void progress();
@@ -91,12 +94,13 @@ class Domain {
     uint64_t id = 0;
     State state = State::Awaited;
     ofi::fid_ep* endpoint = nullptr;
-    int socket = -1;
+    int socket = -1, error = 0;
     std::vector<Request*> waiting;
   };
 
   void make_endpoint(Connection& connection, ofi::fi_info* info);
-  void adopt_socket(Connection& connection, const Address& peer);
+  void adopt_socket(Connection& connection, const Address& peer, bool is_calling);
+  void end(Connection& connection, int error, std::string answer = "");
   void start(Connection& connection, Request& request);
   void change(Connection& connection, Connection::State state);
   void collect_events();

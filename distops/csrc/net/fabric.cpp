@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cstring>
 #include <system_error>
+#include <thread>
 
 namespace distops::net {
 namespace {
@@ -18,6 +19,7 @@ constexpr size_t kMostStrangers = 128, kWakingsPerSweep = 32;
 constexpr double kStrangerSeconds = 30;
 // For data connections, which cannot be slept on without waking for their data.
 constexpr auto kConnectingPause = 200us, kIdlePause = 250'000us;
+constexpr auto kLinger = 400ms;
 
 template <size_t kCount>
 bool sleep_on(std::array<int, kCount> descriptors, std::chrono::nanoseconds most) {
@@ -277,12 +279,12 @@ FabricWire::FabricWire(std::shared_ptr<Fabric> fabric, uint32_t number, int size
       fabric_(std::move(fabric)),
       domain_(*fabric_->data_),
       number_(number),
-      uses_(size * kLanes) {}
+      uses_(size) {}
 
 void FabricWire::post(Request& request) {
-  const uint64_t id = connection_of(request.peer, request.lane);
+  const uint64_t id = connection_of(request);
   const std::lock_guard lock(domain_.mutex);
-  Use& use = use_of(request.peer, request.lane);
+  Use& use = use_of(request);
   if (use == Use::Closed || !fabric_->is_usable()) return void(request.state = Failed);
   if (use == Use::None && request.is_send) {
     use = Use::Wanted;
@@ -297,29 +299,44 @@ bool FabricWire::test(Request& request) {
     if (fabric_->is_usable()) domain_.progress();
   }
   const Request::State state = request.state.load(std::memory_order_acquire);
-  if (state == Failed) note_break(request.peer, "its connection has ended");
+  if (state == Failed && fabric_->is_usable()) {
+    const std::lock_guard lock(domain_.mutex);
+    const int error = domain_.error_of(connection_of(request));
+    note_break(request.peer, error ? std::strerror(error) : "its connection has ended");
+  }
   return state == Done;
 }
 
 void FabricWire::abandon(Request& request, Keeper) {
   if (!fabric_->is_usable()) return;
   const std::lock_guard lock(domain_.mutex);
-  use_of(request.peer, request.lane) = Use::Closed;
-  domain_.close(connection_of(request.peer, request.lane));
+  use_of(request) = Use::Closed;
+  domain_.close(connection_of(request));
   request.state = Idle;
 }
 
 bool FabricWire::has_heard_from(int peer) {
   const std::lock_guard lock(domain_.mutex);
-  return domain_.has(connection_of(peer, Lane::Transfers));
+  return domain_.has(connection_of(peer, Fabric::Route::Incoming));
+}
+
+bool FabricWire::has_unsent(int peer, Fabric::Route route) {
+  const std::lock_guard lock(domain_.mutex);
+  return domain_.unsent_bytes(connection_of(peer, route));
 }
 
 void FabricWire::close() {
   if (!fabric_->is_usable()) return;
+  // The peers are reading the end of the last collective, which a container would not outlive.
+  const Clock::time_point end = Clock::now() + kLinger;
+  for (int peer = 0; peer < std::ssize(uses_); ++peer) {
+    while (has_unsent(peer, Fabric::Route::Collectives) && Clock::now() < end) {
+      std::this_thread::sleep_for(kConnectingPause);
+    }
+  }
   const std::lock_guard lock(domain_.mutex);
-  std::ranges::fill(uses_, Use::Closed);
-  domain_.close_range(connection_of(0, Lane::Collectives),
-                      Fabric::data_connection(number_ + 1, 0, {}));
+  for (auto& uses : uses_) uses.fill(Use::Closed);
+  domain_.close_range(connection_of(0, {}), Fabric::data_connection(number_ + 1, 0, {}));
 }
 
 void FabricWire::sleep(Clock::duration most) {

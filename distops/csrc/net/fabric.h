@@ -19,13 +19,16 @@ class Fabric {
   int listen(const std::string& ip, int port);
   void stop_listening(int port);
 
+  // Transfers have a connection each way. A send to a rank that has gone ends its connection, which
+  // would otherwise lose what that rank had sent.
+  enum class Route { Collectives, Incoming, Outgoing };
+
   // The caller numbers connections. One for data has the number that `data_connection` gives.
-  static uint64_t data_connection(uint32_t wire, int peer, Lane lane) {
-    return kIsData | uint64_t{wire} << 31 | uint64_t(peer) << 1 | static_cast<int>(lane);
+  static uint64_t data_connection(uint32_t wire, int peer, Route route) {
+    return kIsData | uint64_t{wire} << 31 | uint64_t(peer) << 2 | static_cast<int>(route);
   }
-  static std::tuple<uint32_t, int, int> describe(uint64_t data_connection) {
-    const uint64_t id = data_connection;
-    return {uint32_t(id >> 31), int(id >> 1 & ~0u >> 2), int(id & 1)};
+  static std::tuple<uint32_t, int, int> describe(uint64_t id) {
+    return {uint32_t(id >> 31), int(id >> 2 & ~0u >> 3), int(id & 3)};
   }
   void connect(uint64_t id, const std::string& ip, int port, const std::string& greeting);
   void accept(uint64_t call, uint64_t id, const std::string& answer);
@@ -89,21 +92,28 @@ class FabricWire final : public Wire {
   bool test(Request& request) override;
   void abandon(Request& request, Keeper) override;
   bool has_heard_from(int peer) override;
+  bool has_sent_all(int peer) override { return !has_unsent(peer, Fabric::Route::Outgoing); }
   void close() override;
   void sleep(Clock::duration most) override;
 
  private:
   enum class Use : uint8_t { None, Wanted, Closed };
 
-  uint64_t connection_of(int peer, Lane lane) const {
-    return Fabric::data_connection(number_, peer, lane);
+  static Fabric::Route route_of(const Request& request) {
+    using enum Fabric::Route;
+    return request.lane == Lane::Collectives ? Collectives : request.is_send ? Outgoing : Incoming;
   }
-  Use& use_of(int peer, Lane lane) { return uses_[peer * kLanes + static_cast<int>(lane)]; }
+  uint64_t connection_of(int peer, Fabric::Route route) const {
+    return Fabric::data_connection(number_, peer, route);
+  }
+  uint64_t connection_of(const Request& it) const { return connection_of(it.peer, route_of(it)); }
+  Use& use_of(const Request& it) { return uses_[it.peer][static_cast<int>(route_of(it))]; }
+  bool has_unsent(int peer, Fabric::Route route);
 
   const std::shared_ptr<Fabric> fabric_;
   Domain& domain_;
   const uint32_t number_;
-  std::vector<Use> uses_;  // the domain's mutex guards it
+  std::vector<std::array<Use, 3>> uses_;  // the domain's mutex guards it
 };
 
 }  // namespace distops::net

@@ -82,7 +82,12 @@ Progress Mailbox::try_send(int peer, const Envelope& envelope, const Piece& data
   }
   const Progress progress = is_enclosed(data.bytes) ? Progress::Done : move_pieces(out, data);
   if (progress != Progress::Done) return begins ? Progress::Some : progress;
-  if (!wire_.test(out.first) || (out.stage == Description && !wire_.test(out.long_description))) {
+  // As on shared memory, a short message for a rank that has gone is dropped.
+  const auto is_over = [&](Request& request) {
+    return wire_.test(request) || request.state == Request::State::Failed;
+  };
+  if (!is_over(out.first) || (out.stage == Description && !is_over(out.long_description)) ||
+      !wire_.has_sent_all(peer)) {
     return begins ? Progress::Some : Progress::None;
   }
   out.stage = Idle, out.posted = out.finished = 0;

@@ -98,40 +98,10 @@ Status Network::perform(Kind kind, Exchange& exchange, Caller& caller) {
   if (exchange.meanwhile) std::exchange(exchange.meanwhile, {})();
   exchanges_.store(exchanges_.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
   caller_ = &caller;
-  const bool may_be_in_parts = kind == Kind::Allreduce || kind == Kind::ReduceScatter;
-  const std::optional<Reduction> parts =
-      may_be_in_parts ? Reduction::in_parts(exchange, size_, !in_rank_order_) : std::nullopt;
-  const Reduction* const reduction = parts ? &*parts : nullptr;
   try {
-    const Summary summary = open(kind, exchange, reduction);
-    const Headers headers{reinterpret_cast<char*>(headers_.data()), sizeof(Header), rank_,
-                          exchange.header};
-    if (Status status = exchange.verdict(headers, size_); status != Status::Ok) return status;
-    if (summary.is_complete()) {
-      deliver(kind, exchange, reduction, summary);
-      return Status::Ok;
-    }
-    const auto sends = [](const Header& header) { return header.bytes > 0; };
-    if (std::ranges::none_of(headers_, sends)) return Status::Ok;
-    caller.before_long_work();
-    if (wire_->is_our_own) asked_at_ = coarse_seconds();
-    if (size_ == 1) {
-      exchange.fold ? fold_pairwise(kind, exchange) : move_pairwise(kind, exchange);
-    } else if (kind == Kind::Allreduce) {
-      allreduce_long(exchange, reduction);
-    } else if (exchange.fold) {
-      reduction ? reduce_scatter_long(exchange, *reduction) : fold_pairwise(kind, exchange);
-    } else if (kind == Kind::Alltoall || exchange.receiver >= 0) {
-      move_pairwise(kind, exchange);
-    } else if (std::ranges::count_if(headers_, sends) == 1) {
-      broadcast_long(exchange, std::ranges::find_if(headers_, sends) - headers_.begin());
-    } else if (leaders_.is_direct && leaders_.size() == size_) {
-      move_pairwise(kind, exchange);  // as few bytes, and nothing is packed
-    } else {
-      allgather_long(exchange);
-    }
-    room_ = {};
-    return Status::Ok;
+    const Status status = carry_out(kind, exchange);
+    finished_.store(exchanges_.load(std::memory_order_relaxed), std::memory_order_relaxed);
+    return status;
   } catch (const Stopped& stopped) {
     abandon_step();
     return stopped.status;
@@ -139,6 +109,42 @@ Status Network::perform(Kind kind, Exchange& exchange, Caller& caller) {
     abandon_step();
     throw;
   }
+}
+
+Status Network::carry_out(Kind kind, Exchange& exchange) {
+  const bool may_be_in_parts = kind == Kind::Allreduce || kind == Kind::ReduceScatter;
+  const std::optional<Reduction> parts =
+      may_be_in_parts ? Reduction::in_parts(exchange, size_, !in_rank_order_) : std::nullopt;
+  const Reduction* const reduction = parts ? &*parts : nullptr;
+  const Summary summary = open(kind, exchange, reduction);
+  const Headers headers{reinterpret_cast<char*>(headers_.data()), sizeof(Header), rank_,
+                        exchange.header};
+  if (Status status = exchange.verdict(headers, size_); status != Status::Ok) return status;
+  if (summary.is_complete()) {
+    deliver(kind, exchange, reduction, summary);
+    return Status::Ok;
+  }
+  const auto sends = [](const Header& header) { return header.bytes > 0; };
+  if (std::ranges::none_of(headers_, sends)) return Status::Ok;
+  caller_->before_long_work();
+  if (wire_->is_our_own) asked_at_ = coarse_seconds();
+  if (size_ == 1) {
+    exchange.fold ? fold_pairwise(kind, exchange) : move_pairwise(kind, exchange);
+  } else if (kind == Kind::Allreduce) {
+    allreduce_long(exchange, reduction);
+  } else if (exchange.fold) {
+    reduction ? reduce_scatter_long(exchange, *reduction) : fold_pairwise(kind, exchange);
+  } else if (kind == Kind::Alltoall || exchange.receiver >= 0) {
+    move_pairwise(kind, exchange);
+  } else if (std::ranges::count_if(headers_, sends) == 1) {
+    broadcast_long(exchange, std::ranges::find_if(headers_, sends) - headers_.begin());
+  } else if (leaders_.is_direct && leaders_.size() == size_) {
+    move_pairwise(kind, exchange);  // as few bytes, and nothing is packed
+  } else {
+    allgather_long(exchange);
+  }
+  room_ = {};
+  return Status::Ok;
 }
 
 void Network::before_wire(Caller& caller) const {

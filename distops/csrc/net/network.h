@@ -49,7 +49,8 @@ class Network : public Transport {
   void stop() { is_stopped_ = true; }
   bool usable() const;
   bool inherited_by_fork() const { return generation_ != shm::fork_generation; }
-  uint64_t exchanges() const { return exchanges_; }
+  uint64_t exchanges() const { return exchanges_; }  // that have begun
+  uint64_t finished() const { return finished_; }
   double moved_at(int peer) const { return mailbox_.moved_at(peer); }
   Wire& wire() const { return *wire_; }
 
@@ -81,6 +82,7 @@ class Network : public Transport {
 
   // network.cpp
   Status perform(Kind kind, Exchange& exchange, Caller& caller);
+  Status carry_out(Kind kind, Exchange& exchange);
   void post(bool is_send, int peer, const char* data, size_t bytes, void* owner = nullptr);
   void finish_step();
   void abandon_step();
@@ -133,7 +135,7 @@ class Network : public Transport {
   const unsigned generation_ = shm::fork_generation;
   Mailbox mailbox_;
   std::atomic<bool> is_stopped_ = false;
-  std::atomic<uint64_t> exchanges_ = 0;
+  std::atomic<uint64_t> exchanges_ = 0, finished_ = 0;
   std::atomic<Clock::time_point> quiet_since_;
 
   // Of the collective under way.

@@ -2,9 +2,11 @@
 
 #include <dirent.h>
 #include <fcntl.h>
+#include <linux/sockios.h>
 #include <netdb.h>
 #include <netinet/tcp.h>
 #include <pthread.h>
+#include <sys/ioctl.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -91,13 +93,11 @@ void set(int socket, int level, int option, Value value) {
 
 std::unique_lock<std::mutex> hold_forks() { return std::unique_lock(adopted().mutex); }
 
-int adopt(const Address& own, const Address* peer) {
+int adopt(const Address& own, const Address* peer, bool is_calling) {
   for (int socket : unadopted_at(own)) {
-    // One that is still connecting, or has been reset, tells no peer.
-    if (Address its;
-        peer && getpeername(socket, &its.either.any, &its.bytes) == 0 && its != *peer) {
-      continue;
-    }
+    Address its;
+    const bool has_peer = getpeername(socket, &its.either.any, &its.bytes) == 0;
+    if (peer && !(has_peer ? its == *peer : is_calling)) continue;
     fcntl(socket, F_SETFD, FD_CLOEXEC);
     // Callers inherit this. libfabric would wait for ever for the rest of half a greeting.
     if (!peer) set(socket, SOL_SOCKET, SO_RCVTIMEO, timeval{0, 1000});
@@ -114,6 +114,12 @@ void watch_link(int socket) {
   set(socket, IPPROTO_TCP, TCP_KEEPIDLE, kIdleSeconds);
   set(socket, IPPROTO_TCP, TCP_KEEPINTVL, kProbeSeconds);
   set(socket, IPPROTO_TCP, TCP_USER_TIMEOUT, kSilentMilliseconds);
+}
+
+size_t unsent_bytes(int socket) {
+  int bytes = 0;
+  ioctl(socket, SIOCOUTQNSD, &bytes);
+  return bytes;
 }
 
 void discard_input(int socket) { recv(socket, nullptr, INT32_MAX, MSG_DONTWAIT | MSG_TRUNC); }

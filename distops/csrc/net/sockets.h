@@ -30,13 +30,15 @@ namespace sockets {
 std::unique_lock<std::mutex> hold_forks();
 
 // Keeps the socket from children, in which it would hide this process's death. Returns -1 if there
-// is none with these ends. A listener has no `peer`.
-int adopt(const Address& own, const Address* peer);
+// is none with these ends. A listener has no `peer`, and a caller may not have reached its own.
+int adopt(const Address& own, const Address* peer, bool is_calling = false);
 void release(int socket);
 
 // Has the kernel end a connection whose other host is silent. It would do the same to a live
 // receiver that is slow, so this is only for those that are always read.
 void watch_link(int socket);
+// The kernel holds these until the peer has room, and gives them up soon after a close.
+size_t unsent_bytes(int socket);
 // Closing with unread input would discard what has yet to leave.
 void discard_input(int socket);
 // Hangs up on those that have reached a listener and said nothing: on all but the `spared` latest,

@@ -14,7 +14,6 @@
 namespace distops::net {
 
 enum class Lane { Collectives, Transfers };
-constexpr int kLanes = 2;
 
 // A send or a receive. It stays where it is until it is done or abandoned.
 struct Request {
@@ -51,6 +50,8 @@ class Wire {
   virtual void abandon(Request&, Keeper) = 0;
   // Whether `peer` may have begun a transfer. Until then, no receive need be kept for it.
   virtual bool has_heard_from(int peer) = 0;
+  // Whether the transfers that are done have also left this host, so that they outlast the process.
+  virtual bool has_sent_all(int /*peer*/) { return true; }
   virtual void close() {}
 
   // Returns early if it can tell that there is work.

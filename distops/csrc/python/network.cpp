@@ -96,8 +96,8 @@ void bind_fabric(nb::module_& module) {
                         int port) { return or_os_error([&] { return it.listen(ip, port); }); })
       .def("stop_listening", &Fabric::stop_listening)
       .def_static("data_connection",
-                  [](uint32_t wire, int peer, int lane) {
-                    return Fabric::data_connection(wire, peer, static_cast<Lane>(lane));
+                  [](uint32_t wire, int peer, int route) {
+                    return Fabric::data_connection(wire, peer, static_cast<Fabric::Route>(route));
                   })
       .def_static("describe", &Fabric::describe)
       .def("connect", [](Fabric& it, uint64_t id, const std::string& ip, int port,
@@ -158,6 +158,7 @@ void bind_network(nb::module_& module) {
       .def("stop", [](HostNetwork& it) { it.stop(); })
       .def("inherited_by_fork", [](HostNetwork& it) { return it.inherited_by_fork(); })
       .def("exchanges", [](HostNetwork& it) { return it.exchanges(); })
+      .def("finished", [](HostNetwork& it) { return it.finished(); })
       .def("moved_at", [](HostNetwork& it, int peer) { return it.moved_at(peer); })
       .def("set_oversubscribed", [](HostNetwork& it, bool is) { it.oversubscribed = is; })
       .def("counts", [](HostNetwork& it) {

@@ -6,6 +6,7 @@ Only those of control messages, the links, tell of a death: survivors close the 
 
 import errno
 import itertools
+import logging
 import marshal
 import resource
 import threading
@@ -21,10 +22,11 @@ from distops.transport.hosts.control import Control
 from distops.waits import watch
 from distops.waits.own import LibraryThread
 
-_FAREWELL_SECONDS = 1.0  # for the last messages to leave
+_FAREWELL_SECONDS = 0.4  # for the last messages to leave
 _PAUSE_SECONDS = 0.01
 _MOST_LINKS = 32  # past these, questions go by way of other ranks
-_SPARE_DESCRIPTORS = 512
+_DESCRIPTORS = 1 << 16
+_OUTGOING = 2  # as in the core's Route
 _SILENCE = (errno.ETIMEDOUT, errno.EHOSTUNREACH, errno.ENETUNREACH, errno.EHOSTDOWN)
 _OWN_FAULTS = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS, errno.EADDRNOTAVAIL)
 
@@ -61,7 +63,7 @@ class FabricControl(Control):
     def __init__(self, rank: int, size: int, ip: str, find_token: Callable[[], bytes]) -> None:
         super().__init__(rank, size)
         path, token = library.path(), find_token()
-        _allow_descriptors(3 * size + _SPARE_DESCRIPTORS)
+        _allow_descriptors()
         try:
             self._fabric = Fabric(path, ip)
             port = self._fabric.listen(ip, 0)
@@ -74,13 +76,13 @@ class FabricControl(Control):
         self.card = Card(ip, port, self._greeter.challenge)
         self.cards: Sequence[Card] = ()
         self.refusal: Refusal | None = None  # of the last `knock`
+        self.has_entered = False
         self.wrong_tokens = 0
         self._numbers = itertools.count()
         self._links: dict[int, list[int]] = {}  # each rank's connections. The first carries ours.
         self._linked: dict[int, int] = {}  # each one's rank
         self._greetings: dict[int, bytes] = {}  # of calls that have not been answered
         self._has_fallen_silent: set[int] = set()
-        self._refused: set[int] = set()  # which count as exiting, until one hears that they died
         self._wires: dict[int, _Wire | None] = {}
         self._called: dict[int, set[int]] = {}  # each wire's connections
         self._news = threading.Semaphore(0)
@@ -104,10 +106,6 @@ class FabricControl(Control):
             self.refusal = None
             self._call(0, door, Purpose.JOINING)
 
-    def has_entered(self) -> bool:
-        with self._lock:
-            return any(each not in self._greetings for each in self._links.get(0, ()))
-
     def has_callers(self) -> bool:
         return bool(self._linked)
 
@@ -118,8 +116,18 @@ class FabricControl(Control):
                 if is_there and rank not in self._links and self.cards:
                     self._call(rank, self.cards[rank], Purpose.CONTROL)
 
+    def linked(self) -> list[int]:
+        with self._lock:
+            return list(self._links)
+
     def pause(self, waited: float) -> None:
         self._news.acquire(timeout=min(max(waited / 8, _PAUSE_SECONDS / 10), _PAUSE_SECONDS))
+
+    def flush(self) -> None:
+        is_own_thread = threading.current_thread() is self._thread  # as the collector may run in it
+        end = time.monotonic() + _FAREWELL_SECONDS * (not is_own_thread)
+        while self._fabric.has_unsent() and time.monotonic() < end:
+            time.sleep(_PAUSE_SECONDS / 100)
 
     def number_wire(self) -> int:
         with self._lock:
@@ -155,19 +163,19 @@ class FabricControl(Control):
             return
         watch.use_carrier(self, False)
         self.send(list(self._links), "", "exiting")
-        is_own_thread = threading.current_thread() is self._thread  # as the collector may run in it
-        end = time.monotonic() + _FAREWELL_SECONDS * (not is_own_thread)
-        while self._fabric.has_unsent() and time.monotonic() < end:
-            self.pause(0)
+        self.flush()
         self._fabric.close()
-        if not is_own_thread:
+        if threading.current_thread() is not self._thread:
             self._thread.join(_FAREWELL_SECONDS)
 
     def _serve(self) -> None:
         while events := self._fabric.wait():
             with self._lock:
                 for event in events:
-                    self._handle(*event)
+                    try:
+                        self._handle(*event)
+                    except Exception:  # or no death would be noticed from here on
+                        logging.getLogger("distops").exception("distops: a control message failed")
             self._news.acquire(blocking=False)
             self._news.release()
 
@@ -186,6 +194,7 @@ class FabricControl(Control):
                 if sent is None or self._greeter.is_answer(data, sent):
                     self._greetings.pop(connection, None)
                     self._fabric.trust(connection)
+                    self.has_entered = True
                 else:
                     self._fabric.drop(connection)
                     self._note_end(connection, errno.EACCES, greeting.WRONG_TOKEN)
@@ -202,13 +211,13 @@ class FabricControl(Control):
         is_known = heard.rank == self.rank or heard.rank in self._links
         if heard.purpose == Purpose.JOINING and (is_known or self.cards):
             raise RefusedError(greeting.TAKEN)
-        is_data = heard.purpose < Purpose.CONTROL
-        if heard.rank in self.dead or (is_data and heard.wire not in self._wires):
+        if heard.rank in self.dead:
             raise RefusedError(greeting.UNWANTED)
-        if not is_data:
+        if heard.purpose >= Purpose.CONTROL:
             return self._new_link(heard.rank)
-        connection = Fabric.data_connection(heard.wire, heard.peer, heard.purpose)
-        self._called[heard.wire].add(connection)
+        if (connections := self._called.get(heard.wire)) is None:
+            raise RefusedError(greeting.UNWANTED)
+        connections.add(connection := Fabric.data_connection(heard.wire, heard.peer, heard.purpose))
         return connection
 
     def _new_link(self, rank: int) -> int:
@@ -224,24 +233,26 @@ class FabricControl(Control):
         self._fabric.connect(connection, card.ip, card.port, data)
 
     def _want(self, connection: int) -> None:
-        """The higher rank calls, so that a pair has one connection, whose ACKs ride with data."""
-        number, peer, lane = Fabric.describe(connection)
+        """For collectives the higher rank calls: on one connection, ACKs ride with data."""
+        number, peer, route = Fabric.describe(connection)
         if (wire := self._wires.get(number)) is None:
             return
-        member, theirs = wire.members[peer], wire.numbers[peer]
-        if member < self.rank:
-            self._call_for_data(member, lane, (number, wire.rank), (theirs, peer))
+        member, own, theirs = wire.members[peer], (number, wire.rank), (wire.numbers[peer], peer)
+        self.link([member])  # over which it says that it has closed, and not failed
+        if route == _OUTGOING or member < self.rank:
+            self._call_for_data(member, route, own, theirs)
         else:
-            self.send([member], "", "call", (lane, (theirs, peer), (number, wire.rank)))
+            self.send([member], "", "call", (route, theirs, own))
 
     def _call_for_data(
-        self, member: int, lane: int, own: tuple[int, int], theirs: tuple[int, int]
+        self, member: int, route: int, own: tuple[int, int], theirs: tuple[int, int]
     ) -> None:
         """Each end is a wire's number and the rank on it."""
-        connection = Fabric.data_connection(own[0], theirs[1], lane)
-        if own[0] in self._wires and connection not in self._called[own[0]]:
-            self._called[own[0]].add(connection)
-            said = Greeting(lane, self.rank, self.size, theirs[0], own[1])
+        connection = Fabric.data_connection(own[0], theirs[1], route)
+        if (connections := self._called.get(own[0])) is not None and connection not in connections:
+            connections.add(connection)
+            purpose = Purpose.TRANSFERS if route == _OUTGOING else Purpose.COLLECTIVES
+            said = Greeting(purpose, self.rank, self.size, theirs[0], own[1])
             self._connect(connection, self.cards[member], said)
 
     def _note_end(self, connection: int, error: int, answer: bytes) -> None:
@@ -254,13 +265,12 @@ class FabricControl(Control):
         # Only a rank that has gone refuses a call. If it died, its neighbours will say so.
         if not was_calling or error in _SILENCE:
             self._has_fallen_silent.add(rank)
-        if rank in self._links or error in _OWN_FAULTS:
+        if rank in self._links or rank in self.exiting or error in _OWN_FAULTS:
             return
         if rank in self._has_fallen_silent:
             self._note_death(rank)
         else:
             self.exiting.add(rank)
-            self._refused.add(rank)
 
     def _unlink(self, connection: int) -> int | None:
         if (rank := self._linked.pop(connection, None)) is not None:
@@ -270,26 +280,15 @@ class FabricControl(Control):
                 del self._links[rank]
         return rank
 
-    def _note_death(self, rank: int) -> None:
-        has_said_goodbye = rank in self.exiting and rank not in self._refused
-        if has_said_goodbye or rank in self.dead or rank == self.rank:
-            return
-        for connection in list(self._links.get(rank, ())):
-            self._unlink(connection)
-        self.dead.add(rank)
-        self.exiting.discard(rank)
-        self.send(list(self._links), "", "dead", rank)
-
     def _read(self, source: int, key: str, kind: str, content: Any) -> None:
-        if kind == "dead":
-            self._note_death(content)
-        elif kind == "call":
+        if kind == "call":
             self._call_for_data(source, *content)
         else:
             super()._read(source, key, kind, content)
 
 
-def _allow_descriptors(count: int) -> None:
+def _allow_descriptors() -> None:
+    """Each communicator has connections of its own, for which the usual 1,024 are soon too few."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if 0 <= soft < count:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (min(count, hard) if hard >= 0 else count, hard))
+    if soft < (wanted := min(hard, _DESCRIPTORS)):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

@@ -20,7 +20,7 @@ CHALLENGE, WRONG_TOKEN, WRONG_SIZE, TAKEN, UNWANTED = b"C", b"T", b"S", b"R", b"
 
 
 class Purpose(enum.IntEnum):
-    COLLECTIVES = 0  # these two are the core's lanes
+    COLLECTIVES = 0  # these two are the core's routes, as the listener sees them
     TRANSFERS = 1
     CONTROL = 2
     JOINING = 3

@@ -28,6 +28,7 @@ Meeting = str | FabricControl
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.0005, 0.1
 _NEIGHBOUR_SECONDS = 2.0  # after which rank 0 may be another user's, on an address of this host
+_LATECOMER_SECONDS = 2.0
 _WARNING_SECONDS = 10.0
 _ELSEWHERE, _FAILED, _OVERDUE = b"-", b"!", b"?"
 _ANSWER_SECONDS = 0.3
@@ -115,6 +116,13 @@ class _Side:
         monitor.says_goodbye = False
         try:
             cards = monitor.gather(tuple(control.card), has_left, self._wait.seconds)
+        except PeerLostError:
+            # One that comes a little late would find nobody, and blame rank 0 at its timeout.
+            end = time.monotonic() + _LATECOMER_SECONDS * (control.rank == 0)
+            while time.monotonic() < end and not all(map(monitor.presence, monitor.absent())):
+                meanwhile()
+                control.pause(_LATECOMER_SECONDS)
+            raise
         finally:
             monitor.close()
         control.cards = [Card(*card) for card in cards]
@@ -260,7 +268,7 @@ class _Visitor(_Side):
         door, it = self._door, self._it
         while True:
             control.knock(door)
-            while not (control.has_entered() or control.refusal):
+            while not (control.has_entered or control.refusal):
                 self._wait.pause([0], f"Nothing answers at {it.address}.", control)
             if (refusal := control.refusal) is None:
                 return None

@@ -59,12 +59,19 @@ class StoreMeeting:
         made: list[FabricControl] = []
         with ExitStack() as stack:
 
-            def start() -> tuple[str, int, str]:
+            def start() -> tuple[list[Any], str]:
                 made.append(control := FabricControl(self._rank, self._size, ip, lambda: secret))
                 stack.callback(control.release)
-                return ip, control.card.port, control.card.challenge.hex()
+                card = [ip, control.card.port, control.card.challenge.hex()]
+                return card, self._sign(secret, self._rank, card)
 
-            cards = self._together(start)
+            cards, proofs = zip(*self._together(start), strict=True)
+            # Or whoever can write to the store could have the ranks' connections pass through it.
+            if proofs != tuple(self._sign(secret, rank, cards[rank]) for rank in range(self._size)):
+                raise BackendUnavailable(
+                    "the ranks' addresses in PyTorch's store are not those that they wrote. Check "
+                    "who else can reach that store."
+                )
             made[0].cards = [Card(at, port, bytes.fromhex(text)) for at, port, text in cards]
             stack.pop_all()
         return made[0]
@@ -76,6 +83,9 @@ class StoreMeeting:
         else:
             self._await(lambda rank: self._store.check([f"{self.key}/told/{rank}"]))
 
+    def _sign(self, secret: bytes, *facts: object) -> str:
+        return hmac.digest(secret, json.dumps([self.key, *facts]).encode(), "sha256").hex()
+
     def _own_ip(self) -> str:
         server = getattr(getattr(self._store, "_underlying_non_prefix_store", None), "host", None)
         return addresses.own(server and addresses.resolve(server))
@@ -84,7 +94,7 @@ class StoreMeeting:
         own = given = token.given()
         with suppress(BackendUnavailable):
             own = token.find()
-        mark = own and hmac.digest(own, f"mark {self.key}".encode(), "sha256").hex()
+        mark = own and self._sign(own, "mark")
         marks, are_given = zip(*self._gather((mark, bool(given))), strict=True)
         if own and set(marks) == {mark}:
             return own

@@ -31,7 +31,7 @@ class Control(ABC):
     def __init__(self, rank: int, size: int) -> None:
         self.rank, self.size = rank, size
         self.exiting: set[int] = set()  # the ranks that will join nothing more
-        self.dead: set[int] = set()
+        self.dead: set[int] = set()  # those whose connections to this one ended without a word
         self.joins = itertools.count(1)
         self._lock = threading.RLock()  # a reader may send
         self._users = 1  # its maker, and each that is joined over it
@@ -91,11 +91,18 @@ class Control(ABC):
     def link(self, ranks: Iterable[int]) -> None:  # noqa: B027
         """See to it that their deaths are noticed."""
 
+    def linked(self) -> list[int]:
+        """Return the ranks that would notice this one's death."""
+        return []
+
     def pump(self) -> None:  # noqa: B027
         """Read messages now and then, if no thread of its own does."""
 
     def collect(self) -> None:  # noqa: B027
         """The same, at once."""
+
+    def flush(self) -> None:  # noqa: B027
+        """Give what has been sent a moment to leave, since the process may end next."""
 
     def note_failure(self) -> None:  # noqa: B027
         """Something that was joined over it is broken."""
@@ -121,6 +128,11 @@ class Control(ABC):
 
     @abstractmethod
     def _end(self) -> None: ...
+
+    def _note_death(self, rank: int) -> None:
+        self.dead.add(rank)
+        for key in list(self._readers):
+            self._read(rank, key, "silent", None)
 
     def _next_hop(self, rank: int) -> int:
         return rank

@@ -8,7 +8,7 @@ from functools import partial
 from typing import NamedTuple
 
 from distops import job
-from distops._core import Presence, digest
+from distops._core import digest
 from distops.errors import BackendUnavailable, CollectiveTimeout, PeerLostError
 from distops.system import host
 from distops.transport import failures
@@ -67,6 +67,7 @@ class _Choice(NamedTuple):
         key, count = f"{self.nonce}/{monitor.key}", len(set(places))
         if count == 1 and not self.is_always_flat:
             shared = self._join_host(monitor, key, places)
+            monitor.says_goodbye = False
             monitor.close()
             return shared
         monitor.choose_neighbours(numbered(places))
@@ -80,10 +81,10 @@ class _Choice(NamedTuple):
     def _join_host(self, monitor: Monitor, key: str, places: Places) -> SharedMemory:
         ranks = neighbours_in(places, monitor.rank)
 
-        def has_died(rank: int) -> bool:
-            return monitor.presence(ranks[rank]) is Presence.DEAD
+        def has_left(rank: int) -> bool:
+            return monitor.presence(ranks[rank]) is not None
 
-        bootstrap = Bootstrap(key, ranks.index(monitor.rank), len(ranks), monitor.timeout, has_died)
+        bootstrap = Bootstrap(key, ranks.index(monitor.rank), len(ranks), monitor.timeout, has_left)
         try:
             return SharedMemory.join(bootstrap, oversubscribed=self.oversubscribed)
         except (PeerLostError, CollectiveTimeout) as error:

@@ -43,9 +43,10 @@ class Monitor:
         self._wire: Wire | None = None
         self._network: HostNetwork | None = None
         self._local: tuple[Channel, Sequence[int]] | None = None
-        # How many exchanges each had begun.
+        # How many exchanges each had made.
         self._left: dict[int, int] = {}
         self._shrinking: dict[int, int] = {}
+        self._dead: set[int] = set()
         self._noticed_at: dict[object, float] = {}
         self._neighbours = {0} if self.rank else set(range(1, self.size))
         self._watchers: set[int] = set()  # beside the neighbours, those who have asked to be told
@@ -68,6 +69,10 @@ class Monitor:
         if self.rank == 0:
             self.tell(range(1, self.size), "members", self._notes)
         return [self._notes[rank][1] for rank in range(self.size)]
+
+    def absent(self) -> list[int]:
+        """On the first member, return those that have not come."""
+        return [rank for rank in range(1, self.size) if rank not in self._notes]
 
     def open_wire(self) -> Wire:
         numbers = [self._notes[rank][0] for rank in range(self.size)]
@@ -120,6 +125,7 @@ class Monitor:
     def gone(self, peers: Collection[int]) -> dict[int, Presence]:
         """Take in the control messages, and return those of `peers` that can send nothing more."""
         self.control.collect()
+        self._notice_deaths()
         self._notice_break()
         found = {rank: how for rank in peers if (how := self.presence(rank)) is not None}
         awaited = [rank for rank in peers if rank not in found]
@@ -129,10 +135,11 @@ class Monitor:
 
     def presence(self, rank: int) -> Presence | None:
         """Return how a member has gone, as far as this rank has heard."""
-        if rank in self._left or self.members[rank] in self.control.exiting:
-            return Presence.CLOSED
-        if self.members[rank] in self.control.dead:
+        if rank in self._dead and rank not in self._left:
             return Presence.DEAD
+        member, control = self.members[rank], self.control
+        if rank in self._left or member in control.exiting or member in control.dead:
+            return Presence.CLOSED
         return Presence.SHRINKING if rank in self._shrinking else None
 
     def watch(self, ranks: Iterable[int]) -> None:
@@ -141,6 +148,7 @@ class Monitor:
             self._watched |= new
             self.control.link(self.members[rank] for rank in new)
             self.tell(new - self._neighbours, "watching")
+            self._notice_deaths()
 
     def tell(self, ranks: Iterable[int], kind: str, content: Any = None) -> None:
         self.control.send([self.members[rank] for rank in ranks], self.key, kind, content)
@@ -166,20 +174,24 @@ class Monitor:
         if self._is_closed or not self.control.is_running():
             return
         self._is_closed = True
-        farewell = self._exchanges() if self._has_joined else _UNJOINED
+        farewell = _UNJOINED
+        if self._has_joined:  # another thread may be in an exchange, which it will not finish
+            farewell = self._network.finished() if self._network else 0
         self.failure = self.failure or failures.lost(
             {self.rank: Presence.CLOSED}
         )  # for its threads
         if network := self._network:
             network.stop()
         self._network = None  # which holds this
-        self.control.close_wire(self._number)
         if self._wire:
             self._wire.close()
+        self.control.close_wire(self._number)
         may_be_asked = self.says_goodbye and len(self._neighbours) < self.size - 1
         self.control.forget(self.key, farewell if may_be_asked else None)
         if self.says_goodbye:
-            self.tell(self._audience(), "left", farewell)
+            linked = (self._ranks[each] for each in self.control.linked() if each in self._ranks)
+            self.tell(self._audience().union(linked), "left", farewell)
+        self.control.flush()
         self.control.release()
 
     def _await_notes(self, has_left: Picker, start: float) -> None:
@@ -192,7 +204,7 @@ class Monitor:
             self.check()
             if (now := time.monotonic()) > ticked_at + _TICK_SECONDS:
                 ticked_at, waited = now, now - start
-                if lost := list(has_left([0] if self.rank else self._absent())):
+                if lost := list(has_left([0] if self.rank else self.absent())):
                     self._left |= {rank: _UNJOINED for rank in lost if rank not in self._left}
                 if error := self._hopeless(range(self.size), waited):
                     self.fail(error)
@@ -201,14 +213,9 @@ class Monitor:
                     has_asked = True
                     self.tell([0], "overdue")  # only it knows who is missing
                 if waited > self.timeout + _ANSWER_SECONDS * bool(self.rank):
-                    self.fail(
-                        failures.timed_out([0] if self.rank else self._absent(), self.timeout)
-                    )
+                    self.fail(failures.timed_out([0] if self.rank else self.absent(), self.timeout))
                 continue
             self.control.pause(now - start)
-
-    def _absent(self) -> list[int]:
-        return [rank for rank in range(1, self.size) if rank not in self._notes]
 
     def _exchanges(self) -> int:
         return network.exchanges() if (network := self._network) else 0
@@ -219,9 +226,9 @@ class Monitor:
 
     def _hopeless(self, polite: Collection[int], waited: float) -> Failure | None:
         """Return why this wait cannot end. The `polite` would have said "left" before exiting."""
+        self._notice_deaths()
         left = self._left.copy()
-        dead = self._ranks.keys() & self.control.dead.copy()
-        if lost := sorted({self._ranks[member] for member in dead} - left.keys()):
+        if lost := sorted(self._dead.copy() - left.keys()):
             return failures.cut_off(lost) if waited > _LAST_MESSAGE_SECONDS else None
         exiting = (
             self._ranks[member] for member in self._ranks.keys() & self.control.exiting.copy()
@@ -235,6 +242,17 @@ class Monitor:
         now = time.monotonic()
         moved_at = network.moved_at(rank) if (network := self._network) else 0.0
         return now > max(self._noticed_at.setdefault(rank, now), moved_at) + _LAST_MESSAGE_SECONDS
+
+    def _notice_deaths(self) -> None:
+        """Only those that it would have told can be sure that a member had not left before."""
+        for member in self.control.dead.copy() & self._ranks.keys():
+            if (rank := self._ranks[member]) in self._neighbours or rank in self._watched:
+                self._spread_death(rank)
+
+    def _spread_death(self, rank: int) -> None:
+        if not (rank in self._dead or rank in self._left or rank == self.rank):
+            self._dead.add(rank)
+            self.tell(self._audience() - {rank}, "dead", rank)
 
     def _notice_break(self) -> None:
         if not (found := self._wire and self._wire.first_break()) or self.failure:
@@ -279,13 +297,20 @@ class Monitor:
         return self._neighbours | self._watchers
 
     def _read(self, sender: int, kind: str, content: Any) -> None:
-        rank = self._ranks[sender]
+        if (rank := self._ranks.get(sender)) is None:
+            return
         match kind:
+            case "silent":
+                self._notice_deaths()
+            case "dead":
+                self._spread_death(content)
             case "ready":
                 self._notes[rank] = content
+                if self.failure:
+                    self.tell([rank], "failed", failures.encode(self.failure))
             case "members":
                 self._notes = content
-            case "overdue" if 0 in self._notes and (absent := self._absent()):
+            case "overdue" if 0 in self._notes and (absent := self.absent()):
                 self.fail(failures.timed_out(absent, self.timeout))
             case "left":
                 self._left[rank] = content

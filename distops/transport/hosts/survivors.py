@@ -2,8 +2,8 @@
 
 They hold rounds. In each, all report to the first member that is not gone, which decides once every
 other has reported or is gone. If it goes too, the next takes over, and first asks the others: one
-that has heard a decision answers with that, even if its program has gone on. A rank counts as gone
-only once its connections are closed, so no decision comes late.
+that has heard a decision answers with that, even if its program has gone on. What a rank says after
+the news of its death is not heard, so no decision comes late.
 """
 
 import time
@@ -125,7 +125,11 @@ class _Rounds:
         self._monitor.control.send([members[rank] for rank in ranks], self._key, kind, content)
 
     def _read(self, sender: int, kind: str, content: Any) -> None:
+        if kind == "silent":
+            return
         rank, (number, said) = self._monitor.members.index(sender), content
+        if self._monitor.presence(rank) is Presence.DEAD:
+            return
         if kind == "decided":
             if self._decisions.setdefault(number, said) is said:  # others may wait for this rank's
                 self._tell(self._reports[number].keys() - {self._monitor.rank}, kind, *content)

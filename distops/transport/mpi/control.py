@@ -120,7 +120,7 @@ class MpiControl(Control):
             try:
                 self._context.send(message, rank, _CONTROL_TAG)
             except self.mpi.Exception:
-                self.dead.add(rank)
+                self._note_death(rank)
 
     def _next_message(self) -> tuple[int, bytearray] | None:
         """Never waits: the rest of a long message comes only while its sender is in MPI."""
