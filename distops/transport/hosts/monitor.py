@@ -177,9 +177,8 @@ class Monitor:
         farewell = _UNJOINED
         if self._has_joined:  # another thread may be in an exchange, which it will not finish
             farewell = self._network.finished() if self._network else 0
-        self.failure = self.failure or failures.lost(
-            {self.rank: Presence.CLOSED}
-        )  # for its threads
+        # For this rank's other threads.
+        self.failure = self.failure or failures.lost({self.rank: Presence.CLOSED})
         if network := self._network:
             network.stop()
         self._network = None  # which holds this
