@@ -103,6 +103,11 @@ class Plan(NamedTuple):
         return f"{fault}, {self.moment}"
 
     @property
+    def closing(self) -> int:
+        """The first of the calls at the end, in which every rank learns of the fault."""
+        return len(self.calls) - 1 - (self.fault == CUT)
+
+    @property
     def struck(self) -> list[int]:
         if self.fault not in (CUT, HOST_KILL):
             return [self.victim]
@@ -160,6 +165,8 @@ def draw(seed: int, across_hosts: bool = False) -> Plan:
     # Peers may complete the call that the victim fails in, or have no part in it. They
     # learn of the failure in this one at the latest.
     calls.append(_call(rng, ("allreduce",))._replace(lag=0))
+    if fault == CUT:  # the other side's part of that one may have come before the cut
+        calls.append(calls[-1])
     events = _INIT_EVENTS_ACROSS_HOSTS if across_hosts else _INIT_EVENTS
     return Plan(
         seed,

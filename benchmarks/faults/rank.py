@@ -104,7 +104,7 @@ class Rank:
         for index, call in enumerate(plan.calls):
             self.index = index
             # Were a call still under way, a fault in it could come after the last one.
-            self.read(before=math.inf if index == len(plan.calls) - 1 else index)
+            self.read(before=math.inf if index >= plan.closing else index)
             x, out = call.input(self.rank), None
             # Every other call leaves the result to distops.
             if index == plan.at or call.salt % 2:
