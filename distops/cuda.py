@@ -5,7 +5,8 @@ import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import cache
+from functools import cache, lru_cache
+from types import SimpleNamespace
 from typing import Any
 
 from distops.errors import BackendUnavailable
@@ -13,6 +14,7 @@ from distops.errors import BackendUnavailable
 INSTALL = "Run pip install 'distops[cuda12]', or 'distops[cuda13]' for CUDA 13."
 _INSUFFICIENT_DRIVER = 35  # also where there is no driver, whose version is then 0
 _OLDEST_CUDA = 12
+_NO_CHANGE = nullcontext()
 
 
 def load(what: str = "a GPU array") -> Any:
@@ -39,27 +41,33 @@ def load_nccl() -> Any:
 
 
 def beside(array: Any, kind: str) -> AbstractContextManager[Any]:
-    """Make the device of `array`, and its library's current stream and allocator, CuPy's."""
-    if kind == "torch-cuda":
-        return _on_torch_stream(array.device)
-    return on_device(array.device.id) if kind == "cupy" else nullcontext()
+    """As `selected`, for the device of `array`, if it has one."""
+    return selected(array.data.device_id, kind) if kind in ("cupy", "torch-cuda") else _NO_CHANGE
+
+
+def selected(device: int, kind: str) -> AbstractContextManager[Any]:
+    """Make `device`, and the current stream and allocator of the library of `kind`, CuPy's."""
+    return _on_torch_stream(device) if kind == "torch-cuda" else on_device(device)
 
 
 def on_device(device: int) -> AbstractContextManager[Any]:
     """Select `device` only if it is not current, since that makes a context and takes memory."""
     cuda = load().cuda
-    return nullcontext() if device == cuda.runtime.getDevice() else cuda.Device(device)
+    return _NO_CHANGE if device == cuda.runtime.getDevice() else cuda.Device(device)
 
 
-@contextmanager
-def on_stream(stream: Any) -> Iterator[None]:
+class on_stream:
     """CuPy's own `with stream` ends by forgetting a stream that the user chose with `use()`."""
-    earlier = load().cuda.get_current_stream()
-    stream.use()
-    try:
-        yield
-    finally:
-        earlier.use()
+
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+
+    def __enter__(self) -> None:
+        self._earlier = load().cuda.get_current_stream()
+        self._stream.use()
+
+    def __exit__(self, *error: object) -> None:
+        self._earlier.use()
 
 
 def to_host(array: Any, out: Any = None) -> Any:
@@ -78,19 +86,22 @@ def version_text(code: int) -> str:
 
 
 @contextmanager
-def _on_torch_stream(device: Any) -> Iterator[None]:
-    stream = sys.modules["torch"].cuda.current_stream(device.id)
-    with (
-        on_device(device.id),
-        on_stream(load().cuda.Stream.from_external(stream)),
-        allocating_for("torch-cuda"),
-    ):
+def _on_torch_stream(device: int) -> Iterator[None]:
+    # PyTorch's compiled kernels ask in this way too. The public one takes microseconds.
+    handle = sys.modules["torch"]._C._cuda_getCurrentRawStream(device)
+    with on_device(device), on_stream(_stream_at(device, handle)), allocating_for("torch-cuda"):
         yield
+
+
+@lru_cache(maxsize=256)
+def _stream_at(device: int, handle: int) -> Any:
+    """It does not own the stream, so it serves for any later one with that handle too."""
+    return load().cuda.Stream.from_external(SimpleNamespace(__cuda_stream__=lambda: (0, handle)))
 
 
 def allocating_for(kind: str) -> AbstractContextManager[Any]:
     """Beside tensors, this thread's new CuPy arrays take PyTorch's memory, which it can reuse."""
-    return load().cuda.using_allocator(_from_torch) if kind == "torch-cuda" else nullcontext()
+    return load().cuda.using_allocator(_from_torch) if kind == "torch-cuda" else _NO_CHANGE
 
 
 def tensor_under(array: Any) -> Any:

@@ -9,7 +9,6 @@ from weakref import WeakSet, proxy
 
 from distops import _core, job
 from distops.arguments import as_int, as_rank
-from distops.arrays import Kind
 from distops.comm import empty, groups, messages, objects, shutdown, unreceived, user_ops
 from distops.comm.blame import attribute
 from distops.comm.gpus import Gpus
@@ -22,7 +21,6 @@ from distops.transport import contract
 from distops.transport.contract import Transport
 
 if TYPE_CHECKING:
-    from distops.transport.gpu.placement import Placement
     from distops.transport.gpu.rendezvous import Rendezvous
 
 Op = ReduceOperation | str | user_ops.Function
@@ -399,9 +397,6 @@ class Communicator(_core.Communicator):
         except Exception as error:
             self._attribute(error, "a GPU call")
             raise
-
-    def _place_on_gpu(self, kind: Kind, arrays: list[tuple[Any, Kind]], hint: Any) -> "Placement":
-        return self._gpus.transport().place(kind, arrays, hint)
 
     def _rendezvous(self) -> "Rendezvous":
         comm = proxy(self)

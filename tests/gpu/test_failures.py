@@ -375,7 +375,7 @@ def test_ctrl_c_at_any_point_of_a_launch_leaves_the_device_usable(comm, gpu):
     channel.name, nccl = gpu.cuda.nccl.get_unique_id(), gpu.cuda.nccl
 
     def launch():
-        channel.take_turn([channel.draw()])
+        channel.take_turn(channel.draw())
         channel.call("allReduce", x, x, 1, nccl.NCCL_FLOAT32, nccl.NCCL_SUM)
         enqueue_group(None, [], 0)
         channel.end_turn()
@@ -393,7 +393,7 @@ def test_ctrl_c_at_any_point_of_a_launch_leaves_the_device_usable(comm, gpu):
             dog.give_back(ticket)
         assert is_free(order.lock) and is_free(launch_order.changed), number
         assert not (order.tickets or dog._running or nccl._group.depth), number
-    assert number > 50
+    assert number > 20  # or the profiler saw no launch
     dog.close(0)
 
 

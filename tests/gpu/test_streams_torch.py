@@ -74,6 +74,7 @@ def torch(gpu, monkeypatch):
         to_dlpack=lambda tensor: tensor.array,
         empty=empty,
         made=made,
+        _C=SimpleNamespace(_cuda_getCurrentRawStream=lambda device: current_stream(device).ptr),
         uint8="uint8",
         float32="float32",
         cuda=SimpleNamespace(

@@ -1,5 +1,7 @@
 #include "comm/call.h"
 
+#include <array>
+
 #include "comm/adapter.h"
 #include "comm/blobs.h"
 #include "comm/encoding.h"
@@ -90,7 +92,7 @@ bool Call::exchange(Collective collective, Exchange& exchange, const Pieces& sou
 void Call::exchange_on_gpu(Collective collective, Exchange& exchange, const Pieces& sources,
                            const Pieces& targets, const Layout& like) {
   static Name join("join"), room_for("room_for"), spread("spread"), engine("engine"),
-      end_turn("end_turn");
+      channel_name("channel"), end_turn("end_turn");
   place(like.kind);
   const auto listed = [](const Pieces& pieces) {
     nb::list arrays;
@@ -109,9 +111,11 @@ void Call::exchange_on_gpu(Collective collective, Exchange& exchange, const Piec
     const nb::object key =
         bytes_from({reinterpret_cast<char*>(devices.data()), size * sizeof(int)});
     const nb::object mover = engine(placement_, key);
-    const bool has_turn = take_launch_turn(Signature().add(exchange.header.signature).add(1));
+    const nb::object channel = channel_name.of(placement_);
+    if (!channel.is_none())
+      take_launch_turn(channel, Signature().add(exchange.header.signature).add(1));
     call_engine(mover, collective, exchange, src, dst);
-    if (has_turn) end_turn(placement_);
+    if (!channel.is_none()) end_turn(channel);
     if (!is_direct) spread(placement_, dst, listed(targets));
   } catch (...) {
     const nb::object error = caught();
@@ -121,19 +125,15 @@ void Call::exchange_on_gpu(Collective collective, Exchange& exchange, const Piec
 }
 
 // A step of its own, since a ticket holds up the device's other launches until all ranks have one.
-bool Call::take_launch_turn(Signature signature) {
+void Call::take_launch_turn(nb::handle channel, Signature signature) {
   static Name draw("draw"), take_turn("take_turn");
-  const nb::object stamp = draw(placement_);
-  if (stamp.is_none()) return false;
-  const std::string_view own = text_of(stamp);
-  std::string all(size * own.size(), 0);
-  share(signature, own.data(), all.data(), own.size());
-  nb::list stamps;
-  for (size_t at = 0; at < all.size(); at += own.size()) {
-    stamps.append(bytes_from({all.data() + at, own.size()}));
-  }
-  take_turn(placement_, stamps);
-  return true;
+  using Stamp = std::array<unsigned char, 16>;
+  const nb::object own = draw(channel);
+  if (text_of(own).size() != sizeof(Stamp)) throw std::logic_error("a stamp has another length");
+  SmallVector<Stamp, 8> all(size);
+  share(signature, text_of(own).data(), all.data(), sizeof(Stamp));
+  const Stamp& greatest = *std::ranges::max_element(all);
+  take_turn(channel, bytes_from({reinterpret_cast<const char*>(greatest.data()), sizeof(Stamp)}));
 }
 
 void Call::agree(Signature signature) { share(signature, nullptr, nullptr, 0); }
@@ -200,7 +200,9 @@ void Call::abort() {
 }
 
 void Call::note_gpu_array(const Buffer& buffer, Label label) {
-  if (!gpu_arrays_) gpu_arrays_ = nb::list();
+  if (!gpu_arrays_) gpu_arrays_ = nb::list(), gpu_kind_ = buffer.kind;
+  // Beside tensors the work goes on PyTorch's stream, so that PyTorch allocates their results.
+  if (buffer.kind == Kind::CudaTensor) gpu_kind_ = buffer.kind;
   if (device_ < 0) device_ = buffer.device, first_gpu_array_ = label();
   if (buffer.device != device_) {
     complain("two_gpus", label(), buffer.device, first_gpu_array_, device_);
@@ -209,10 +211,12 @@ void Call::note_gpu_array(const Buffer& buffer, Label label) {
 }
 
 void Call::place(Kind kind) {
-  static Name place_on_gpu("_place_on_gpu"), device("device");
+  static Imported placement("distops.transport.gpu.placement", "Placement");
+  static Name gpus("_gpus"), transport("transport"), device("device");
   if (placement_) return;
-  if (!gpu_arrays_) gpu_arrays_ = nb::list();
-  placement_ = place_on_gpu(comm.self(), name_of(kind), gpu_arrays_, hint ? hint : nb::none());
+  if (!gpu_arrays_) gpu_arrays_ = nb::list(), gpu_kind_ = kind;
+  placement_ = placement(transport(gpus.of(comm.self())), name_of(gpu_kind_), device_, gpu_arrays_,
+                         hint ? hint : nb::none());
   device_ = nb::cast<int>(device.of(placement_));
 }
 

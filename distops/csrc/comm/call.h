@@ -68,8 +68,8 @@ class Call {
   bool transport(Collective collective, Exchange& exchange);
   void exchange_on_gpu(Collective collective, Exchange& exchange, const Pieces& sources,
                        const Pieces& targets, const Layout& like);
-  // Returns false if the engine needs none. See transport/gpu/launch_order.py.
-  bool take_launch_turn(Signature signature);
+  // See transport/gpu/launch_order.py.
+  void take_launch_turn(nb::handle channel, Signature signature);
   void refuse(nb::handle error);
   nb::list describe_calls(nb::handle error);
   void abort();
@@ -87,6 +87,7 @@ class Call {
   nb::object gpu_arrays_, placement_;
   std::string first_gpu_array_;
   int device_ = -1;
+  Kind gpu_kind_ = Kind::Cupy;
 };
 
 }  // namespace distops::python

@@ -1,6 +1,16 @@
 #include "comm/pieces.h"
 
 namespace distops::python {
+namespace {
+
+nb::object slice_of(nb::handle array, int axis, npy_intp start, npy_intp length) {
+  nb::list index;
+  for (int dim = 0; dim < axis; ++dim) index.append(nb::slice(nb::none(), nb::none(), nb::none()));
+  index.append(nb::slice(start, start + length));
+  return array[nb::tuple(index)];
+}
+
+}  // namespace
 
 void Pieces::scatter() {
   Piece& piece = pieces_.back();
@@ -14,11 +24,7 @@ Pieces& Pieces::add_slice(const Buffer& buffer, int axis, npy_intp start, npy_in
   if (bytes == 0) return *this;
   const bool is_contiguous = buffer.is_contiguous && is_outermost(buffer, axis);
   if (buffer.on_gpu()) {
-    nb::list index;
-    for (int dim = 0; dim < axis; ++dim)
-      index.append(nb::slice(nb::none(), nb::none(), nb::none()));
-    index.append(nb::slice(start, start + length));
-    gpu_arrays_.push_back(axis < 0 ? buffer.owner : nb::object(buffer.owner[nb::tuple(index)]));
+    gpu_arrays_.push_back(axis < 0 ? buffer.owner : slice_of(buffer.owner, axis, start, length));
     is_contiguous_ &= is_contiguous;
     pieces_.back().bytes += bytes;
   } else if (is_contiguous) {

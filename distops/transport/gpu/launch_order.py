@@ -12,7 +12,7 @@ yet to make.
 
 import os
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from itertools import takewhile
 from typing import Any
 
@@ -26,15 +26,28 @@ changed = threading.Condition(guard)  # notified when a turn may have come
 
 
 class Ticket:
-    def __init__(self, order: "LaunchOrder", stamp: bytes) -> None:
-        self.order, self.stamp, self.is_fixed = order, stamp, False
+    """Waking a thread costs more than a launch, so a device's only ticket notifies nobody."""
 
-    def fix(self, stamps: Iterable[bytes]) -> None:
-        """Take the other ranks' stamps."""
+    __slots__ = "is_awaited", "is_fixed", "order", "stamp"
+
+    def __init__(self, order: "LaunchOrder") -> None:
+        """Draw it under `guard`, and add it to the order's tickets before letting go."""
+        order.clock += 1
+        self.order, self.stamp = order, order.clock.to_bytes(_CLOCK_BYTES) + order.tie_break
+        self.is_fixed = False
+        self.is_awaited = False  # by another thread than the one that will fix it
+
+    def fix(self, stamp: bytes) -> bool:
+        """Take the greatest of the other ranks' stamps. Return whether it is the only ticket."""
+        order = self.order
         with guard:
-            self.stamp, self.is_fixed = max(self.stamp, *stamps), True
-            self.order.clock = max(self.order.clock, int.from_bytes(self.stamp[:_CLOCK_BYTES]))
-            changed.notify_all()
+            if stamp > self.stamp:
+                self.stamp = stamp
+                order.clock = max(order.clock, int.from_bytes(stamp[:_CLOCK_BYTES]))
+            self.is_fixed, is_only = True, len(order.tickets) == 1 and self in order.tickets
+            if self.is_awaited or not is_only:
+                changed.notify_all()
+            return is_only
 
     def await_turn(self, seconds: float) -> bool:
         with guard:
@@ -43,23 +56,15 @@ class Ticket:
     def give_back(self) -> None:
         with guard:
             self.order.tickets.discard(self)
-            changed.notify_all()
+            if self.order.tickets:
+                changed.notify_all()
 
 
 class LaunchOrder:
     def __init__(self, device: int) -> None:
-        self.device, self.clock = device, 0
+        self.device, self.clock, self.tie_break = device, 0, os.urandom(8)
         self.tickets: set[Ticket] = set()
         self.lock = threading.RLock()  # held inside NCCL
-        self._tie_break = os.urandom(8)
-
-    def draw(self, watch: Callable[[Ticket], None]) -> Ticket:
-        """`watch` gets it first, so that Ctrl-C leaves no ticket that nobody will give back."""
-        with guard:
-            self.clock += 1
-            watch(ticket := Ticket(self, self.clock.to_bytes(_CLOCK_BYTES) + self._tie_break))
-            self.tickets.add(ticket)
-            return ticket
 
     def due(self) -> list[Ticket]:
         """Return the ticket whose turn it is, and those that are sure to follow it."""
@@ -67,13 +72,13 @@ class LaunchOrder:
             in_order = sorted(self.tickets, key=lambda ticket: ticket.stamp)
             return list(takewhile(lambda ticket: ticket.is_fixed, in_order))
 
-    def run_locked(self, call: Callable[[], Any], check: Callable[[], None]) -> Any:
+    def run_locked(self, check: Callable[[], None], call: Callable[..., Any], *args: Any) -> Any:
         """Make NCCL calls as the device's only thread. `check` may end the wait by raising."""
         lock = self.lock
         try:
-            while not (lock := self.lock).acquire(timeout=LOOK_SECONDS):
+            while not (lock := self.lock).acquire(True, LOOK_SECONDS):
                 check()
-            return call()
+            return call(*args)
         finally:
             # Ctrl-C can come after any call, so none may precede this, and only the lock knows
             # whether it was acquired.

@@ -56,7 +56,7 @@ class LaunchThread:
 
     def _add(self, ticket: Ticket, job: _Job) -> Promise:
         with guard:
-            self._jobs[ticket] = job
+            self._jobs[ticket], ticket.is_awaited = job, True
             changed.notify_all()
             if self._thread is None:
                 thread = threading.Thread(target=self._serve, name="distops NCCL", daemon=True)
@@ -93,7 +93,7 @@ class LaunchThread:
             return first.launch([job.item for job in jobs.values()])
 
         try:
-            result = self._watchdog.inside_nccl(device, launch, may_be_left=True)
+            result = self._watchdog.inside_nccl(ticket.order, True, launch)
         except Exception as raised:
             error = raised
         for ticket, job in jobs.items():

@@ -22,6 +22,7 @@ from distops.transport.pieces import as_bytes, cut
 SCRATCH_BYTES = 64 << 20
 
 _SUMMED = {"float32": "NCCL_FLOAT32", "float64": "NCCL_FLOAT64"}
+_AVG = ReduceOperation.AVG
 
 
 class Nccl:
@@ -29,21 +30,20 @@ class Nccl:
 
     def __init__(self, channel: NcclChannel, exact_order: bool) -> None:
         self.channel, self._rank, self._size = channel, channel.rank, channel.size
-        self._may_sum = not exact_order and channel.size > 1
         self._folds = _GpuFolds(channel)
-        self._nccl = cuda.load_nccl()
-
-    def own_sum(self, dtype: DType, op: Reduction) -> tuple[int, int] | None:
-        """Return NCCL's codes for the dtype and the operation, if NCCL may do the adding."""
-        adds = op in (ReduceOperation.SUM, ReduceOperation.AVG)
-        if self._may_sum and adds and dtype.name in _SUMMED:
-            return getattr(self._nccl, _SUMMED[dtype.name]), self._nccl.NCCL_SUM
-        return None
+        self._nccl = nccl = cuda.load_nccl()
+        # NCCL's codes for each dtype and operation that it may do the adding of.
+        self._sums: dict[tuple[DType, Reduction], tuple[int, int]] = {
+            (np.dtype(dtype), op): (getattr(nccl, name), nccl.NCCL_SUM)
+            for dtype, name in _SUMMED.items()
+            for op in (ReduceOperation.SUM, _AVG)
+            if channel.size > 1 and not exact_order
+        }
 
     def allreduce(self, src: Array, dst: Array, op: Reduction) -> None:
-        if src.size and (codes := self.own_sum(src.dtype, op)):
+        if src.size and (codes := self._sums.get((src.dtype, op))):
             self.channel.call("allReduce", src, dst, src.size, *codes)
-            self.finish_sum(dst, op)
+            self._finish_sum(dst, op)
         else:
             self._folds.allreduce(as_bytes(src), as_bytes(dst), src.dtype, op)
 
@@ -51,7 +51,7 @@ class Nccl:
         self._folds.scan(as_bytes(src), as_bytes(dst), src.dtype, op, exclusive)
 
     def reduce_scatter(self, src: Array, dst: Array, op: Reduction, counts: Counts) -> None:
-        codes = self.own_sum(src.dtype, op) if src.size else None
+        codes = self._sums.get((src.dtype, op)) if src.size else None
         if codes and len(set(counts)) == 1:
             self.channel.call("reduceScatter", src, dst, dst.size, *codes)
         elif codes and src.nbytes in counts:
@@ -59,10 +59,10 @@ class Nccl:
         else:
             self._folds.reduce_scatter(cut(as_bytes(src), counts), as_bytes(dst), src.dtype, op)
             return
-        self.finish_sum(dst, op)
+        self._finish_sum(dst, op)
 
-    def finish_sum(self, total: Array, op: Reduction) -> None:
-        if op is ReduceOperation.AVG and total.size:
+    def _finish_sum(self, total: Array, op: Reduction) -> None:
+        if op is _AVG and total.size:
             # CuPy's own division flushes denormals.
             elementwise(total, self._size, "div", out=total)
 

@@ -83,7 +83,7 @@ class OwnStream:
 
 def free_dropped(device: int) -> None:
     """Every call does this for all communicators, since a stream's own next call may never come."""
-    for own in _keeping.copy():
+    for own in _keeping.copy() if _keeping else ():
         if own.device == device:
             for event, _ in own.reclaim():
                 own.stream.wait_event(event)

@@ -2,9 +2,12 @@
 
 import threading
 import time
+from bisect import bisect_left
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any
 
 from distops import cuda
 from distops.transport.gpu import driver
@@ -12,13 +15,20 @@ from distops.waits.own import LibraryThread
 
 LOOK_SECONDS = 0.02
 LINGER_SECONDS = 1.0  # with no work, before a thread ends
+_PER_THREAD = 2  # cudaStreamPerThread, which is another stream in each thread
 
 
-class _Work(NamedTuple):
+@dataclass(slots=True)
+class _Work:
     event: Any
     device: int
+    stream: Any  # held, so that no other stream gets its handle
     peers: Sequence[int]  # that its NCCL kernel waits for
     keep: object
+
+    def queue(self) -> object:
+        """Work that gives the same finishes in order."""
+        return id(self) if self.stream.ptr == _PER_THREAD else (self.device, self.stream.ptr)
 
 
 class Pending:
@@ -42,11 +52,11 @@ class Pending:
             event = self._spare_events[device].pop()
         except IndexError:
             event = self._cuda.Event(disable_timing=True)
-        event.record(stream)
         with self._lock:
+            event.record(stream)  # in here, so that a stream's work is listed in its order
             if not self._work:
                 self.moved_at = time.monotonic()
-            self._work.append(_Work(event, device, peers, keep))
+            self._work.append(_Work(event, device, stream, peers, keep))
             if self._thread is None:
                 thread = LibraryThread(
                     target=self._poll, args=(device,), name="distops GPU events", daemon=True
@@ -92,8 +102,13 @@ class Pending:
             return True
 
     def _release_finished(self) -> None:
-        while self._work and driver.has_passed(self._work[0].event):
-            self.finished_with_peers += bool(self._work[0].peers)
-            self.moved_at = time.monotonic()
-            event, device, _, _ = self._work.popleft()
-            self._spare_events[device].append(event)
+        """Each query hands the GIL to and fro, so it takes few for a run of work on one stream."""
+        for _, same in groupby(self._work.copy(), _Work.queue):
+            run = list(same)
+            finished = bisect_left(run, True, key=lambda work: not driver.has_passed(work.event))
+            for work in run[:finished]:
+                self.finished_with_peers += bool(work.peers)
+                self.moved_at = time.monotonic()
+                self._spare_events[work.device].append(self._work.popleft().event)
+            if finished < len(run):
+                return

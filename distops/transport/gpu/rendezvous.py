@@ -26,6 +26,7 @@ from distops.dtypes import DType
 from distops.transport.contract import abort
 from distops.transport.gpu import staged
 from distops.transport.gpu.background import Background, GpuSide, Held
+from distops.transport.gpu.launch_order import order_of
 from distops.transport.gpu.nccl_link import Link, Move
 from distops.transport.gpu.placement import choose_device
 from distops.transport.gpu.promise import Awaited, Promise
@@ -159,9 +160,9 @@ class Rendezvous:
             return None
         link = self._link(dst, device, theirs)
         link.learn(name)
-        ticket = self._gpu.watchdog.draw(device, [dst])
+        ticket = self._gpu.watchdog.draw(order_of(device), [dst])
         launched = self._gpu.launch_thread.submit(ticket, link.launch, move)
-        ticket.fix([stamp])
+        ticket.fix(stamp)
         yield self._tell(dst, _STAMP, ticket.stamp, link.name)
         return launched
 
@@ -187,14 +188,14 @@ class Rendezvous:
             yield self._recv(room, src, _DATA)
             return _Message(room, kind), None
         link = self._link(src, device, theirs.device)
-        ticket = self._gpu.watchdog.draw(device, [src])
+        ticket = self._gpu.watchdog.draw(order_of(device), [src])
         held = Held([Leaf(room, kind, device)])
         move = Move("recv", room, free, held)
         launched = self._gpu.launch_thread.submit(ticket, link.launch, move)
         yield self._tell(src, _ANSWER, "clear", device, ticket.stamp, link.name)
         stamp, name = marshal.loads((yield self._recv(None, src, _STAMP)))
         link.learn(name)
-        ticket.fix([stamp])
+        ticket.fix(stamp)
         return _Message(room, kind, None, is_matched, held), launched
 
     def _deliver(self, message: _Message, receive: _Receive) -> Any:

@@ -1,10 +1,10 @@
 """The devices and streams that a thread has selected, in CuPy and in PyTorch."""
 
 import sys
-import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from inspect import getattr_static
+from threading import current_thread
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -85,11 +85,15 @@ def for_cupy(stream: Any, kind: Kind) -> Any:
     return cuda.load().cuda.Stream.from_external(stream) if kind == "torch-cuda" else stream
 
 
-def on_device(device: int) -> AbstractContextManager[Any]:
+def settle_on(device: int) -> None:
     """Our own threads move for good: on coming back they would make a context on GPU 0."""
-    is_ours = threading.current_thread().name.startswith("distops ")
-    if is_ours and device != cuda.load().cuda.runtime.getDevice():
-        cuda.load().cuda.Device(device).use()
+    cupy = cuda.load()
+    if device != cupy.cuda.runtime.getDevice() and current_thread().name.startswith("distops "):
+        cupy.cuda.Device(device).use()
+
+
+def on_device(device: int) -> AbstractContextManager[Any]:
+    settle_on(device)
     return cuda.on_device(device)
 
 

@@ -7,18 +7,16 @@ import marshal
 import threading
 import warnings
 from collections.abc import Hashable
-from typing import Any, cast
+from typing import cast
 from weakref import WeakValueDictionary
 
 from distops import cuda
-from distops.arrays import Kind
 from distops.transport.contract import Agreeing, Engine, Transport, share
 from distops.transport.gpu.background import Background
 from distops.transport.gpu.launch_thread import LaunchThread
 from distops.transport.gpu.nccl import Nccl
 from distops.transport.gpu.nccl_channel import NcclChannel
 from distops.transport.gpu.own_streams import OwnStream
-from distops.transport.gpu.placement import Placement
 from distops.transport.gpu.sites import Site, obstacle
 from distops.transport.gpu.staged import Staged
 from distops.transport.gpu.watchdog import EndProcess, Watchdog
@@ -36,9 +34,6 @@ class GpuTransport:
         self.last_device = 0
         self._engines: dict[bytes, Engine] = {}
         self.warned = False
-
-    def place(self, kind: Kind, arrays: list[tuple[Any, Kind]], hint: Any) -> Placement:
-        return Placement(self, kind, arrays, hint)
 
     def engine(self, devices: bytes, own: int) -> Engine:
         """Return the engine for the ranks' devices. All ranks call this after an agreement."""

@@ -14,7 +14,6 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
 from distops import cuda
@@ -43,7 +42,7 @@ class _Comm(NamedTuple):
     peers: Sequence[int]
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class _Running:
     """A call that is inside NCCL."""
 
@@ -70,17 +69,19 @@ class Watchdog:
         self._starting, self._stopping = threading.Lock(), threading.RLock()
         self._thread: threading.Thread | None = None
 
-    def draw(self, device: int, peers: Sequence[int]) -> Ticket:
+    def draw(self, order: LaunchOrder, peers: Sequence[int]) -> Ticket:
         """Return a ticket for a launch, which is watched until it is given back."""
-
-        def watch(ticket: Ticket) -> None:
-            self.check()
+        with launch_order.guard:
+            if self.stopped:
+                self.check()
             if not self._tickets:
                 self._busy_at = time.monotonic()
-            self._tickets[ticket] = peers
-            self._start()
-
-        return order_of(device).draw(watch)
+            # Here first, so that Ctrl-C leaves no ticket that nobody will give back.
+            self._tickets[ticket := Ticket(order)] = peers
+            if self._thread is None:
+                self._start()
+            order.tickets.add(ticket)
+            return ticket
 
     def give_back(self, ticket: Ticket) -> None:
         self._busy_at = time.monotonic()
@@ -88,35 +89,22 @@ class Watchdog:
         self._tickets.pop(ticket, None)
 
     def inside_nccl(
-        self, device: int, call: Callable[[], Any], *, may_be_left: bool = False
+        self, order: LaunchOrder, may_be_left: bool, call: Callable[..., Any], *args: Any
     ) -> Any:
         """Make the calls of a ticket whose turn it is. Any may wait for a peer, to connect.
 
         This is no context manager, since Ctrl-C can keep one that is Python from ending.
         """
-        running = _Running(order_of(device), may_be_left)
-
-        def run() -> Any:
-            try:
-                with launch_order.guard:  # `_stop` sees this call, or this sees `stopped`
-                    self.check()
-                    self._running.add(running)
-                return call()
-            finally:
-                self._running.discard(running)
-
+        running = _Running(order, may_be_left)
         try:
-            return running.order.run_locked(run, self.check)
+            return order.run_locked(self.check, self._run, running, call, args)
         except DistopsError:
             raise
         except Exception as error:
             self.fail(error)
         finally:
-            with launch_order.guard:
-                was_left = running in self._left_behind
-                self._left_behind.discard(running)
-            if was_left and self._failure:
-                self._stop(self._failure)
+            if self.stopped:
+                self._come_out(running)
 
     def connect(self, size: int, name: bytes, rank: int, peers: Sequence[int]) -> Any:
         """Return a new NCCL communicator on the current device. Call it `inside_nccl`."""
@@ -128,7 +116,8 @@ class Watchdog:
     def follow(self, device: int, stream: Any, peers: Sequence[int], keep: object) -> None:
         """Watch all that is on `stream`, and hold `keep` until it is done. `device` is current."""
         self._pending.add(device, stream, peers, keep)
-        self._start()
+        if self._thread is None:
+            self._start()
 
     def check(self) -> None:
         if self.stopped:
@@ -182,6 +171,23 @@ class Watchdog:
     def is_idle(self) -> bool:
         return not (self._tickets or self._pending)
 
+    def _run(self, running: _Running, call: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+        try:
+            with launch_order.guard:  # `_stop` sees this call, or this sees `stopped`
+                if self.stopped:
+                    self.check()
+                self._running.add(running)
+            return call(*args)
+        finally:
+            self._running.discard(running)
+
+    def _come_out(self, running: _Running) -> None:
+        with launch_order.guard:
+            was_left = running in self._left_behind
+            self._left_behind.discard(running)
+        if was_left and self._failure:
+            self._stop(self._failure)
+
     def _peers(self) -> set[int]:
         # A launch adds its work before it gives back its ticket, so tickets are read first.
         return {peer for peers in self._tickets.copy().values() for peer in peers}.union(
@@ -217,8 +223,11 @@ class Watchdog:
                 self._look()
             with self._starting:
                 if self.is_idle() and self._waited() > LINGER_SECONDS:
-                    self._thread = None
-                    return
+                    # New work looks for the thread without the lock, so it sees none or is seen.
+                    thread, self._thread = self._thread, None
+                    if self.is_idle():
+                        return
+                    self._thread = thread
 
     def _waited(self) -> float:
         """The seconds since anything moved. New launches do not count while older work is stuck."""
@@ -299,7 +308,7 @@ class Watchdog:
         for device in {comm.device for comm in comms}:
             own = [it for it in comms if it.device == device]
             ends = [it.nccl.destroy if it in destroyed else it.nccl.abort for it in own]
-            arguments = partial(_end_all, device, ends), lambda: None
+            arguments = (lambda: None), _end_all, device, ends
             run = order_of(device).run_locked
             threads.append(LibraryThread(None, run, "distops NCCL", arguments, daemon=True))
             threads[-1].start()
