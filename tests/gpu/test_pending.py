@@ -1,10 +1,11 @@
 """How work that is pending on a GPU ends when a peer fails, or when its own rank returns."""
 
+import sys
 import time
 from contextlib import nullcontext
 
 import pytest
-from support.gpu import IS_THOROUGH, finished_job, run_job
+from support.gpu import IS_REAL, IS_THOROUGH, finished_job, run_job
 from support.rank_values import values
 from support.slow_kernel import slow_kernel
 
@@ -61,6 +62,27 @@ def test_a_rank_that_recovers_gets_its_gpu_back_after_a_timeout(tmp_path, cupy, 
     wait = "while not os.path.exists(__file__ + '.freed'): time.sleep(0.01)"
     body = STUCK.format(call=call, rank_0="comm.timeout = 0.2", rank_1=wait)
     assert run_job(tmp_path, body) == "synchronised\nCollectiveTimeout [] 10\n"
+
+
+@pytest.mark.skipif(
+    sys.version_info[:2] == (3, 12) and not IS_REAL, reason="the double's streams are threads"
+)
+def test_an_exit_handler_may_make_the_first_call_though_python_starts_no_thread(tmp_path, cupy):
+    body = """
+import atexit
+start = getattr(threading, "_start_new_thread", None)
+
+def start_as_3_12(bootstrap, arguments):
+    if bootstrap.__self__.name.startswith("distops"):
+        raise RuntimeError("can't create new thread at interpreter shutdown")
+    start(bootstrap, arguments)
+
+@atexit.register
+def last():
+    threading._start_new_thread = start_as_3_12
+    print(comm.allreduce(x).get().tolist())
+"""
+    assert run_job(tmp_path, body) == "[3.0, 20.0]\n" * 2
 
 
 def test_a_rank_of_spawn_that_returns_finishes_its_work(cupy):

@@ -45,4 +45,5 @@ def run_job(tmp_path, body, option="--keep-going"):
     """Return what they print."""
     job = finished_job(tmp_path, body, option)
     assert job.returncode == 0, job.stderr
+    assert "Exception ignored" not in job.stderr
     return job.stdout

@@ -10,6 +10,7 @@ from itertools import groupby, takewhile
 from typing import Any, NamedTuple
 
 from distops import cuda
+from distops.transport.gpu import threads
 from distops.transport.gpu.launch_order import Ticket, changed, guard
 from distops.transport.gpu.pending import LOOK_SECONDS
 from distops.transport.gpu.promise import Promise
@@ -59,9 +60,7 @@ class LaunchThread:
             self._jobs[ticket], ticket.is_awaited = job, True
             changed.notify_all()
             if self._thread is None:
-                thread = threading.Thread(target=self._serve, name="distops NCCL", daemon=True)
-                thread.start()
-                self._thread = thread
+                self._thread = threads.start("NCCL", self._serve, threading.Thread)
         return job.outcome
 
     def _serve(self) -> None:

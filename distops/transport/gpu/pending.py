@@ -6,12 +6,12 @@ from bisect import bisect_left
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby
 from typing import Any
 
 from distops import cuda
-from distops.transport.gpu import driver
-from distops.waits.own import LibraryThread
+from distops.transport.gpu import driver, threads
 
 LOOK_SECONDS = 0.02
 LINGER_SECONDS = 1.0  # with no work, before a thread ends
@@ -58,11 +58,7 @@ class Pending:
                 self.moved_at = time.monotonic()
             self._work.append(_Work(event, device, stream, peers, keep))
             if self._thread is None:
-                thread = LibraryThread(
-                    target=self._poll, args=(device,), name="distops GPU events", daemon=True
-                )
-                thread.start()
-                self._thread = thread
+                self._thread = threads.start("GPU events", partial(self._poll, device))
 
     def peers(self) -> set[int]:
         return {peer for work in self._work.copy() for peer in work.peers}

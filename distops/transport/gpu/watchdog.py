@@ -14,16 +14,16 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
 from distops import cuda
 from distops._core import Fault, Presence
 from distops.errors import DistopsError, PeerLostError
 from distops.transport.contract import Transport, abort, check
-from distops.transport.gpu import launch_order
+from distops.transport.gpu import launch_order, threads
 from distops.transport.gpu.launch_order import LaunchOrder, Ticket, order_of
 from distops.transport.gpu.pending import LINGER_SECONDS, LOOK_SECONDS, Pending
-from distops.waits.own import LibraryThread
 
 RECOVER = "DISTOPS_RECOVER_GPUS"
 
@@ -212,9 +212,7 @@ class Watchdog:
     def _start(self) -> None:
         with self._starting:
             if self._thread is None and not self.stopped:
-                thread = LibraryThread(target=self._watch, name="distops watchdog", daemon=True)
-                thread.start()
-                self._thread = thread  # only now, in case of Ctrl-C
+                self._thread = threads.start("watchdog", self._watch)
 
     def _watch(self) -> None:
         while not self.stopped:
@@ -304,16 +302,14 @@ class Watchdog:
         ranks. So it needs a thread that can be left behind, which keeps the device until it is out.
         """
         comms, self._comms = self._comms, []
-        threads = []
+        enders = []
         for device in {comm.device for comm in comms}:
             own = [it for it in comms if it.device == device]
             ends = [it.nccl.destroy if it in destroyed else it.nccl.abort for it in own]
-            arguments = (lambda: None), _end_all, device, ends
-            run = order_of(device).run_locked
-            threads.append(LibraryThread(None, run, "distops NCCL", arguments, daemon=True))
-            threads[-1].start()
-        self._wait_while(lambda: any(thread.is_alive() for thread in threads), seconds)
-        return not any(thread.is_alive() for thread in threads)
+            end = partial(order_of(device).run_locked, lambda: None, _end_all, device, ends)
+            enders.append(threads.start("NCCL", end))
+        self._wait_while(lambda: any(thread.is_alive() for thread in enders), seconds)
+        return not any(thread.is_alive() for thread in enders)
 
 
 def _end_all(device: int, ends: list[Callable[[], None]]) -> None:
