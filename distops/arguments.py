@@ -21,7 +21,7 @@ def as_float(value: Any, argument: str) -> float:
 
 
 def as_flag(value: Any, argument: str) -> bool:
-    if not isinstance(value, int | np.bool_):
+    if not isinstance(value, (int, np.bool_)):
         raise TypeError(f"{argument} is {value!r}, but it must be True or False.")
     return bool(value)
 

@@ -1,7 +1,7 @@
 """Converting arrays: inputs become NumPy or CuPy views, and results go back in kind."""
 
 import sys
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, Literal, NoReturn, get_args
 
 import numpy as np
@@ -18,6 +18,7 @@ KINDS = get_args(Kind)
 GPU_KINDS = ("cupy", "torch-cuda")
 
 _NUMPY_TYPES = (np.ndarray, np.generic)
+_NUMBERS = (int, float, complex)
 _NUMBER, _PLACE, _DTYPE, _SHAPE, _READ_ONLY, _BROADCAST = range(1, 7)
 _PLAIN_ARITHMETIC = np.ndarray.__array_ufunc__
 DLPACK_HOST_DEVICES = (1, 3)  # the CPU, and pinned host memory
@@ -100,14 +101,17 @@ def module_for(kind: Kind) -> Any:
 
 
 def address(array: Any) -> int:
-    return int(array.data.ptr if on_gpu(array) else array.ctypes.data)
+    start: int = array.data.ptr if on_gpu(array) else array.ctypes.data
+    return start
 
 
 def may_overlap(a: Array, b: Array) -> bool:
     """Whether the spans of memory that two arrays lie in meet."""
-    if not (on_gpu(a) or on_gpu(b)):
+    if (is_on_gpu := on_gpu(a)) != on_gpu(b):
+        return False
+    if not is_on_gpu:
         return np.may_share_memory(a, b)
-    if not (on_gpu(a) and on_gpu(b) and a.size and b.size):
+    if not (a.size and b.size):
         return False
     # CuPy's own check says no for two slices of one tensor, which it takes for two allocations.
     (a_start, a_stop), (b_start, b_stop) = span(a), span(b)
@@ -116,9 +120,14 @@ def may_overlap(a: Array, b: Array) -> bool:
 
 def span(array: Array) -> tuple[int, int]:
     """Return the address of the lowest byte of an array with elements, and that past its last."""
-    reaches = [(n - 1) * step for n, step in zip(array.shape, array.strides, strict=True)]
-    start = address(array) + sum(reach for reach in reaches if reach < 0)
-    return start, start + sum(map(abs, reaches)) + array.itemsize
+    (below, above), start = _reach(array.shape, array.strides), address(array)
+    return start + below, start + above + array.itemsize
+
+
+@lru_cache(maxsize=1024)
+def _reach(shape: Shape, strides: Shape) -> tuple[int, int]:
+    reaches = [(n - 1) * step for n, step in zip(shape, strides, strict=True)]
+    return sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches)
 
 
 def plain(array: Array) -> Array:
@@ -182,7 +191,7 @@ def place_name(gpu: bool) -> str:
 def _convert(value: Any, argument: str) -> tuple[Array, Kind]:
     if isinstance(value, np.generic):
         return np.asarray(value), "scalar"
-    if isinstance(value, int | float | complex):
+    if isinstance(value, _NUMBERS):
         if isinstance(value, int) and not -(2**63) <= value < 2**63:
             raise ValueError(
                 f"{argument} is {value}, but Python ints are held as int64. "
@@ -194,13 +203,13 @@ def _convert(value: Any, argument: str) -> tuple[Array, Kind]:
             plain = "data" if argument.startswith("out") else "filled(...)"
             raise TypeError(f"{argument} is a masked array. Pass {argument}.{plain} instead.")
         return np.asarray(value), "numpy"
-    torch = sys.modules.get("torch")
-    if torch is not None and isinstance(value, torch.Tensor):
-        return _from_torch(torch, value, argument), "torch-cuda" if value.is_cuda else "torch"
     cupy = sys.modules.get("cupy")
     if cupy is not None and isinstance(value, cupy.ndarray):
         cuda.load(f"{argument}, a GPU array,")
         return value, "cupy"
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(value, torch.Tensor):
+        return _from_torch(torch, value, argument), "torch-cuda" if value.is_cuda else "torch"
     jax = sys.modules.get("jax")
     if jax is not None and isinstance(value, jax.core.Tracer):
         raise TypeError(

@@ -104,12 +104,12 @@ def _convert_and_run(a: Any, b: Any, op: Any, out: Any) -> Any:
 def _run_on_gpu(
     a: Array, b: Array, kind: Kind, op: ElementWiseOperation, shape: Shape, dtype: DType, out: Any
 ) -> Any:
-    from distops.kernels import cuda
+    import distops.kernels.cuda as cuda
 
     target = None if out is None else as_out(out, shape, dtype, gpu=True)
     # A single number travels with the launch, so it may be on the host.
-    operands = {name: x for name, x in (("a", a), ("b", b)) if x.ndim or on_gpu(x)}
-    with one_gpu(kind, **operands, out=target):
+    a_there, b_there = (a if on_gpu(a) or a.ndim else None), (b if on_gpu(b) or b.ndim else None)
+    with one_gpu(kind, a=a_there, b=b_there, out=target):
         result = cuda.empty(shape, dtype) if target is None else target
         cuda.combine(a, b, op, result)
         return as_kind(result, kind) if out is None else out
@@ -126,7 +126,7 @@ def _operands(a: Any, b: Any) -> tuple[Array, Array, Kind]:
     if _is_number(b):
         return left, _number_as(b, left.dtype, "b", "a"), kind
     right, other_kind = as_array(b, "b")
-    return left, right, max(kind, other_kind, key=_KINDS.index)
+    return left, right, kind if kind == other_kind else max(kind, other_kind, key=_KINDS.index)
 
 
 def _is_number(value: Any) -> bool:

@@ -66,7 +66,7 @@ def _reduce_extreme(x: Any, dim: Any, op: Any, keepdims: Any) -> Any:
 def _search_on_gpu(
     array: Array, kind: Kind, dim: int, op: Extreme, largest: bool, keepdims: bool
 ) -> Any:
-    from distops.kernels import cuda
+    import distops.kernels.cuda as cuda
 
     shape = reduced_shape(array.shape, [dim], keepdims)
     with one_gpu(kind, x=array):

@@ -93,7 +93,7 @@ def _converted(a: Any, b: Any, op_a: Any, op_b: Any, out: Any) -> Any:
     shape = product_shape(a.shape, op_a, b.shape, op_b)
     dtype = product_dtype(a.dtype, b.dtype)
     if a_kind in GPU_KINDS or b_kind in GPU_KINDS:
-        from distops.kernels import cuda
+        import distops.kernels.cuda as cuda
 
         kind: Kind = "torch-cuda" if "torch-cuda" in (a_kind, b_kind) else "cupy"
         target = None if out is None else as_out(out, shape, dtype, gpu=True)

@@ -9,18 +9,21 @@ from distops.arrays import Kind, on_gpu, place_name
 
 def one_gpu(kind: Kind, **arrays: Any) -> AbstractContextManager[Any]:
     """Select the device and stream of the named arrays, which must share it. Skips None."""
-    first_name, first = next((n, x) for n, x in arrays.items() if x is not None and on_gpu(x))
+    device, first = -1, ""
     for name, array in arrays.items():
-        if array is None or array is first:
+        if array is None:
             continue
         if not on_gpu(array):
+            other = next(name for name, x in arrays.items() if x is not None and on_gpu(x))
             raise TypeError(
-                f"{name} is {place_name(False)}, but {first_name} is {place_name(True)}. "
+                f"{name} is {place_name(False)}, but {other} is {place_name(True)}. "
                 "Move one of them."
             )
-        if array.device.id != first.device.id:
+        if not first:
+            device, first = array.data.device_id, name
+        elif array.data.device_id != device:
             raise ValueError(
-                f"{name} is on GPU {array.device.id}, but {first_name} is on GPU "
-                f"{first.device.id}. Move one of them."
+                f"{name} is on GPU {array.data.device_id}, but {first} is on GPU {device}. "
+                "Move one of them."
             )
-    return cuda.beside(first, kind)
+    return cuda.selected(device, kind)

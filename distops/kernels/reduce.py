@@ -46,6 +46,8 @@ def as_axes(axis: Any, ndim: int, argument: str = "axis") -> tuple[int, ...]:
     """Return distinct axes, counted from the front. None means all."""
     if axis is None:
         return tuple(range(ndim))
+    if isinstance(axis, int):
+        return (as_axis(axis, ndim, argument),)
     several = np.iterable(axis) and not isinstance(axis, str | bytes)
     axes = tuple(as_axis(each, ndim, argument) for each in (axis if several else [axis]))
     if len(set(axes)) < len(axes):
@@ -55,7 +57,7 @@ def as_axes(axis: Any, ndim: int, argument: str = "axis") -> tuple[int, ...]:
 
 def reduced_shape(shape: Shape, axes: Sequence[int], keepdims: bool) -> Shape:
     return tuple(
-        1 if dim in axes else n for dim, n in enumerate(shape) if keepdims or dim not in axes
+        [1 if dim in axes else n for dim, n in enumerate(shape) if keepdims or dim not in axes]
     )
 
 
@@ -93,7 +95,7 @@ def _reduce(x: Any, op: Any, axis: Any, keepdims: Any, scale: Any, out: Any) -> 
 def _reduce_on_gpu(
     array: Array, kind: Kind, op: ReduceOperation, axes: Shape, scale: float, shape: Shape, out: Any
 ) -> Any:
-    from distops.kernels import cuda
+    import distops.kernels.cuda as cuda
 
     target = None if out is None else as_out(out, shape, array.dtype, gpu=True)
     with one_gpu(kind, x=array, out=target):

@@ -76,9 +76,9 @@ def name_of(x: Array) -> str:
     return dtypes.ARITHMETIC[dtypes.code(x.dtype)]  # dtype.name takes microseconds
 
 
-def is_aligned(x: Array) -> bool:
+def is_aligned(x: Any) -> bool:
     """A GPU that reads an element at another address stops, and the process cannot use it again."""
-    return math.gcd(x.itemsize, address(x), *x.strides) == x.itemsize
+    return not math.gcd(x.data.ptr, *x.strides) % x.itemsize
 
 
 def aligned(x: Array) -> Array:
@@ -95,6 +95,8 @@ def _readable(x: Array, out: Array) -> Array:
     """Threads run in any order, so each may overwrite only the elements that it reads itself."""
     if not on_gpu(x):
         return x.astype(dtypes.native(x.dtype))
+    if x is out:
+        return x
     if may_overlap(x, out) and _placement(x, out.shape) != _placement(out, out.shape):
         return _copy_of(x)
     return aligned(x)
@@ -116,14 +118,17 @@ def _broadcast_steps(shape: Shape, strides: Shape, ndim: int) -> Shape:
 
 
 def _run(kernel: Kernel, a: Array, b: Array | None, out: Array) -> None:
-    shape, constant = out.shape, b""
+    """A host array's one element travels in the plan."""
+    first: Array | None = a
+    second, constant = b, b""
+    if not on_gpu(a):
+        first, constant = None, a.tobytes()
+    elif b is not None and not on_gpu(b):
+        second, constant = None, b.tobytes()
+    shape = out.shape
     steps = _steps(a, shape), _steps(b, shape), out.strides
-    pointers = [a, b]
-    for at, x in enumerate(pointers):
-        if x is not None and not on_gpu(x):
-            pointers[at], constant = None, x.tobytes()
     launch = _plan(kernel, shape, steps, (a.itemsize, a.itemsize, out.itemsize), constant)
-    launch.run(pointers[0], pointers[1], out)
+    launch.run(first, second, out)
 
 
 @lru_cache(maxsize=1024)
