@@ -10,6 +10,7 @@ from itertools import groupby, takewhile
 from typing import Any, NamedTuple
 
 from distops import cuda
+from distops.transport.gpu import threads
 from distops.transport.gpu.launch_order import Ticket, changed, guard
 from distops.transport.gpu.pending import LOOK_SECONDS
 from distops.transport.gpu.promise import Promise
@@ -56,12 +57,10 @@ class LaunchThread:
 
     def _add(self, ticket: Ticket, job: _Job) -> Promise:
         with guard:
-            self._jobs[ticket] = job
+            self._jobs[ticket], ticket.is_awaited = job, True
             changed.notify_all()
             if self._thread is None:
-                thread = threading.Thread(target=self._serve, name="distops NCCL", daemon=True)
-                thread.start()
-                self._thread = thread
+                self._thread = threads.start("NCCL", self._serve, threading.Thread)
         return job.outcome
 
     def _serve(self) -> None:
@@ -93,7 +92,7 @@ class LaunchThread:
             return first.launch([job.item for job in jobs.values()])
 
         try:
-            result = self._watchdog.inside_nccl(device, launch, may_be_left=True)
+            result = self._watchdog.inside_nccl(ticket.order, True, launch)
         except Exception as raised:
             error = raised
         for ticket, job in jobs.items():
