@@ -4,7 +4,7 @@ joins, and with its arrays on GPUs: over NCCL, and staged through the host by ra
 Ids say which: `-k shm`, `-k mpi-2ranks`, `-k fabric-aabb`, `-k hosts-abab`, `-k nccl`, `-k staged`.
 The letters are each rank's host. The hosts of `fabric` are network namespaces, whose ranks join by
 the four usual variables. Those of `hosts` are pretended, under mpiexec. The two run the same
-algorithms, so most of `hosts` is left to `make test-slow`.
+algorithms, so most of `hosts` is left to `make test-slow`, as are the rarer placements of `fabric`.
 
 MPI polls, so more ranks than cores are slow, and those passes choose among the sizes in a test's
 `ranks` mark. Several sizes mean that the test holds for any, and it gets 4 ranks on hosts.
@@ -38,8 +38,9 @@ MARKS = (
 MOST_MPI_RANKS = 4
 IN_RANK_ORDER = {2: ["ab"], 3: ["aab"], 4: ["aaab", "aabc"]}
 IN_ANY_ORDER = {2: ["ab"], 3: ["aba"], 4: ["abab", "aaab"]}
-FABRIC_IN_RANK_ORDER = IN_RANK_ORDER | {4: ["aaab", "aabb"]}
-NEEDS_EXACT_ORDER = "aabb"
+FABRIC_IN_RANK_ORDER = IN_RANK_ORDER | {4: ["aaab", "aabb"]}  # the last by exact_order
+FABRIC_IN_ANY_ORDER = {2: ["ab"], 3: ["aab", "aba"], 4: ["aaab", "aabb", "abab"]}
+FABRIC_IN_CI = ("ab", "aab", "aaab", "aabb")  # each placement has ranks and hosts to start
 # Between them, these make every kind of exchange that an engine carries between hosts.
 MPI_HOSTS_IN_CI = (
     *("test_groups", "test_hosts", "test_hosts_passes", "test_lifecycle", "test_mismatch"),
@@ -114,11 +115,11 @@ def sites_of(test):
         over_fabric = [2, MOST_MPI_RANKS]
     sites = [Site("shm", size) for size in sizes]
     sites += [Site("mpi", size) for size in over_mpi if size <= MOST_MPI_RANKS]
-    for kind, chosen, in_rank_order in (
-        ("fabric", over_fabric, FABRIC_IN_RANK_ORDER),
-        ("hosts", across_hosts, IN_RANK_ORDER),
+    any_order = test.get_closest_marker("any_order")
+    for kind, chosen, placements in (
+        ("fabric", over_fabric, FABRIC_IN_ANY_ORDER if any_order else FABRIC_IN_RANK_ORDER),
+        ("hosts", across_hosts, IN_ANY_ORDER if any_order else IN_RANK_ORDER),
     ):
-        placements = IN_ANY_ORDER if test.get_closest_marker("any_order") else in_rank_order
         sites += on_hosts(kind, (hosts for size in chosen for hosts in placements.get(size, ())))
     sites += on_gpus(test, sizes)
     only = test.get_closest_marker("only_on")
@@ -128,6 +129,8 @@ def sites_of(test):
 def marks_of(site, test):
     marks = [pytest.mark.mpi] * site.under_mpi
     if site.kind == "hosts" and test.path.stem not in MPI_HOSTS_IN_CI:
+        marks.append(pytest.mark.slow)
+    if site.kind == "fabric" and site.hosts not in FABRIC_IN_CI:
         marks.append(pytest.mark.slow)
     if site.on_gpu:  # a pass over NCCL fails if it falls back to staging
         action = "error" if site.kind == "nccl" else "ignore"
@@ -173,7 +176,9 @@ def comm(comm, site, request, monkeypatch):
     if site.on_gpu:
         exact_order = not marked("any_order")
     else:
-        exact_order = bool(marked("exact_order")) or site.hosts == NEEDS_EXACT_ORDER
+        exact_order = bool(
+            marked("exact_order") or (site.hosts == "aabb" and not marked("any_order"))
+        )
     if site.kind == "fabric":
         joins_again = exact_order or site.halves
     else:  # two terms have the same sum in either order

@@ -47,7 +47,7 @@ def test_local_rank_and_size_count_the_members_on_this_host(comm, site):
 
 
 @pytest.mark.host_only("on GPUs the order is NCCL's")
-@pytest.mark.hosts("abab", "baaa", "abb")
+@pytest.mark.hosts("aabb", "abab", "baaa", "abb")
 def test_each_host_sums_its_own_ranks_first(comm, site):
     for dtype in ("float32", "float64", "complex64"):
         inputs = every_rank(comm.size, 301, dtype)

@@ -47,5 +47,5 @@ def test_every_call_puts_its_data_on_the_link(comm, site):
 
 @pytest.mark.any_order
 @pytest.mark.ranks(4)
-def test_so_it_does_where_the_ranks_of_the_hosts_are_interleaved(comm, site):
+def test_so_it_does_where_each_host_sums_its_own_ranks_first(comm, site):
     check_every_call(comm, site)
