@@ -2,6 +2,7 @@
 
 import json
 import math
+import subprocess
 import sys
 from pathlib import Path
 from statistics import median
@@ -12,13 +13,13 @@ from hosts.many_hosts import LENGTHS
 
 TESTS = Path(__file__).parents[1]
 MIB = 1 << 20
-HEADER = 40
+HEADER, SHORT, PACKET = 40, 8 << 10, 1514
 
 
 def cost(call, n, hosts):
     """Return the steps and bytes of a host's first rank, where the hosts are a power of two."""
     log, share = int(math.log2(hosts)), n * (hosts - 1) // hosts
-    if n <= 8 << 10:  # it travels with the agreement
+    if n <= SHORT:  # it travels with the agreement
         return log, HEADER * log + (share if call == "allgather" else n * log)
     passes = 2 if call == "allreduce" else 1
     return log + passes * log + math.ceil(n / MIB) - 1, HEADER * log + passes * share
@@ -28,6 +29,12 @@ def most_connections(hosts):
     """Of a host of one rank: the links that watch, rank 0's, those of halving, and a tree's."""
     log = int(math.log2(hosts))
     return (2 * log - 1) + 1 + log + 3
+
+
+def repeated_packets(hosts, host):
+    """TCP sends again when a crowded receiver is slow to acknowledge."""
+    lines = subprocess.check_output([*hosts.enter(host), "grep", "^Tcp:", "/proc/net/snmp"])
+    return int(dict(zip(*map(bytes.split, lines.splitlines()), strict=True))[b"RetransSegs"])
 
 
 def test_the_docs_figures_for_1024_ranks_on_128_hosts_come_from_these_formulas():
@@ -67,11 +74,14 @@ def test_results_steps_bytes_and_connections(make_hosts, tmp_path, count, each):
             for call in ("allreduce", "reduce_scatter", "allgather"):
                 wanted = (0, 0) if rank % each else cost(call, n, count)
                 assert tuple(own[f"{call} {n}"]) == wanted, (rank, call, n)
-            assert own[f"broadcast {n}"][1] < 2 * n + 1000
-    # The kernel saw what the ranks counted, and little more than its packets' headers.
+            # The root's header differs from those of the ranks before it and after it.
+            log = int(math.log2(count))
+            copies = log if n <= SHORT else 2
+            assert own[f"broadcast {n}"][1] <= copies * n + 3 * HEADER * log, (rank, n)
+    # The kernel saw what the ranks counted, and little more than headers and what TCP repeated.
     for host, sent in enumerate(hosts.bytes_sent()):
         counted = sum(n for own in costs[host * each :][:each] for _, n in own.values())
-        assert counted < sent < 1.05 * counted + MIB, host
+        assert counted < sent < 1.05 * counted + MIB + PACKET * repeated_packets(hosts, host), host
 
     # A rank that has waited long calls others to ask for whom they wait, so a few have more.
     usual = median(map(len, connections["sparse"]))
