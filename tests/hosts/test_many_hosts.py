@@ -2,7 +2,6 @@
 
 import json
 import math
-import subprocess
 import sys
 from pathlib import Path
 from statistics import median
@@ -13,7 +12,7 @@ from hosts.many_hosts import LENGTHS
 
 TESTS = Path(__file__).parents[1]
 MIB = 1 << 20
-HEADER, SHORT, PACKET = 40, 8 << 10, 1514
+HEADER, SHORT = 40, 8 << 10
 
 
 def cost(call, n, hosts):
@@ -29,12 +28,6 @@ def most_connections(hosts):
     """Of a host of one rank: the links that watch, rank 0's, those of halving, and a tree's."""
     log = int(math.log2(hosts))
     return (2 * log - 1) + 1 + log + 3
-
-
-def repeated_packets(hosts, host):
-    """TCP sends again when a crowded receiver is slow to acknowledge."""
-    lines = subprocess.check_output([*hosts.enter(host), "grep", "^Tcp:", "/proc/net/snmp"])
-    return int(dict(zip(*map(bytes.split, lines.splitlines()), strict=True))[b"RetransSegs"])
 
 
 def test_the_docs_figures_for_1024_ranks_on_128_hosts_come_from_these_formulas():
@@ -78,10 +71,11 @@ def test_results_steps_bytes_and_connections(make_hosts, tmp_path, count, each):
             log = int(math.log2(count))
             copies = log if n <= SHORT else 2
             assert own[f"broadcast {n}"][1] <= copies * n + 3 * HEADER * log, (rank, n)
-    # The kernel saw what the ranks counted, and little more than headers and what TCP repeated.
+    # The kernel saw what the ranks counted, and little more than its packets' headers.
     for host, sent in enumerate(hosts.bytes_sent()):
         counted = sum(n for own in costs[host * each :][:each] for _, n in own.values())
-        assert counted < sent < 1.05 * counted + MIB + PACKET * repeated_packets(hosts, host), host
+        counted -= 2 * 4 * LENGTHS[1] * (each - 1)  # two long scans, to a rank of the same host
+        assert counted < sent < 1.05 * counted + MIB, host
 
     # A rank that has waited long calls others to ask for whom they wait, so a few have more.
     usual = median(map(len, connections["sparse"]))
