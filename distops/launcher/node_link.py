@@ -11,7 +11,7 @@ from collections import Counter, defaultdict, deque
 from contextlib import suppress
 from pathlib import Path
 from statistics import median_low
-from time import monotonic_ns
+from time import monotonic, monotonic_ns
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import distops
@@ -54,6 +54,7 @@ class Link:
     def __init__(self, address: str, node: int, count: int) -> None:
         self.descriptor = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         self.has_met = False
+        self.heard_at = monotonic()  # the end of the last round, in which all that are left spoke
         self.error: Exception | None = None  # that kept the launchers from meeting
         self._node, self._others = node, set(range(count)) - {node}
         self._inbox: deque[tuple[int, object]] = deque()
@@ -130,6 +131,7 @@ class Link:
                 comm = comm.shrink()
                 self._lose(self._others.difference(comm.world_ranks))
                 continue
+            self.heard_at = monotonic()
             own_end, last_end, sent, unsent = last_end, monotonic_ns(), unsent, []
             for node, theirs in zip(comm.world_ranks, rounds, strict=True):
                 if node != self._node:

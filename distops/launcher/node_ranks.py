@@ -6,6 +6,7 @@ decisions, and each carries them out on its own host. None of them is needed by 
 
 import signal
 import socket
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
@@ -19,6 +20,8 @@ from distops.launcher.nodes import Nodes
 from distops.launcher.output import Sink
 from distops.launcher.ranks import SILENCE_SECONDS, Ranks
 from distops.launcher.resources import Place
+
+_LOOK_SECONDS = 0.25  # between looks at whether the other launchers still answer
 
 
 class _Asked(NamedTuple):
@@ -57,7 +60,7 @@ class NodeRanks(Ranks):
         ranks = self.running.intersection(ranks)
         self._local.signal(sig, [self._own.index(rank) for rank in ranks if rank in self._own])
         if sig == signal.SIGKILL:
-            self._later(SILENCE_SECONDS, partial(self._write_off_silent, ranks))
+            self._later(0, partial(self._write_off_silent, ranks, time.monotonic()))
 
     def pause_output(self, is_paused: bool) -> None:
         self._local.pause_output(is_paused)
@@ -98,7 +101,12 @@ class NodeRanks(Ranks):
             with suppress(OSError):  # another launcher on this machine has bound it
                 mark.bind(Job(self.nonce, rank, self.size).exit_socket(rank))
 
-    def _write_off_silent(self, killed: set[int]) -> Iterator[Event]:
+    def _write_off_silent(self, killed: set[int], killed_at: float) -> Iterator[Event]:
+        """A killed rank may take long to go, as with much memory, while its launcher is well."""
+        silence = time.monotonic() - max(killed_at, self._nodes.link.heard_at)
+        if silence < SILENCE_SECONDS:
+            self._later(_LOOK_SECONDS, partial(self._write_off_silent, killed, killed_at))
+            return
         for node, ranks in enumerate(self._layout):
             if node != self._nodes.own and (self.running & killed).intersection(ranks):
                 self._nodes.lost.add(node)

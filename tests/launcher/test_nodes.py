@@ -307,6 +307,31 @@ def test_a_launcher_that_waits_for_the_others_can_be_ended(cluster, node):
     assert cluster.finish() == ([130], [[]], [""])
 
 
+@pytest.mark.slow
+def test_a_rank_that_is_slow_to_die_does_not_lose_its_node(cluster):
+    """A tracer that does not wait for the rank keeps it from being reaped."""
+    source = """
+        if os.environ["DISTOPS_RESTART"] == "0":
+            import ctypes
+            ctypes.CDLL(None).prctl(0x59616D61, ctypes.c_long(-1))  # PR_SET_PTRACER_ANY
+            pathlib.Path(f"pid{rank}").write_text(str(os.getpid()))
+            pathlib.Path(f"ready{rank}").touch()
+            wait_for("never" if rank else "held")
+            sys.exit(3)
+    """
+    cluster.start((1, 1), source, flags=["--restarts=1"])
+    cluster.wait_for("ready0", "ready1")
+    hold = (
+        "import ctypes, sys, time\n"
+        "if ctypes.CDLL(None).ptrace(0x4206, int(open('pid1').read()), 0, 0): sys.exit(77)\n"
+        "open('held', 'w').close(); time.sleep(9)"
+    )
+    if subprocess.run([sys.executable, "-c", hold], cwd=cluster.folder).returncode == 77:
+        pytest.skip("this system does not allow PTRACE_SEIZE")
+    codes, _, errs = cluster.finish()
+    assert codes == [0, 0], errs
+
+
 PLACE = ["--nnodes=2", "--node-rank=0", "--master-addr=127.0.0.1"]
 
 
