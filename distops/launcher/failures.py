@@ -4,7 +4,7 @@ import math
 import signal
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from distops.launcher.events import (
     Aborted,
@@ -97,6 +97,13 @@ class Supervisor:
         if rank not in self.failed and (now < self._stopped_at or rank in self.stranded):
             self.failed.append(rank)
             self._stop_by = min(self._stop_by, now + _SLOW_EXIT_SECONDS)
+
+    def adopt(self, failed: Iterable[int], aborts: Iterable[Aborted | None]) -> None:
+        """Take the order of failures on which several launchers have agreed, after the job."""
+        ended_well = {rank for rank, end in self.exits.items() if end.status == 0}
+        well = ended_well - {*self.failed, *self.raised}  # whose news reached only some of them
+        self.failed = [rank for rank in dict.fromkeys(failed) if rank not in well]
+        self.abort = next(filter(None, aborts), None)
 
     def stop(self, first: int | None = None, delay: float = 0.0) -> None:
         """Stop the job as `Ranks.stop` does."""

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from distops import job as jobs
 from distops.errors import DistopsError
 from distops.launcher import rendezvous, resources
-from distops.launcher.events import Event, Signalled, Vanished, exit_code
+from distops.launcher.events import Aborted, Event, Signalled, Vanished, exit_code
 from distops.launcher.failures import Supervisor
 from distops.launcher.node_ranks import NodeRanks
 from distops.launcher.nodes import Nodes
@@ -45,6 +45,15 @@ class _Plan(NamedTuple):
     nonce: str
     port: int  # where distops' ranks meet
     master_port: int  # for other libraries
+
+
+class _Outcome(NamedTuple):
+    """How an attempt looked from one node, which hears of its own ranks first."""
+
+    is_last: bool
+    code: int
+    failed: list[int]
+    abort: Aborted | None
 
 
 class NodeLaunch(Launch):
@@ -184,13 +193,16 @@ class NodeLaunch(Launch):
         is_last = super()._is_last(job, ranks, restart)
         if isinstance(ranks, NodeRanks) and ranks.has_left:
             return True
-        votes = self._nodes.vote((is_last, self._exit_code(job)), _VOTE_SECONDS)
+        own = _Outcome(is_last, self._exit_code(job), job.failed, job.abort)
+        votes: dict[int, _Outcome] = self._nodes.vote(own, _VOTE_SECONDS)
+        failed = [rank for each in votes.values() for rank in each.failed]
+        job.adopt(failed, [each.abort for each in votes.values()])
         if self._nodes.lost and not is_last:
             self._say(f"there is no restart without {self._name_node(min(self._nodes.lost))}")
-        if not (self._nodes.lost or any(theirs for theirs, _ in votes.values())):
+        if not (self._nodes.lost or any(each.is_last for each in votes.values())):
             return False
         self._is_together = True
-        for node, (_, code) in votes.items():
+        for node, (_, code, *_) in votes.items():
             if code and not self._exit_code(job):  # as when the time ran out on its clock alone
                 self._others_code = code
                 self._say(f"the job ended with code {code} on {self._name_node(node)}")

@@ -332,6 +332,18 @@ def test_a_rank_that_is_slow_to_die_does_not_lose_its_node(cluster):
     assert codes == [0, 0], errs
 
 
+@pytest.mark.parametrize("ending", ["os._exit", pytest.param("comm.abort", marks=pytest.mark.slow)])
+def test_ranks_that_fail_together_give_all_launchers_one_cause(cluster, ending):
+    source = f"""
+        start = comm.allreduce(time.time(), "max") + 0.1
+        time.sleep(max(start - time.time(), 0))
+        {ending}(3 + rank)
+    """
+    codes, _, errs = cluster.run((1, 1), JOIN, source)
+    assert codes in ([3, 3], [4, 4]), errs
+    assert errs[0].splitlines()[-1] == errs[1].splitlines()[-1]
+
+
 PLACE = ["--nnodes=2", "--node-rank=0", "--master-addr=127.0.0.1"]
 
 
