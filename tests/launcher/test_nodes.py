@@ -344,6 +344,25 @@ def test_ranks_that_fail_together_give_all_launchers_one_cause(cluster, ending):
     assert errs[0].splitlines()[-1] == errs[1].splitlines()[-1]
 
 
+def test_a_latecomer_learns_of_a_rank_that_left_though_rank_0_has_given_up(cluster):
+    source = """
+        if rank == 2:
+            sys.exit(5)
+        import distops
+        if rank == 1:
+            wait_for("given up")
+        try:
+            distops.init(timeout=10)
+        except distops.PeerLostError as error:
+            print(2 in error.ranks)
+            raise
+        finally:
+            pathlib.Path("given up").touch()
+    """
+    _, outs, errs = cluster.run((1, 2), source, flags=["--keep-going"])
+    assert outs == [["True"], ["True"]], errs
+
+
 PLACE = ["--nnodes=2", "--node-rank=0", "--master-addr=127.0.0.1"]
 
 

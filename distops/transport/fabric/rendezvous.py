@@ -32,6 +32,7 @@ _LATECOMER_SECONDS = 2.0
 _WARNING_SECONDS = 10.0
 _ELSEWHERE, _FAILED, _OVERDUE = b"-", b"!", b"?"
 _ANSWER_SECONDS = 0.3
+_SWEEP_SECONDS_A_RANK = 0.001  # between asking about all ranks, each of which costs a socket
 
 
 class Rendezvous(NamedTuple):
@@ -65,6 +66,7 @@ class _Wait:
     def __init__(self, rendezvous: Rendezvous) -> None:
         self._rendezvous, self._start = rendezvous, time.monotonic()
         self.is_over = False  # for another rank
+        self._sweep_at = 0.0
 
     @property
     def seconds(self) -> float:
@@ -72,12 +74,20 @@ class _Wait:
 
     def check(self, awaited: Collection[int], hint: str, extra: float = 0.0) -> None:
         timeout = self._rendezvous.timeout
-        if lost := list(filter(self._rendezvous.has_left, awaited)):
+        if lost := self._lost(awaited):
             raise failures.lost(dict.fromkeys(lost, Presence.EXPECTED))
         if self.seconds > timeout + extra or self.is_over:
             error = failures.timed_out(sorted(awaited), timeout)
             raise CollectiveTimeout(f"{error} {hint}".strip(), error.ranks)
         watch.tick(self.seconds, timeout)
+
+    def _lost(self, awaited: Collection[int]) -> list[int]:
+        """Any rank counts, since rank 0 may have given up already because of it."""
+        it = self._rendezvous
+        if self.seconds >= self._sweep_at:
+            self._sweep_at = self.seconds + it.size * _SWEEP_SECONDS_A_RANK
+            awaited = range(it.size)
+        return [rank for rank in awaited if rank != it.rank and it.has_left(rank)]
 
     def pause(
         self, awaited: Collection[int], hint: str, control: FabricControl | None = None
