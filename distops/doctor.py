@@ -100,6 +100,9 @@ def _host() -> Iterator[Finding]:
         job.joinable()
     except (distops.BackendUnavailable, ValueError) as error:
         yield Finding("launcher", f"{error} If no launcher set that, unset it.", ok=False)
+    else:
+        if text := job.made_by_variables():
+            yield Finding("launcher", text)
 
 
 def _is_mpi_asked_for() -> bool:

@@ -172,6 +172,17 @@ def joinable() -> Job:
     return place
 
 
+def made_by_variables() -> str:
+    """Say so if only the four usual variables make this job, since they may be left over."""
+    if Origin().launcher is not origin.UNKNOWN:
+        return ""
+    *others, last = (f"{name}={os.environ[name]}" for name in origin.USUAL_VARIABLES)
+    return (
+        f"{', '.join(others)} and {last} make this process a rank of a job. Start its other "
+        "ranks, or, if they are left over, unset them for a job of size 1."
+    )
+
+
 def meeting_of_step() -> tuple[str, int]:
     """Return the host and the port at which the tasks of srun meet."""
     env = os.environ

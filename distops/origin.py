@@ -132,14 +132,16 @@ class Origin:
         """Tell whether WORLD_SIZE is that of a larger job than any known launcher's.
 
         Beneath a launcher of several ranks, only a process between it and this one is believed.
+        Nor is a value that `mpiexec -n 1` has inherited, since that asks for a job of one.
         """
         known = self._known
         size = max(_count(known.size) if known else 1, 1)
         if _count(UNKNOWN.size) <= size or UNKNOWN.size not in self.torch_variables():
             return False
-        if known is None or size == 1:
+        if known is None or (size == 1 and known not in (OPEN_MPI, HYDRA)):
             return True
-        return 0 < self._first_without(_values([UNKNOWN.size])) < self._distance(known)
+        setter = self._first_without(_values([UNKNOWN.size]))
+        return (size == 1 or setter > 0) and setter < self._distance(known)
 
     def is_within_a_torch_job(self) -> bool:
         """Tell whether a launcher above this process sets MASTER_ADDR and its like."""

@@ -69,7 +69,8 @@ def _meet(place: job.Job, timeout: float) -> "Meeting":
     if place.meets_in_store or _has_pytorch_taken(place.address):
         served = store.served_at(place.address, timeout)
         return _conclude(store.StoreMeeting(served, place.rank, place.size, timeout), place.size)
-    return Rendezvous(place.address, place.rank, place.size, timeout, None, place.is_lost).meet()
+    where = place.address, place.rank, place.size
+    return Rendezvous(*where, timeout, None, place.is_lost, job.made_by_variables()).meet()
 
 
 def _has_pytorch_taken(address: str) -> bool:

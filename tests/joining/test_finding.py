@@ -213,3 +213,8 @@ def test_the_limit_holds_where_only_mpi_knows_the_hosts(start):
             say(MPI.COMM_WORLD.rank, "2 ranks on one host" in str(error))
     """
     assert start.said(start.mpiexec(3), start.python(program)) == ["0 True", "1 True", "2 True"]
+
+
+def test_mpiexec_of_one_rank_ignores_left_over_variables_but_not_new_ones(start):
+    assert start.said(start.mpiexec(1), start.python(PLACE), **USUAL) == ["0 1"]
+    assert start.said(start.mpiexec(1), start.usual(2), start.python(PLACE)) == ["0 2", "1 2"]

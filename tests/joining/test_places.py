@@ -7,7 +7,7 @@ import sys
 import pytest
 from joining.test_finding import PAIR, PLACE, SUM, USUAL, setting, step
 
-from distops import job, mpi_host, slurm
+from distops import doctor, job, mpi_host, slurm
 from distops.system.addresses import PORTS
 
 AGENT = USUAL | {"TORCHELASTIC_RUN_ID": "x", "TORCHELASTIC_USE_AGENT_STORE": "True"}
@@ -169,3 +169,23 @@ def test_the_launchers_of_a_step_say_once_that_they_are_separate_jobs(start):
         return re.findall("separate job.*--nnodes 2", done.stderr)
 
     assert [len(notices(0)), len(notices(1)), len(notices(0, "--nnodes=1"))] == [1, 0, 0]
+
+
+@pytest.mark.parametrize("rank", ["0", pytest.param("1", marks=pytest.mark.slow)])
+def test_a_wait_names_the_variables_that_may_be_left_over(start, rank):
+    program = """
+        import distops
+        from distops.transport.fabric import rendezvous
+        rendezvous._WARNING_SECONDS = 0
+        distops.init(timeout=0.2)
+    """
+    port = str(10_000 + os.getpid() % 10_000)
+    said = start.run(start.python(program), **USUAL | {"RANK": rank, "MASTER_PORT": port}).stderr
+    words = f"127.0.0.1:{port}. RANK={rank}, WORLD_SIZE=2, MASTER_ADDR=.*MASTER_PORT={port}.*unset"
+    assert len(re.findall(f"distops: rank {rank} is waiting.*{words}", said)) == 1, said
+    assert re.search(f"CollectiveTimeout: .*{words}", said, re.S), said
+
+
+def test_the_doctor_shows_that_the_variables_make_a_job(place):
+    place(USUAL)
+    assert any("RANK=0, WORLD_SIZE=2" in each.text and each.ok for each in doctor._host())

@@ -6,6 +6,7 @@ abstract Unix socket. If all come to that, they share a host and need neither li
 
 import os
 import socket
+import sys
 import time
 import warnings
 from collections.abc import Callable, Collection, Iterable
@@ -42,6 +43,7 @@ class Rendezvous(NamedTuple):
     timeout: float
     secret: bytes | None = None
     has_left: Callable[[int], bool] = lambda rank: False  # whether a rank is known never to come
+    doubt: str = ""  # why there may be no job to wait for
 
     def meet(self) -> Meeting:
         name, port = addresses.split(self.address)
@@ -67,19 +69,29 @@ class _Wait:
         self._rendezvous, self._start = rendezvous, time.monotonic()
         self.is_over = False  # for another rank
         self._sweep_at = 0.0
+        self._has_told = False
 
     @property
     def seconds(self) -> float:
         return time.monotonic() - self._start
 
     def check(self, awaited: Collection[int], hint: str, extra: float = 0.0) -> None:
-        timeout = self._rendezvous.timeout
+        it, timeout = self._rendezvous, self._rendezvous.timeout
         if lost := self._lost(awaited):
             raise failures.lost(dict.fromkeys(lost, Presence.EXPECTED))
         if self.seconds > timeout + extra or self.is_over:
             error = failures.timed_out(sorted(awaited), timeout)
-            raise CollectiveTimeout(f"{error} {hint}".strip(), error.ranks)
+            raise CollectiveTimeout(_sentences(str(error), hint, self._doubt()), error.ranks)
+        if it.doubt and not self._has_told and self.seconds > _WARNING_SECONDS:
+            self._has_told = True
+            # No warning, which a filter could turn into the failure of a job that starts slowly.
+            notice = _sentences(f"distops: rank {it.rank} is waiting.", hint, self._doubt())
+            print(notice, file=sys.stderr, flush=True)
         watch.tick(self.seconds, timeout)
+
+    def _doubt(self) -> str:
+        it = self._rendezvous
+        return it.doubt and f"The ranks meet at {it.address}. {it.doubt}"
 
     def _lost(self, awaited: Collection[int]) -> list[int]:
         """Any rank counts, since rank 0 may have given up already because of it."""
@@ -97,6 +109,10 @@ class _Wait:
             control.pause(self.seconds)
         else:
             time.sleep(min(max(self.seconds / 20, _SHORTEST_PAUSE), _LONGEST_PAUSE))
+
+
+def _sentences(*texts: str) -> str:
+    return " ".join(filter(None, texts))
 
 
 class _Side:
@@ -200,7 +216,9 @@ class _Host(_Side):
         try:
             return self._swap_cards(control, send_on)
         except CollectiveTimeout as error:
-            raise CollectiveTimeout(f"{error} {self._hint(control)}".strip(), error.ranks) from None
+            raise CollectiveTimeout(
+                _sentences(str(error), self._hint(control)), error.ranks
+            ) from None
 
     def _hint(self, control: FabricControl | None) -> str:
         if control is None:
