@@ -45,6 +45,23 @@ def test_ranks_of_one_host_need_neither_libfabric_nor_a_port_nor_a_token(tmp_pat
     assert not list(tmp_path.iterdir())
 
 
+def test_a_stranger_on_the_same_host_is_told_the_cure_and_disturbs_nothing():
+    port, one_host = free_port(), {"DISTOPS_HOST_ID": None}
+    second = """
+        say(failure(token="another"))
+        token = os.environ.pop("DISTOPS_TOKEN")
+        say(failure())
+        say(join(token=token).allreduce(1))
+        """
+    with (
+        started("say(join().allreduce(1))", port, 0, 2, "", **one_host) as a,
+        started(second, port, 1, 2, "", **one_host) as b,
+    ):
+        *refusals, total = output(b).splitlines()
+        assert [output(a), total] == ["2", "2"]
+    assert ["another token. Give all ranks the same" in each for each in refusals] == [True] * 2
+
+
 def test_without_libfabric_both_hosts_are_given_the_cure():
     for said in job("ab", WITHOUT_LIBFABRIC + "say(failure(timeout=0.5))"):
         assert "pip install 'distops[fabric]'" in said

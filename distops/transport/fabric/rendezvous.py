@@ -4,6 +4,7 @@ Rank 0 listens there while they join, and gives all the others' cards. It also l
 abstract Unix socket. If all come to that, they share a host and need neither libfabric nor a port.
 """
 
+import hmac
 import os
 import socket
 import sys
@@ -31,7 +32,8 @@ _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.0005, 0.1
 _NEIGHBOUR_SECONDS = 2.0  # after which rank 0 may be another user's, on an address of this host
 _LATECOMER_SECONDS = 2.0
 _WARNING_SECONDS = 10.0
-_ELSEWHERE, _FAILED, _OVERDUE = b"-", b"!", b"?"
+_ELSEWHERE, _FAILED, _OVERDUE, _STRANGER = b"-", b"!", b"?", b"#"
+_TOKEN_CURE = f"Give all ranks the same token or {token.VARIABLE}, and each job a port of its own."
 _ANSWER_SECONDS = 0.3
 _SWEEP_SECONDS_A_RANK = 0.001  # between asking about all ranks, each of which costs a socket
 
@@ -124,6 +126,11 @@ class _Side:
         # Only tests divide a machine into hosts, and only they could reach such an address.
         self._is_alone = addresses.is_loopback(door.ip) and not host.is_divided()
 
+    def _proof(self) -> bytes:
+        """Stands for a given token on the Unix socket. A user's ranks share the file's anyway."""
+        secret = self._it.secret or token.given()
+        return hmac.digest(secret, self._local.encode(), "sha256").hex().encode() if secret else b""
+
     def _start(self) -> FabricControl:
         it = self._it
         ip = addresses.own(self._door.ip)
@@ -165,6 +172,7 @@ class _Host(_Side):
             raise self._taken("another job's rank 0 is there") from None
         self._listener.listen(job.MAX_RANKS)
         self._visitors: dict[int, socket.socket] = {}
+        self._had_stranger = False
         try:
             return self._await_ranks()
         except (PeerLostError, CollectiveTimeout) as error:
@@ -221,6 +229,8 @@ class _Host(_Side):
             ) from None
 
     def _hint(self, control: FabricControl | None) -> str:
+        if self._had_stranger:
+            return f"A caller on this host had another token. {_TOKEN_CURE}"
         if control is None:
             return f"No other host can reach {self._it.address}."
         return f"A caller had another token. {token.CURE}" if control.wrong_tokens else ""
@@ -232,11 +242,20 @@ class _Host(_Side):
                 visitor = self._stack.enter_context(self._listener.accept()[0])
                 with suppress(OSError, ValueError):
                     if is_same_user(visitor):
-                        visitor.settimeout(_NEIGHBOUR_SECONDS)
-                        rank = int(visitor.recv(16).rstrip(_OVERDUE))
-                        visitor.setblocking(False)
-                        self._visitors[rank] = visitor
+                        self._admit(visitor)
         return len(self._visitors)
+
+    def _admit(self, visitor: socket.socket) -> None:
+        visitor.settimeout(_NEIGHBOUR_SECONDS)
+        number, _, proof = visitor.recv(128).rstrip(_OVERDUE).partition(b" ")
+        rank = int(number)
+        visitor.setblocking(False)
+        if hmac.compare_digest(proof, self._proof()):
+            self._visitors[rank] = visitor
+        else:
+            self._had_stranger = True
+            with visitor:
+                visitor.sendall(_STRANGER, socket.MSG_NOSIGNAL)
 
     def _answer(self, word: bytes) -> None:
         if word != _ELSEWHERE:
@@ -258,6 +277,10 @@ class _Visitor(_Side):
         may_be_near = addresses.is_own(self._door.ip)
         while True:
             word = self._visit() if may_be_near else None
+            if word == _STRANGER:
+                raise BackendUnavailable(
+                    f"rank 0 at {self._it.address} has another token. {_TOKEN_CURE}"
+                )
             if word and word.startswith(_FAILED):
                 raise failures.decode(word[1:])
             if word and word != _ELSEWHERE:
@@ -282,7 +305,7 @@ class _Visitor(_Side):
                 return None
             line.settimeout(_LONGEST_PAUSE / 5)
             with suppress(ConnectionError):
-                line.sendall(str(self._it.rank).encode(), socket.MSG_NOSIGNAL)
+                line.sendall(b"%d %b" % (self._it.rank, self._proof()), socket.MSG_NOSIGNAL)
                 while True:
                     with suppress(TimeoutError):
                         return line.recv(1 << 17)
