@@ -146,6 +146,8 @@ class NodeLaunch(Launch):
             will = [*will[:-1], os.devnull]
         nonce, port, master_port = self._vote_of_all(plan)[0]
         own, address = self._layout[node], addresses.join(self._master, port)
+        if will:  # the subreaper has no records of other hosts' ranks
+            will = [*will, str(own.start), str(own.stop)]
         first = jobs.Job(nonce, own[0], self._layout[-1].stop, address=address, node_ranks=own)
         users = rendezvous.chosen(environment)
         usual = rendezvous.variables(users, self._master, master_port, node, len(own))

@@ -201,9 +201,10 @@ def _seconds(nanoseconds: int) -> str:
 
 
 if __name__ == "__main__":  # as the subreaper's last act, after the launcher was killed
-    scratch, target = map(Path, sys.argv[1:])
+    scratch, target = map(Path, sys.argv[1:3])
+    own = range(*map(int, sys.argv[3:])) if sys.argv[3:] else None  # this host's ranks, of several
     if scratch.exists():
         try:
-            merge(scratch, target)
+            merge(scratch, target, dict.fromkeys(own, 0) if own else None)
         finally:
             shutil.rmtree(scratch)

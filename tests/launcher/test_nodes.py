@@ -363,6 +363,21 @@ def test_a_latecomer_learns_of_a_rank_that_left_though_rank_0_has_given_up(clust
     assert outs == [["True"], ["True"]], errs
 
 
+def test_the_trace_of_a_killed_launcher_does_not_blame_other_hosts(cluster):
+    cluster.write(JOIN, "comm.barrier()\n", READY, "time.sleep(99)")
+    for node in range(2):
+        cluster.add(2, node, "-n", "1", f"--trace={node}.json", "job.py")
+    cluster.wait_for("ready0", "ready1")
+    cluster.launchers[0].kill()
+    cluster.launchers[1].kill()
+    trace, deadline = cluster.folder / "0.json", time.monotonic() + SECONDS
+    while not (trace.exists() and trace.read_text().endswith("]}\n")):
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+    names = {each["name"] for each in json.loads(trace.read_text())["traceEvents"]}
+    assert "barrier" in names and "waiting" not in names
+
+
 PLACE = ["--nnodes=2", "--node-rank=0", "--master-addr=127.0.0.1"]
 
 
