@@ -170,18 +170,21 @@ def _parser() -> argparse.ArgumentParser:
     )
     add(
         "--node-rank",
+        "--node_rank",
         type=_checked(int, check_node_rank, "a whole number"),
         metavar="I",
         help="this launcher's number, from 0; under srun, by default its task's",
     )
     add(
         "--master-addr",
+        "--master_addr",
         type=_checked(str, check_master_addr, "a host"),
         metavar="A",
         help="the name or address of node 0; under srun, by default the step's first node",
     )
     add(
         "--master-port",
+        "--master_port",
         type=_checked(int, check_port, "a port"),
         metavar="P",
         help=f"the port of node 0 at which the launchers meet (default: {MASTER_PORT})",

@@ -54,6 +54,7 @@ class Link:
     def __init__(self, address: str, node: int, count: int) -> None:
         self.descriptor = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         self.has_met = False
+        self.hint = ""  # why they have not, if that is known
         self.heard_at = monotonic()  # the end of the last round, in which all that are left spoke
         self.error: Exception | None = None  # that kept the launchers from meeting
         self._node, self._others = node, set(range(count)) - {node}
@@ -100,7 +101,7 @@ class Link:
 
     def _work(self, address: str, count: int) -> None:
         try:
-            comm = distops.connect(address, self._node, count)
+            comm = self._connect(address, count)
         except Exception as error:
             self.error = error
         else:
@@ -112,8 +113,16 @@ class Link:
         finally:
             self._lose(self._others)
 
+    def _connect(self, address: str, count: int) -> "Communicator":
+        # These load NumPy, for which the launcher's main thread does not wait.
+        from distops.comm.world import default_timeout
+        from distops.transport.fabric import rendezvous
+
+        rendezvous.hint_listener.set(lambda hint: setattr(self, "hint", hint))
+        timeout = max(default_timeout(), _LEAST_TIMEOUT_SECONDS)
+        return distops.connect(address, self._node, count, timeout=timeout)
+
     def _make_rounds(self, comm: "Communicator") -> None:
-        comm.timeout = max(comm.timeout, _LEAST_TIMEOUT_SECONDS)
         unsent: _Numbered = []
         sent: _Numbered = []
         last_end = 0

@@ -104,7 +104,7 @@ class NodeRanks(Ranks):
     def _write_off_silent(self, killed: set[int], killed_at: float) -> Iterator[Event]:
         """A killed rank may take long to go, as with much memory, while its launcher is well."""
         silence = time.monotonic() - max(killed_at, self._nodes.link.heard_at)
-        if silence < SILENCE_SECONDS:
+        if silence < self._nodes.patience(SILENCE_SECONDS):
             self._later(_LOOK_SECONDS, partial(self._write_off_silent, killed, killed_at))
             return
         for node, ranks in enumerate(self._layout):

@@ -6,14 +6,15 @@ import select
 import signal
 import socket
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from distops import job as jobs
+from distops import mpi4py_alias
 from distops.errors import DistopsError
-from distops.launcher import rendezvous, resources
+from distops.launcher import rendezvous, replace_gloo, resources
 from distops.launcher.events import Aborted, Event, Signalled, Vanished, exit_code
 from distops.launcher.failures import Supervisor
 from distops.launcher.node_ranks import NodeRanks
@@ -64,7 +65,7 @@ class NodeLaunch(Launch):
         os.environ.update({k: variables[k] for k in variables if k.startswith(_OF_THE_LINK)})
         self._master = settings.master_addr
         self._address = addresses.join(self._master, settings.master_port)
-        self._nodes = Nodes(self._address, settings.node_rank, settings.nnodes)
+        self._nodes = Nodes(self._address, settings.node_rank, settings.nnodes, self._is_impatient)
         self._hosts: list[str] = []
         self._layout: list[range] = []
         self._missed: set[int] = set()  # the nodes whose loss has been told
@@ -81,7 +82,7 @@ class NodeLaunch(Launch):
                 return self._meet() or super()._attempts()
         finally:
             if self._is_together:
-                self._nodes.link.finish(None, SILENCE_SECONDS)
+                self._nodes.link.finish(None, self._nodes.patience(SILENCE_SECONDS))
             else:
                 self._nodes.link.leave(1.0)
 
@@ -92,6 +93,7 @@ class NodeLaunch(Launch):
         settings = self._settings
         options = {name: getattr(settings, name) for name in _COMMON}
         options["trace"] = settings.trace is not None  # only one of them writes it
+        options |= _stand_ins(settings)
         nodes = self._vote_of_all(_Node(socket.gethostname(), settings.ranks, options))
         _check_options(nodes)
         ends = [0, *itertools.accumulate(node.ranks for node in nodes)]
@@ -123,7 +125,7 @@ class NodeLaunch(Launch):
                 return TIMED_OUT
             if now >= notice_at:
                 notice_at = self._deadline
-                self._say(f"node {self._nodes.own} is waiting for {others}")
+                self._say(f"node {self._nodes.own} is waiting for {others}. {link.hint}".strip())
             select.select([self._signals.descriptor], [], [], 0.02)
         return 0
 
@@ -193,10 +195,13 @@ class NodeLaunch(Launch):
 
     def _is_last(self, job: Supervisor, ranks: Ranks, restart: int) -> bool:
         is_last = super()._is_last(job, ranks, restart)
+        job.killed = [rank for rank in job.killed if rank not in job.vanished]  # they may run on
         if isinstance(ranks, NodeRanks) and ranks.has_left:
             return True
         own = _Outcome(is_last, self._exit_code(job), job.failed, job.abort)
-        votes: dict[int, _Outcome] = self._nodes.vote(own, _VOTE_SECONDS)
+        # A first signal is left for the next attempt's ranks, but a second shortens the wait.
+        meanwhile: Callable[[], object] = self._take_signals if self._endings else list
+        votes: dict[int, _Outcome] = self._nodes.vote(own, _VOTE_SECONDS, meanwhile)
         failed = [rank for each in votes.values() for rank in each.failed]
         job.adopt(failed, [each.abort for each in votes.values()])
         if self._nodes.lost and not is_last:
@@ -221,7 +226,9 @@ class NodeLaunch(Launch):
         if self._is_together:
             writer = min(set(range(self._nodes.count)) - self._nodes.lost)
             records = {path.name: path.read_bytes() for path in folder.iterdir()}
-            parcels = link.finish(records, _TRACE_SECONDS)
+            # A launcher that was given up may still hold up the others' records.
+            seconds = self._nodes.patience(_TRACE_SECONDS) if self._nodes.lost else _TRACE_SECONDS
+            parcels = link.finish(records, seconds)
         if own != writer:
             return f"The trace is left to {self._name_node(writer)}."
         leads = dict.fromkeys(self._layout[own], 0)
@@ -239,6 +246,16 @@ class NodeLaunch(Launch):
 
     def _name_node(self, node: int) -> str:
         return f"node {node} ({self._hosts[node]})" if self._hosts else f"node {node}"
+
+
+def _stand_ins(settings: Settings) -> dict[str, bool]:
+    """Return what the ranks get, by option or by variable. Ranks that differ would never meet."""
+    variables = {**os.environ, **settings.environment}
+    gloo, mpi4py = settings.replace_gloo, settings.mpi4py
+    return {
+        "replace_gloo": replace_gloo.is_inherited(variables) if gloo is None else gloo,
+        "no_mpi4py": not (mpi4py_alias.is_wanted(variables) if mpi4py is None else mpi4py),
+    }
 
 
 def _check_options(nodes: Iterable[_Node]) -> None:

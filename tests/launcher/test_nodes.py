@@ -41,13 +41,13 @@ class Cluster:
     def write(self, *sources):
         (self.folder / "job.py").write_text(PRELUDE + "".join(map(textwrap.dedent, sources)))
 
-    def add(self, count, node, *words, before=(), address="127.0.0.1"):
+    def add(self, count, node, *words, before=(), address="127.0.0.1", timeout=30):
         place = [f"--nnodes={count}", f"--node-rank={node}", f"--master-addr={address}"]
         env = os.environ | {"DISTOPS_HOST_ID": str(node), "DISTOPS_TOKEN": "a token for the tests"}
         launcher = subprocess.Popen(
             [*before, *COMMAND, "run", *place, f"--master-port={self.port}", *words],
             cwd=self.folder,
-            env=env | {"DISTOPS_TIMEOUT": "30"},
+            env=env | {"DISTOPS_TIMEOUT": str(timeout)},
             text=True,
             preexec_fn=default_signals,
             **dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE),
@@ -378,6 +378,41 @@ def test_the_trace_of_a_killed_launcher_does_not_blame_other_hosts(cluster):
     assert "barrier" in names and "waiting" not in names
 
 
+@pytest.mark.slow
+def test_a_second_ctrl_c_neither_waits_for_a_suspended_launcher_nor_claims_its_ranks(cluster):
+    source = "signal.signal(signal.SIGINT, lambda *_: pathlib.Path(f'asked{rank}').touch())\n"
+    cluster.start((1, 1), source, READY, "time.sleep(99)")
+    cluster.wait_for("ready0", "ready1")
+    first, second = cluster.launchers
+    second.send_signal(signal.SIGSTOP)
+    first.send_signal(signal.SIGINT)
+    cluster.wait_for("asked0")
+    first.send_signal(signal.SIGINT)
+    assert first.wait(4.5) == 130
+    said = first.stderr.read()
+    assert "killed rank 0 of 2 at the second" in said and "rank 1 of 2 was given up" in said, said
+
+
+@pytest.mark.parametrize(
+    "flag", ["--replace-gloo", pytest.param("--no-mpi4py", marks=pytest.mark.slow)]
+)
+def test_launchers_whose_ranks_would_use_different_libraries_start_nothing(cluster, flag):
+    cluster.write(READY)
+    cluster.add(2, 0, "-n", "1", "job.py")
+    cluster.add(2, 1, "-n", "1", flag, "job.py")
+    codes, _, errs = cluster.finish()
+    assert codes == [2, 2]
+    assert all(re.search(f"{flag} is False on node 0 .* True on node 1", err) for err in errs), errs
+
+
+@pytest.mark.slow
+def test_a_launcher_outwaits_the_ranks_timeout_and_says_why_it_waits(cluster):
+    cluster.write(READY)
+    cluster.add(2, 1, "-n", "1", "job.py", timeout=1)
+    notice = cluster.launchers[0].stderr.readline()
+    assert re.search(rf"node 1 is waiting for .*{cluster.port}\. .*127.0.0.1", notice), notice
+
+
 PLACE = ["--nnodes=2", "--node-rank=0", "--master-addr=127.0.0.1"]
 
 
@@ -392,6 +427,7 @@ PLACE = ["--nnodes=2", "--node-rank=0", "--master-addr=127.0.0.1"]
         ([*PLACE, "--node-rank=-1"], "cannot be -1"),
         ([*PLACE, "--master-addr=a:5"], "'a:5' is not a host's.*--master-port"),
         ([*PLACE, "--master-port=0"], "from 1 to 65535, not 0"),
+        ([*PLACE, "--master_addr", "a", "--master_port=5", "--node_rank", "2"], "-rank is 2, but"),
         ([*PLACE, "--mpi"], "--nnodes 2 has a launcher on each host.*--mpi"),
         ([*PLACE, "--hosts=localhost:1"], "--nnodes 2 has a launcher on each host.*--hosts"),
     ],

@@ -12,6 +12,7 @@ import time
 import warnings
 from collections.abc import Callable, Collection, Iterable
 from contextlib import ExitStack, suppress
+from contextvars import ContextVar
 from typing import NamedTuple
 
 from distops import job
@@ -27,6 +28,9 @@ from distops.waits import watch
 
 # A nonce of ranks that share a host, or else their engine. Its maker must `release` that.
 Meeting = str | FabricControl
+
+# Is told why a meeting in its thread is waiting, for a notice of its own.
+hint_listener: ContextVar[Callable[[str], None]] = ContextVar("hint", default=lambda hint: None)
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.0005, 0.1
 _NEIGHBOUR_SECONDS = 2.0  # after which rank 0 may be another user's, on an address of this host
@@ -79,6 +83,7 @@ class _Wait:
 
     def check(self, awaited: Collection[int], hint: str, extra: float = 0.0) -> None:
         it, timeout = self._rendezvous, self._rendezvous.timeout
+        hint_listener.get()(hint)
         if lost := self._lost(awaited):
             raise failures.lost(dict.fromkeys(lost, Presence.EXPECTED))
         if self.seconds > timeout + extra or self.is_over:
