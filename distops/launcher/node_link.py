@@ -115,7 +115,7 @@ class Link:
 
     def _connect(self, address: str, count: int) -> "Communicator":
         # These load NumPy, for which the launcher's main thread does not wait.
-        from distops.comm.world import default_timeout
+        from distops.comm.timeouts import default_timeout
         from distops.transport.fabric import rendezvous
 
         rendezvous.hint_listener.set(lambda hint: setattr(self, "hint", hint))

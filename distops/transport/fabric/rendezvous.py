@@ -88,7 +88,7 @@ class _Wait:
             raise failures.lost(dict.fromkeys(lost, Presence.EXPECTED))
         if self.seconds > timeout + extra or self.is_over:
             error = failures.timed_out(sorted(awaited), timeout)
-            raise CollectiveTimeout(_sentences(str(error), hint, self._doubt()), error.ranks)
+            raise _explained(error, hint, self._doubt())
         if it.doubt and not self._has_told and self.seconds > _WARNING_SECONDS:
             self._has_told = True
             # No warning, which a filter could turn into the failure of a job that starts slowly.
@@ -120,6 +120,14 @@ class _Wait:
 
 def _sentences(*texts: str) -> str:
     return " ".join(filter(None, texts))
+
+
+def _explained(error: CollectiveTimeout, *causes: str) -> CollectiveTimeout:
+    if not any(causes):
+        return error
+    explained = CollectiveTimeout(_sentences(str(error), *causes), error.ranks)
+    explained.held_up_by = error.ranks  # or init() would word it again, without the causes
+    return explained
 
 
 class _Side:
@@ -229,9 +237,7 @@ class _Host(_Side):
         try:
             return self._swap_cards(control, send_on)
         except CollectiveTimeout as error:
-            raise CollectiveTimeout(
-                _sentences(str(error), self._hint(control)), error.ranks
-            ) from None
+            raise _explained(error, self._hint(control)) from None
 
     def _hint(self, control: FabricControl | None) -> str:
         if self._had_stranger:
