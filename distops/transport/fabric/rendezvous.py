@@ -4,12 +4,15 @@ Rank 0 listens there while they join, and gives all the others' cards. It also l
 abstract Unix socket. If all come to that, they share a host and need neither libfabric nor a port.
 """
 
+import hmac
 import os
 import socket
+import sys
 import time
 import warnings
 from collections.abc import Callable, Collection, Iterable
 from contextlib import ExitStack, suppress
+from contextvars import ContextVar
 from typing import NamedTuple
 
 from distops import job
@@ -26,12 +29,17 @@ from distops.waits import watch
 # A nonce of ranks that share a host, or else their engine. Its maker must `release` that.
 Meeting = str | FabricControl
 
+# Is told why a meeting in its thread is waiting, for a notice of its own.
+hint_listener: ContextVar[Callable[[str], None]] = ContextVar("hint", default=lambda hint: None)
+
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.0005, 0.1
 _NEIGHBOUR_SECONDS = 2.0  # after which rank 0 may be another user's, on an address of this host
 _LATECOMER_SECONDS = 2.0
 _WARNING_SECONDS = 10.0
-_ELSEWHERE, _FAILED, _OVERDUE = b"-", b"!", b"?"
+_ELSEWHERE, _FAILED, _OVERDUE, _STRANGER = b"-", b"!", b"?", b"#"
+_TOKEN_CURE = f"Give all ranks the same token or {token.VARIABLE}, and each job a port of its own."
 _ANSWER_SECONDS = 0.3
+_SWEEP_SECONDS_A_RANK = 0.001  # between asking about all ranks, each of which costs a socket
 
 
 class Rendezvous(NamedTuple):
@@ -41,6 +49,7 @@ class Rendezvous(NamedTuple):
     timeout: float
     secret: bytes | None = None
     has_left: Callable[[int], bool] = lambda rank: False  # whether a rank is known never to come
+    doubt: str = ""  # why there may be no job to wait for
 
     def meet(self) -> Meeting:
         name, port = addresses.split(self.address)
@@ -65,19 +74,39 @@ class _Wait:
     def __init__(self, rendezvous: Rendezvous) -> None:
         self._rendezvous, self._start = rendezvous, time.monotonic()
         self.is_over = False  # for another rank
+        self._sweep_at = 0.0
+        self._has_told = False
 
     @property
     def seconds(self) -> float:
         return time.monotonic() - self._start
 
     def check(self, awaited: Collection[int], hint: str, extra: float = 0.0) -> None:
-        timeout = self._rendezvous.timeout
-        if lost := list(filter(self._rendezvous.has_left, awaited)):
+        it, timeout = self._rendezvous, self._rendezvous.timeout
+        hint_listener.get()(hint)
+        if lost := self._lost(awaited):
             raise failures.lost(dict.fromkeys(lost, Presence.EXPECTED))
         if self.seconds > timeout + extra or self.is_over:
             error = failures.timed_out(sorted(awaited), timeout)
-            raise CollectiveTimeout(f"{error} {hint}".strip(), error.ranks)
+            raise _explained(error, hint, self._doubt())
+        if it.doubt and not self._has_told and self.seconds > _WARNING_SECONDS:
+            self._has_told = True
+            # No warning, which a filter could turn into the failure of a job that starts slowly.
+            notice = _sentences(f"distops: rank {it.rank} is waiting.", hint, self._doubt())
+            print(notice, file=sys.stderr, flush=True)
         watch.tick(self.seconds, timeout)
+
+    def _doubt(self) -> str:
+        it = self._rendezvous
+        return it.doubt and f"The ranks meet at {it.address}. {it.doubt}"
+
+    def _lost(self, awaited: Collection[int]) -> list[int]:
+        """Any rank counts, since rank 0 may have given up already because of it."""
+        it = self._rendezvous
+        if self.seconds >= self._sweep_at:
+            self._sweep_at = self.seconds + it.size * _SWEEP_SECONDS_A_RANK
+            awaited = range(it.size)
+        return [rank for rank in awaited if rank != it.rank and it.has_left(rank)]
 
     def pause(
         self, awaited: Collection[int], hint: str, control: FabricControl | None = None
@@ -89,6 +118,18 @@ class _Wait:
             time.sleep(min(max(self.seconds / 20, _SHORTEST_PAUSE), _LONGEST_PAUSE))
 
 
+def _sentences(*texts: str) -> str:
+    return " ".join(filter(None, texts))
+
+
+def _explained(error: CollectiveTimeout, *causes: str) -> CollectiveTimeout:
+    if not any(causes):
+        return error
+    explained = CollectiveTimeout(_sentences(str(error), *causes), error.ranks)
+    explained.held_up_by = error.ranks  # or init() would word it again, without the causes
+    return explained
+
+
 class _Side:
     def __init__(
         self, rendezvous: Rendezvous, door: Card, local: str, wait: _Wait, stack: ExitStack
@@ -97,6 +138,11 @@ class _Side:
         self._wait, self._stack = wait, stack
         # Only tests divide a machine into hosts, and only they could reach such an address.
         self._is_alone = addresses.is_loopback(door.ip) and not host.is_divided()
+
+    def _proof(self) -> bytes:
+        """Stands for a given token on the Unix socket. A user's ranks share the file's anyway."""
+        secret = self._it.secret or token.given()
+        return hmac.digest(secret, self._local.encode(), "sha256").hex().encode() if secret else b""
 
     def _start(self) -> FabricControl:
         it = self._it
@@ -139,6 +185,7 @@ class _Host(_Side):
             raise self._taken("another job's rank 0 is there") from None
         self._listener.listen(job.MAX_RANKS)
         self._visitors: dict[int, socket.socket] = {}
+        self._had_stranger = False
         try:
             return self._await_ranks()
         except (PeerLostError, CollectiveTimeout) as error:
@@ -190,9 +237,11 @@ class _Host(_Side):
         try:
             return self._swap_cards(control, send_on)
         except CollectiveTimeout as error:
-            raise CollectiveTimeout(f"{error} {self._hint(control)}".strip(), error.ranks) from None
+            raise _explained(error, self._hint(control)) from None
 
     def _hint(self, control: FabricControl | None) -> str:
+        if self._had_stranger:
+            return f"A caller on this host had another token. {_TOKEN_CURE}"
         if control is None:
             return f"No other host can reach {self._it.address}."
         return f"A caller had another token. {token.CURE}" if control.wrong_tokens else ""
@@ -204,11 +253,20 @@ class _Host(_Side):
                 visitor = self._stack.enter_context(self._listener.accept()[0])
                 with suppress(OSError, ValueError):
                     if is_same_user(visitor):
-                        visitor.settimeout(_NEIGHBOUR_SECONDS)
-                        rank = int(visitor.recv(16).rstrip(_OVERDUE))
-                        visitor.setblocking(False)
-                        self._visitors[rank] = visitor
+                        self._admit(visitor)
         return len(self._visitors)
+
+    def _admit(self, visitor: socket.socket) -> None:
+        visitor.settimeout(_NEIGHBOUR_SECONDS)
+        number, _, proof = visitor.recv(128).rstrip(_OVERDUE).partition(b" ")
+        rank = int(number)
+        visitor.setblocking(False)
+        if hmac.compare_digest(proof, self._proof()):
+            self._visitors[rank] = visitor
+        else:
+            self._had_stranger = True
+            with visitor:
+                visitor.sendall(_STRANGER, socket.MSG_NOSIGNAL)
 
     def _answer(self, word: bytes) -> None:
         if word != _ELSEWHERE:
@@ -230,6 +288,10 @@ class _Visitor(_Side):
         may_be_near = addresses.is_own(self._door.ip)
         while True:
             word = self._visit() if may_be_near else None
+            if word == _STRANGER:
+                raise BackendUnavailable(
+                    f"rank 0 at {self._it.address} has another token. {_TOKEN_CURE}"
+                )
             if word and word.startswith(_FAILED):
                 raise failures.decode(word[1:])
             if word and word != _ELSEWHERE:
@@ -254,7 +316,7 @@ class _Visitor(_Side):
                 return None
             line.settimeout(_LONGEST_PAUSE / 5)
             with suppress(ConnectionError):
-                line.sendall(str(self._it.rank).encode(), socket.MSG_NOSIGNAL)
+                line.sendall(b"%d %b" % (self._it.rank, self._proof()), socket.MSG_NOSIGNAL)
                 while True:
                     with suppress(TimeoutError):
                         return line.recv(1 << 17)
