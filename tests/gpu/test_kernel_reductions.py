@@ -156,6 +156,27 @@ def test_reduce_extreme_finds_the_first(cupy, dtype):
         assert_same_bits(fetch(cupy, found), indices, op)
 
 
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "int8", "uint8"])
+def test_lanes_of_one_word_are_compared_apart(cupy, dtype):
+    """Each pair of edges, in every lane of a pack, and in two packs of one thread."""
+    bits = [0, 1, 0x7F, 0xFF, 0x3C00, 0x7C00, 0x7C01, 0x7F80, 0x7F81, 0x7FFF]
+    size = np.dtype(dtype).itemsize
+    edges = np.array(bits + [each ^ 1 << 8 * size - 1 for each in bits]).astype(f"u{size}")
+    pairs = np.stack(np.meshgrid(edges, edges)).reshape(2, -1).view(dtype)
+    for x, axis in ((pairs, 0), (pairs.T.repeat(128, 1), 1)):
+        for op in ("max", "min"):
+            check(
+                distops.reduce(cupy.asarray(x), op, axis).get(),
+                kernel_oracle.reduce(x, op, axis),
+                [op],
+            )
+            found = distops.reduce_extreme(cupy.asarray(x), axis, op)
+            for actual, wanted in zip(
+                found, kernel_oracle.extreme(x, axis, op == "max", False), strict=True
+            ):
+                assert_same_bits(actual.get(), wanted, (op, axis))
+
+
 @pytest.mark.parametrize("dtype", kernel_inputs.DTYPES)
 def test_fold_is_the_left_fold(cupy, dtype):
     for op in oracle.operations(dtype):
