@@ -91,6 +91,24 @@ def test_all_name_the_rank_that_never_comes(hosts):
             assert said.startswith("CollectiveTimeout") and "rank 2 did not arrive" in said
 
 
+def test_a_death_in_the_join_is_named_to_rank_0_and_then_to_one_that_comes_late():
+    port = free_port()
+    dies = """
+        from distops.transport.hosts.monitor import Monitor
+        Monitor._await_notes = lambda *_: (time.sleep(0.2), os._exit(0))
+        join()
+        """
+    with (
+        started("say(failure())", port, 0, 3, "a") as first,
+        started("distops.connect; input(); say(failure())", port, 1, 3, "b") as late,
+        started(dies, port, 2, 3, "c"),
+    ):
+        said = first.stdout.readline()
+        print(file=late.stdin, flush=True)
+        for text in (said, output(late)):
+            assert text.startswith("PeerLostError") and "rank 2 died" in text
+
+
 def test_connecting_again_and_again_leaves_nothing_behind():
     source = """
         import threading

@@ -25,6 +25,7 @@ from distops.transport.fabric import addresses, greeting, token
 from distops.transport.fabric.control import Card, FabricControl, Refusal
 from distops.transport.hosts.monitor import Monitor
 from distops.waits import watch
+from distops.waits.own import LibraryThread
 
 # A nonce of ranks that share a host, or else their engine. Its maker must `release` that.
 Meeting = str | FabricControl
@@ -40,6 +41,8 @@ _ELSEWHERE, _FAILED, _OVERDUE, _STRANGER = b"-", b"!", b"?", b"#"
 _TOKEN_CURE = f"Give all ranks the same token or {token.VARIABLE}, and each job a port of its own."
 _ANSWER_SECONDS = 0.3
 _SWEEP_SECONDS_A_RANK = 0.001  # between asking about all ranks, each of which costs a socket
+
+_lingering: dict[str, LibraryThread] = {}  # each keeps the door of a meeting that has failed
 
 
 class Rendezvous(NamedTuple):
@@ -130,6 +133,14 @@ def _explained(error: CollectiveTimeout, *causes: str) -> CollectiveTimeout:
     return explained
 
 
+def _linger(monitor: Monitor, stack: ExitStack) -> None:
+    """One that comes a little late would find nobody, and blame rank 0 at its timeout."""
+    end = time.monotonic() + _LATECOMER_SECONDS
+    with stack:
+        while time.monotonic() < end and not all(map(monitor.presence, monitor.absent())):
+            monitor.control.pause(_LATECOMER_SECONDS)
+
+
 class _Side:
     def __init__(
         self, rendezvous: Rendezvous, door: Card, local: str, wait: _Wait, stack: ExitStack
@@ -160,23 +171,22 @@ class _Side:
 
         monitor = Monitor(control, "cards", range(control.size), self._it.timeout)
         monitor.says_goodbye = False
+        self._stack.callback(monitor.close)
         try:
             cards = monitor.gather(tuple(control.card), has_left, self._wait.seconds)
         except PeerLostError:
-            # One that comes a little late would find nobody, and blame rank 0 at its timeout.
-            end = time.monotonic() + _LATECOMER_SECONDS * (control.rank == 0)
-            while time.monotonic() < end and not all(map(monitor.presence, monitor.absent())):
-                meanwhile()
-                control.pause(_LATECOMER_SECONDS)
+            if control.rank == 0:
+                arguments = monitor, self._stack.pop_all()
+                _lingering[self._local] = LibraryThread(None, _linger, "distops door", arguments)
             raise
-        finally:
-            monitor.close()
         control.cards = [Card(*card) for card in cards]
         return control
 
 
 class _Host(_Side):
     def meet(self) -> Meeting:
+        if earlier := _lingering.pop(self._local, None):
+            earlier.join()
         self._listener = self._stack.enter_context(socket.socket(socket.AF_UNIX))
         self._listener.setblocking(False)
         try:
@@ -192,6 +202,9 @@ class _Host(_Side):
             self._receive()
             self._answer(_FAILED + failures.encode(error))
             raise
+        finally:
+            if thread := _lingering.get(self._local):
+                thread.start()
 
     def _await_ranks(self) -> Meeting:
         control, lack = None, ""
