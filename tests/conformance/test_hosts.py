@@ -15,7 +15,7 @@ from distops.testing import assert_same
 pytestmark = [pytest.mark.any_order, pytest.mark.hosts("abab", "aaab", "abc")]
 
 FLOATS = ("float16", ml_dtypes.bfloat16, "float32", "float64")
-LONG = (16 << 10) + 1  # too many floats to travel with the ranks' agreement
+LONG = (16 << 10) + 1  # too many float32s to travel with the ranks' agreement
 
 
 def sums(comm, op):

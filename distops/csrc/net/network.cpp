@@ -26,7 +26,7 @@ Team team_of(const std::vector<std::vector<int>>& members, int host, int few_hos
 
 // Past this a second step costs less than the copies, or than the bytes that shares would save.
 size_t short_bytes_for(const Team& team, int ranks) {
-  const size_t usual = team.size() <= 2 ? 32 << 10 : 8 << 10;
+  const size_t usual = team.size() <= 2 ? 64 << 10 : 8 << 10;
   return std::clamp<size_t>(size_t{64} * ranks, usual, 256 << 10);  // room for a few numbers each
 }
 

@@ -11,10 +11,9 @@ namespace {
 
 using shm::SharedMemory;
 
-// A chunk and what comes in for it should stay in a core's cache, and its blocks be worth a
-// message.
+// Shorter chunks measured slower. In a large direct team its blocks must be worth a message.
 size_t chunk_bytes_for(const Team& team) {
-  return team.is_direct ? std::max<size_t>(512 << 10, size_t{16 << 10} * team.size()) : 1 << 20;
+  return std::max<size_t>(1 << 20, size_t{16 << 10} * team.size() * team.is_direct);
 }
 
 // For pieces that share a chunk.

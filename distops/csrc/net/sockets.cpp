@@ -89,6 +89,15 @@ void set(int socket, int level, int option, Value value) {
   setsockopt(socket, level, option, &value, sizeof(value));
 }
 
+// BBR takes the pauses between a job's bursts for a slow link, which tripled the time of 1 MiB.
+// Reno is the one that any user may choose.
+void avoid_pacing(int socket) {
+  char name[16] = {};
+  socklen_t bytes = sizeof(name);
+  getsockopt(socket, IPPROTO_TCP, TCP_CONGESTION, name, &bytes);
+  if (std::strncmp(name, "bbr", 3) == 0) setsockopt(socket, IPPROTO_TCP, TCP_CONGESTION, "reno", 4);
+}
+
 }  // namespace
 
 std::unique_lock<std::mutex> hold_forks() { return std::unique_lock(adopted().mutex); }
@@ -101,6 +110,7 @@ int adopt(const Address& own, const Address* peer, bool is_calling) {
     fcntl(socket, F_SETFD, FD_CLOEXEC);
     // Callers inherit this. libfabric would wait for ever for the rest of half a greeting.
     if (!peer) set(socket, SOL_SOCKET, SO_RCVTIMEO, timeval{0, 1000});
+    avoid_pacing(socket);
     adopted().sockets.insert(socket);
     return socket;
   }
