@@ -25,6 +25,7 @@ Summary Network::open(Kind kind, const Exchange& exchange, const Reduction* redu
   const auto join = [&](auto add_parts) {
     SummaryWriter writer(other, short_bytes_, exchange.header, reduction);
     add_parts(writer);
+    writer.finish();
     std::swap(own, other);
   };
 

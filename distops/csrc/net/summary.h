@@ -85,6 +85,12 @@ class SummaryWriter {
     summary.for_each([this](const Run& run) { add(run); });
   }
 
+  // Call it after the last `add`.
+  void finish() {
+    if (uncopied_)
+      std::memcpy(last_->payload(), std::exchange(uncopied_, nullptr), last_->data_bytes());
+  }
+
  private:
   uint64_t& runs() { return *reinterpret_cast<uint64_t*>(memory_); }
 
@@ -93,7 +99,8 @@ class SummaryWriter {
         last_ && last_->header == run.header && last_->data == run.data && last_->each == run.each;
     const size_t bytes = run.data_bytes();
     if (is_alike && run.data == Run::Data::Folded && reduction_ && run.header == own_) {
-      const char* const operands[] = {last_->payload(), run.payload()};
+      const char* const operands[] = {uncopied_ ? uncopied_ : last_->payload(), run.payload()};
+      uncopied_ = nullptr;
       reduction_->apply(operands, 2, last_->payload(), bytes);
       last_->ranks += run.ranks;
     } else if (bytes > room_) {
@@ -104,7 +111,10 @@ class SummaryWriter {
       last_->ranks += run.ranks, room_ -= bytes;
       std::memset(end + bytes, 0, last_->bytes() - sizeof(Run) - last_->data_bytes());
     } else {
-      std::memcpy(begin_run(run).payload(), run.payload(), bytes);
+      finish();
+      begin_run(run);
+      uncopied_ = run.payload();
+      if (run.data != Run::Data::Folded) finish();
     }
   }
 
@@ -113,6 +123,7 @@ class SummaryWriter {
   const Header& own_;
   const Reduction* const reduction_;
   Run* last_ = nullptr;
+  const char* uncopied_ = nullptr;  // its data, which a fold can read where it lies
 };
 
 }  // namespace distops::net
