@@ -13,7 +13,8 @@ set(TARGETS_X86_64 OFF)
 include(../../distops/csrc/core.cmake)
 # The protocol calls none of the local kernels, which take three quarters of the time to compile.
 set(unused ${core_sources} ${loop_sources})
-list(FILTER unused EXCLUDE REGEX "/(isa|(shm|transport)/[^/]+|loops/(copy|fold|loops|swap))\\.cpp$")
+list(FILTER unused EXCLUDE REGEX
+  "/(isa|(shm|transport)/[^/]+|loops/(copy|fold|loops|partial_sum|swap))\\.cpp$")
 set_source_files_properties(${unused} PROPERTIES HEADER_FILE_ONLY ON)
 
 add_executable(protocol
