@@ -19,7 +19,8 @@ SIGNAL = signal.SIGRTMAX - 3
 
 _NAME = "distops-stacks-"
 _WATCH_SECONDS, _WRITE_SECONDS = 0.3, 0.05
-_LOOKS = 25  # at a monitor, which wakes every few milliseconds to ask for the GIL
+_LOOK_SECONDS = 0.002  # between looks at a monitor, which wakes every few to ask for the GIL
+_CROWDED_SECONDS = 1.0  # that a monitor may wait for a core
 _STRAY_TICKS = 1  # of the clock, which threads that wait for the GIL may use meanwhile
 
 
@@ -45,7 +46,8 @@ def note_gil(descriptor: int) -> None:
 def ask(pids: Iterable[int], silent_seconds: float) -> dict[int, str]:
     """Return what faulthandler writes in each process, of those in which no Python runs."""
     since = time.time() - silent_seconds - _WRITE_SECONDS
-    before, files, dumps = {pid: _ticks(pid) for pid in pids}, {}, {}
+    before, files = {pid: _ticks(pid) for pid in pids}, {}
+    dumps: dict[int, str] = {}
     time.sleep(_WATCH_SECONDS * bool(before))
     for pid in before:
         with suppress(OSError):  # it has ended
@@ -55,10 +57,14 @@ def ask(pids: Iterable[int], silent_seconds: float) -> dict[int, str]:
                 if _is_held(pid, name[1], before[pid]) and file.stat().st_mtime < since:
                     files[pid] = file, file.stat().st_size
                     os.kill(int(name[1]), SIGNAL)  # Linux gives it to the thread that is named
-    time.sleep(_WRITE_SECONDS * bool(files))
-    for pid, (file, start) in files.items():
-        with suppress(OSError):
-            dumps[pid] = file.read_text()[start:]
+    deadline, settled = time.monotonic() + _CROWDED_SECONDS, not files
+    while not settled and time.monotonic() < deadline:
+        time.sleep(_WRITE_SECONDS)
+        earlier = dumps.copy()
+        for pid, (file, start) in files.items():
+            with suppress(OSError):
+                dumps[pid] = file.read_text()[start:]
+        settled = dumps == earlier and all(dumps.values())
     return dumps
 
 
@@ -76,10 +82,13 @@ def _is_held(pid: int, monitor: str, before: Counter[str]) -> bool:
     """Tell the GIL's being held from its passing between threads that keep the monitor out."""
     used = _ticks(pid) - before
     others = used.total() - max(used.values(), default=0)
-    for _ in range(_LOOKS if others <= _STRAY_TICKS else 0):
+    deadline = time.monotonic() + _CROWDED_SECONDS
+    while others <= _STRAY_TICKS and time.monotonic() < deadline:
         status = Path(f"/proc/{pid}/task/{monitor}/status").read_text(errors="replace")
         fields = dict(re.findall(r"^(\w+):\s*(\w+)", status, re.MULTILINE))
         if fields["State"] == "S":  # so it lacks the GIL, and not a core
             return bool(int(fields["SigCgt"], 16) >> SIGNAL - 1 & 1)
-        time.sleep(_WRITE_SECONDS / _LOOKS)
+        if fields["State"] in "Tt":
+            break
+        time.sleep(_LOOK_SECONDS)
     return False
