@@ -258,3 +258,24 @@ def test_survivors_agree_though_another_rank_dies_while_they_shrink(victim):
     left = [rank for rank in range(4) if rank != victim]
     said = job("abcbd", source, codes=[0 if rank in left else -9 for rank in range(5)])
     assert [said[rank] for rank in left] == [str(left)] * 3
+
+
+def test_a_rank_that_left_the_join_because_of_a_death_is_not_blamed():
+    source = """
+        from distops.transport.shm.transport import SharedMemory
+        join_host = SharedMemory.join
+
+        def interrupted(bootstrap, **options):
+            if rank == 1:
+                os._exit(9)
+            while rank == 3 and not bootstrap.has_left(1):  # which is rank 2
+                time.sleep(0.01)
+            return join_host(bootstrap, **options)
+
+        SharedMemory.join = interrupted
+        try:
+            join().barrier()
+        except distops.PeerLostError as error:
+            say(*error.ranks)
+    """
+    assert job("abbb", source, codes=[0, 9, 0, 0]) == ["1", "", "1", "1"]

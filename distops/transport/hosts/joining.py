@@ -88,5 +88,7 @@ class _Choice(NamedTuple):
         try:
             return SharedMemory.join(bootstrap, oversubscribed=self.oversubscribed)
         except (PeerLostError, CollectiveTimeout) as error:
+            monitor.control.collect()
+            monitor.check()  # some may have left only because of an earlier failure
             monitor.fail(cause := failures.no_group(error, ranks, monitor.timeout))
             raise cause from None
