@@ -1,11 +1,12 @@
 """Processes that `connect` on this machine, divided into hosts by their letters."""
 
 import os
-import socket
 import subprocess
 import sys
 import textwrap
 from contextlib import ExitStack, contextmanager
+
+from distops.launcher.rendezvous import free_port
 
 PRELUDE = """
 import os, sys, time
@@ -22,12 +23,6 @@ def failure(**options):
         return f"{type(error).__name__}: {error}"
 """
 TOKEN = "a secret of the tests' own"
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 @contextmanager
@@ -54,8 +49,7 @@ def output(process):
 
 def job(hosts, source, codes=None, **variables):
     """Return what each rank has printed."""
-    port = free_port()
-    with ExitStack() as stack:
+    with free_port() as port, ExitStack() as stack:
         ranks = [
             stack.enter_context(started(source, port, rank, len(hosts), host, **variables))
             for rank, host in enumerate(hosts)

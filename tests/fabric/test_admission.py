@@ -10,7 +10,7 @@ import time
 from contextlib import ExitStack, suppress
 
 import pytest
-from fabric.jobs import TOKEN, free_port, job, listening, output, started
+from fabric.jobs import TOKEN, job, listening, output, started
 
 from distops.transport.fabric.greeting import Greeter, Greeting, Purpose, RefusedError
 
@@ -31,8 +31,7 @@ def framed(data, claimed=None):
     return struct.pack(">BBH4x", 3, 0, claimed or len(data)) + struct.pack("<3Q", 0, 0, 1) + data
 
 
-def test_a_wrong_token_is_told_the_cure_and_the_right_one_still_joins():
-    port = free_port()
+def test_a_wrong_token_is_told_the_cure_and_the_right_one_still_joins(port):
     with started(SUM, port, 0, 2, "a") as first:
         with started("say(failure())", port, 1, 2, "b", DISTOPS_TOKEN="a guess") as stranger:
             said = output(stranger)
@@ -43,7 +42,7 @@ def test_a_wrong_token_is_told_the_cure_and_the_right_one_still_joins():
             assert [output(first), output(second)] == ["3", "3"]
 
 
-def test_junk_silence_and_half_a_greeting_disturb_neither_the_join_nor_the_job():
+def test_junk_silence_and_half_a_greeting_disturb_neither_the_join_nor_the_job(port):
     source = """
         comm = join()
         say("joined")
@@ -51,7 +50,7 @@ def test_junk_silence_and_half_a_greeting_disturb_neither_the_join_nor_the_job()
         say(comm.allreduce(rank + 1), comm.sendrecv(np.array(rank), 1 - rank, 1 - rank))
         say(len(os.listdir("/proc/self/fd")) < 250)
         """
-    port, draw = free_port(), random.Random(0)
+    draw = random.Random(0)
 
     def pester(stack, port):
         stack.enter_context(await_port(port))
@@ -81,8 +80,8 @@ def test_junk_silence_and_half_a_greeting_disturb_neither_the_join_nor_the_job()
         assert [output(each) for each in ranks] == ["3 1\nTrue", "3 0\nTrue"]
 
 
-def test_the_token_does_not_travel_and_a_recorded_greeting_is_refused():
-    port, recorded = free_port(), []
+def test_the_token_does_not_travel_and_a_recorded_greeting_is_refused(port):
+    recorded = []
 
     def pipe(source, target):
         with suppress(OSError):
@@ -147,12 +146,11 @@ def test_a_greeting_holds_only_for_its_listener_and_unchanged():
     assert not caller.is_answer(Greeter(b"other").answer(data), data)
 
 
-def test_ranks_that_share_a_home_share_a_private_token(tmp_path):
+def test_ranks_that_share_a_home_share_a_private_token(tmp_path, port):
     assert job("abc", SUM, HOME=tmp_path, DISTOPS_TOKEN=None) == ["6"] * 3
     (file,) = (tmp_path / ".distops").iterdir()
     assert stat.S_IMODE(file.stat().st_mode) == 0o600
     assert len(file.read_text().strip()) == 64
-    port = free_port()
     with (
         started(SUM, port, 0, 2, "a", HOME=tmp_path, DISTOPS_TOKEN=None) as first,
         started(SUM, port, 1, 2, "b", DISTOPS_TOKEN=file.read_text()) as second,
@@ -163,8 +161,8 @@ def test_ranks_that_share_a_home_share_a_private_token(tmp_path):
         assert "is open to other users" in output(alone)
 
 
-def test_hosts_with_homes_of_their_own_both_hear_of_the_variable(tmp_path):
-    port, source = free_port(), "say(failure(timeout=3))"
+def test_hosts_with_homes_of_their_own_both_hear_of_the_variable(tmp_path, port):
+    source = "say(failure(timeout=3))"
     with ExitStack() as stack:
         ranks = []
         for rank, host in enumerate("ab"):

@@ -3,7 +3,7 @@
 import socket
 
 import pytest
-from fabric.jobs import free_port, job, listening, output, started
+from fabric.jobs import job, listening, output, started
 
 import distops
 
@@ -32,10 +32,10 @@ def test_bad_arguments(arguments, options, error, words):
         distops.connect(*arguments, **options)
 
 
-def test_ranks_of_one_host_need_neither_libfabric_nor_a_port_nor_a_token(tmp_path):
+def test_ranks_of_one_host_need_neither_libfabric_nor_a_port_nor_a_token(tmp_path, port):
     source = WITHOUT_LIBFABRIC + "comm = join(); say(comm.transport, comm.allreduce(rank))"
     assert job("aaa", source, DISTOPS_HOST_ID=None) == ["shm 3"] * 3
-    port, source = free_port(), "say('about to'); say(join().transport)"
+    source = "say('about to'); say(join().transport)"
     plain = {"HOME": tmp_path, "DISTOPS_TOKEN": None, "DISTOPS_HOST_ID": None}
     with socket.create_server(("127.0.0.1", port)), started(source, port, 0, 2, "", **plain) as a:
         a.stdout.readline()
@@ -45,8 +45,8 @@ def test_ranks_of_one_host_need_neither_libfabric_nor_a_port_nor_a_token(tmp_pat
     assert not list(tmp_path.iterdir())
 
 
-def test_a_stranger_on_the_same_host_is_told_the_cure_and_disturbs_nothing():
-    port, one_host = free_port(), {"DISTOPS_HOST_ID": None}
+def test_a_stranger_on_the_same_host_is_told_the_cure_and_disturbs_nothing(port):
+    one_host = {"DISTOPS_HOST_ID": None}
     second = """
         say(failure(token="another"))
         token = os.environ.pop("DISTOPS_TOKEN")
@@ -77,8 +77,7 @@ def test_a_port_in_use_and_an_unknown_interface_are_named():
 
 
 @pytest.mark.parametrize("hosts", [("a", "b"), (None, None)], ids=["two hosts", "one"])
-def test_all_name_the_rank_that_never_comes(hosts):
-    port = free_port()
+def test_all_name_the_rank_that_never_comes(hosts, port):
     source = "say(); input(); say(failure(timeout=1 + 20 * (rank == 0)))"
     with (
         started(source, port, 0, 3, hosts[0]) as first,
@@ -91,8 +90,7 @@ def test_all_name_the_rank_that_never_comes(hosts):
             assert said.startswith("CollectiveTimeout") and "rank 2 did not arrive" in said
 
 
-def test_a_death_in_the_join_is_named_to_rank_0_and_then_to_one_that_comes_late():
-    port = free_port()
+def test_a_death_in_the_join_is_named_to_rank_0_and_then_to_one_that_comes_late(port):
     dies = """
         from distops.transport.hosts.monitor import Monitor
         Monitor._await_notes = lambda *_: (time.sleep(0.2), os._exit(0))
