@@ -1,6 +1,7 @@
 """`distops.connect`, and what its processes do with their connections."""
 
 import socket
+import textwrap
 
 import pytest
 from fabric.jobs import job, listening, output, started
@@ -65,6 +66,20 @@ def test_a_stranger_on_the_same_host_is_told_the_cure_and_disturbs_nothing(port)
 def test_without_libfabric_both_hosts_are_given_the_cure():
     for said in job("ab", WITHOUT_LIBFABRIC + "say(failure(timeout=0.5))"):
         assert "pip install 'distops[fabric]'" in said
+
+
+def test_rank_0_says_once_that_it_lacks_libfabric_and_no_warning_filter_fails_it(port):
+    source = """
+        from distops.transport.fabric import rendezvous
+        rendezvous._WARNING_SECONDS, sys.stderr = 0, sys.stdout
+        say(join().allreduce(1))
+        """
+    source = WITHOUT_LIBFABRIC + textwrap.dedent(source)
+    with started(source, port, 0, 2, "a", PYTHONWARNINGS="error") as first:
+        notice = first.stdout.readline()
+        assert notice.startswith("distops: rank 0 is waiting. No rank of another host can join")
+        with started("say(join().allreduce(1))", port, 1, 2, "a") as second:
+            assert [output(first), output(second)] == ["2", "2"]
 
 
 def test_a_port_in_use_and_an_unknown_interface_are_named():

@@ -9,7 +9,6 @@ import os
 import socket
 import sys
 import time
-import warnings
 from collections.abc import Callable, Collection, Iterable
 from contextlib import ExitStack, suppress
 from contextvars import ContextVar
@@ -78,7 +77,7 @@ class _Wait:
         self._rendezvous, self._start = rendezvous, time.monotonic()
         self.is_over = False  # for another rank
         self._sweep_at = 0.0
-        self._has_told = False
+        self.owes_notice = bool(rendezvous.doubt)  # since the wait may be in vain
 
     @property
     def seconds(self) -> float:
@@ -92,8 +91,8 @@ class _Wait:
         if self.seconds > timeout + extra or self.is_over:
             error = failures.timed_out(sorted(awaited), timeout)
             raise _explained(error, hint, self._doubt())
-        if it.doubt and not self._has_told and self.seconds > _WARNING_SECONDS:
-            self._has_told = True
+        if self.owes_notice and self.seconds > _WARNING_SECONDS:
+            self.owes_notice = False
             # No warning, which a filter could turn into the failure of a job that starts slowly.
             notice = _sentences(f"distops: rank {it.rank} is waiting.", hint, self._doubt())
             print(notice, file=sys.stderr, flush=True)
@@ -213,15 +212,12 @@ class _Host(_Side):
                 control = self._start()
             except BackendUnavailable as error:  # which matters only if a rank is elsewhere
                 lack = f"No rank of another host can join: {error}"
+                self._wait.owes_notice = True
             else:
                 self._open_door(control)
-        has_warned = not lack
         while self._receive() < self._it.size - 1:
             if control and control.has_callers():
                 return self._gather(control)
-            if not has_warned and self._wait.seconds > _WARNING_SECONDS:
-                warnings.warn(f"distops: rank 0 is waiting. {lack}", RuntimeWarning, stacklevel=1)
-                has_warned = True
             absent = set(range(1, self._it.size)) - self._visitors.keys()
             self._wait.is_over = any(map(_is_overdue, self._visitors.values()))
             self._wait.pause(absent, lack or self._hint(control), control)
