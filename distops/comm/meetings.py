@@ -7,7 +7,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from distops import job
 from distops.comm import shutdown
 from distops.transport import failures
-from distops.transport.contract import Transport, share
+from distops.transport.contract import LeftAmong, Transport, none_left, share
 from distops.transport.shm.bootstrap import Bootstrap, agree_on_settings
 from distops.transport.shm.transport import SharedMemory
 from distops.waits import watch
@@ -39,12 +39,13 @@ class Settings(NamedTuple):
 def join_job(place: job.Job, key: str, settings: Settings) -> Transport:
     """`key` is equal on the job's ranks, and used once."""
     meeting: Meeting = place.nonce
+    left_among = partial(filter, place.is_lost)
     if place.address and place.size > 1:
         with _in_turn(settings.timeout):
             if place not in _met:
-                _met[place] = _meet(place, settings.timeout)
+                _met[place] = _meet(place, settings.timeout, left_among)
         meeting = _met[place]
-    return _join(meeting, key, place.rank, place.size, settings, place.is_lost)
+    return _join(meeting, key, place.rank, place.size, settings, left_among)
 
 
 def join_at(
@@ -62,7 +63,7 @@ def join_in_store(meeting: "StoreMeeting", rank: int, size: int, settings: Setti
     return _join_once(_conclude(meeting, size), rank, size, settings)
 
 
-def _meet(place: job.Job, timeout: float) -> "Meeting":
+def _meet(place: job.Job, timeout: float, left_among: LeftAmong) -> "Meeting":
     from distops.transport.fabric import store
     from distops.transport.fabric.rendezvous import Rendezvous
 
@@ -70,7 +71,7 @@ def _meet(place: job.Job, timeout: float) -> "Meeting":
         served = store.served_at(place.address, timeout)
         return _conclude(store.StoreMeeting(served, place.rank, place.size, timeout), place.size)
     where = place.address, place.rank, place.size
-    return Rendezvous(*where, timeout, None, place.is_lost, job.made_by_variables()).meet()
+    return Rendezvous(*where, timeout, None, left_among, job.made_by_variables()).meet()
 
 
 def _has_pytorch_taken(address: str) -> bool:
@@ -92,7 +93,7 @@ def _conclude(meeting: "StoreMeeting", size: int) -> "Meeting":
 def _join_once(meeting: "Meeting", rank: int, size: int, settings: Settings) -> Transport:
     """Its connections end with the last communicator that uses them."""
     try:
-        return _join(meeting, "", rank, size, settings, lambda rank: False)
+        return _join(meeting, "", rank, size, settings, none_left)
     finally:
         if not isinstance(meeting, str):
             meeting.release()
@@ -104,15 +105,15 @@ def _join(
     rank: int,
     size: int,
     settings: Settings,
-    has_left: Callable[[int], bool],
+    left_among: LeftAmong,
 ) -> Transport:
     if not isinstance(meeting, str):
         from distops.transport.hosts import joining
 
         shutdown.guard_fabric()
-        return joining.join(meeting, f"job{key}", *settings, has_left)
+        return joining.join(meeting, f"job{key}", *settings, left_among)
     job.check_ranks_on_host(size)
-    shared = SharedMemory.join(Bootstrap(meeting + key, rank, size, settings.timeout, has_left))
+    shared = SharedMemory.join(Bootstrap(meeting + key, rank, size, settings.timeout, left_among))
     try:
         agree_on_settings(partial(share, shared), settings.transport, settings.exact_order)
     except BaseException:

@@ -4,7 +4,7 @@ Every transport is a `Transport`, with five. The other nine move the data, and t
 (csrc/transport/transport.h): for shared memory, for several hosts and for a lone rank.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Protocol
 
@@ -19,6 +19,8 @@ from distops.transport.pieces import cut
 from distops.waits import watch
 
 Counts = Sequence[int]
+# Gives those of some ranks that will never come to a join. Between hosts each asking has a cost.
+LeftAmong = Callable[[Collection[int]], Iterable[int]]
 
 
 class Transport(Protocol):
@@ -103,6 +105,16 @@ def share(among: Agreeing, data: bytes) -> list[bytes]:
     joined = np.empty(lengths.sum(), np.uint8)
     among.allgather(np.frombuffer(data, np.uint8), joined, counts := lengths.tolist(), None, None)
     return [piece.tobytes() for piece in cut(joined, counts)]
+
+
+def none_left(ranks: Collection[int]) -> Iterable[int]:
+    """The `LeftAmong` of ranks that nobody watches."""
+    return ()
+
+
+def within(members: Sequence[int], left_among: LeftAmong) -> LeftAmong:
+    """Return it for a group, whose ranks are places in `members`."""
+    return lambda ranks: map(members.index, left_among([members[rank] for rank in ranks]))
 
 
 def abort(transport: Transport) -> None:

@@ -281,7 +281,7 @@ def test_a_rank_that_left_the_join_because_of_a_death_is_not_blamed():
         def interrupted(bootstrap, **options):
             if rank == 1:
                 os._exit(9)
-            while rank == 3 and not bootstrap.has_left(1):  # which is rank 2
+            while rank == 3 and not bootstrap.left_among([1]):  # which is rank 2
                 time.sleep(0.01)
             return join_host(bootstrap, **options)
 

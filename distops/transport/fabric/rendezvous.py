@@ -20,6 +20,7 @@ from distops.errors import BackendUnavailable, CollectiveTimeout, MismatchError,
 from distops.system import host
 from distops.system.credentials import is_same_user
 from distops.transport import failures
+from distops.transport.contract import LeftAmong, none_left
 from distops.transport.fabric import addresses, greeting, token
 from distops.transport.fabric.control import Card, FabricControl, Refusal
 from distops.transport.hosts.monitor import Monitor
@@ -50,7 +51,7 @@ class Rendezvous(NamedTuple):
     size: int
     timeout: float
     secret: bytes | None = None
-    has_left: Callable[[int], bool] = lambda rank: False  # whether a rank is known never to come
+    left_among: LeftAmong = none_left
     doubt: str = ""  # why there may be no job to wait for
 
     def meet(self) -> Meeting:
@@ -108,7 +109,7 @@ class _Wait:
         if self.seconds >= self._sweep_at:
             self._sweep_at = self.seconds + it.size * _SWEEP_SECONDS_A_RANK
             awaited = range(it.size)
-        return [rank for rank in awaited if rank != it.rank and it.has_left(rank)]
+        return list(it.left_among([rank for rank in awaited if rank != it.rank]))
 
     def pause(
         self, awaited: Collection[int], hint: str, control: FabricControl | None = None
@@ -164,15 +165,15 @@ class _Side:
     def _swap_cards(
         self, control: FabricControl, meanwhile: Callable[[], object] = lambda: None
     ) -> FabricControl:
-        def has_left(ranks: Collection[int]) -> Iterable[int]:
+        def left_among(ranks: Collection[int]) -> Iterable[int]:
             meanwhile()
-            return filter(self._it.has_left, ranks)
+            return self._it.left_among(ranks)
 
         monitor = Monitor(control, "cards", range(control.size), self._it.timeout)
         monitor.says_goodbye = False
         self._stack.callback(monitor.close)
         try:
-            cards = monitor.gather(tuple(control.card), has_left, self._wait.seconds)
+            cards = monitor.gather(tuple(control.card), left_among, self._wait.seconds)
         except PeerLostError:
             if control.rank == 0:
                 arguments = monitor, self._stack.pop_all()

@@ -3,7 +3,7 @@
 import marshal
 import os
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Iterable
 from functools import partial
 from typing import NamedTuple
 
@@ -12,6 +12,7 @@ from distops._core import digest
 from distops.errors import BackendUnavailable, CollectiveTimeout, PeerLostError
 from distops.system import host
 from distops.transport import failures
+from distops.transport.contract import LeftAmong, none_left
 from distops.transport.hosts.control import Control
 from distops.transport.hosts.monitor import Monitor
 from distops.transport.hosts.transport import MultiHost, Places, neighbours_in, numbered
@@ -29,14 +30,14 @@ def join(
     transport: str,
     timeout: float,
     exact_order: bool,
-    has_left: Callable[[int], bool] = lambda rank: False,
+    left_among: LeftAmong = none_left,
 ) -> MultiHost | SharedMemory:
     """Return a transport of all the control's ranks. `key` is equal on them, and used once."""
     machine, place = (f"{digest(name.encode()):x}" for name in (host.boot_id(), host.identity()))
     own = marshal.dumps((job.new_nonce(), machine, place, watch.address()), 2)
     monitor = Monitor(control, key, range(control.size), timeout)
     try:
-        gather = partial(monitor.gather, has_left=partial(filter, has_left))
+        gather = partial(monitor.gather, left_among=left_among)
         notes = agree_on_settings(gather, transport, exact_order, own)
         watch.note_all_have_come()
         nonces, machines, places, addresses = zip(*map(marshal.loads, notes), strict=True)
@@ -81,10 +82,10 @@ class _Choice(NamedTuple):
     def _join_host(self, monitor: Monitor, key: str, places: Places) -> SharedMemory:
         ranks = neighbours_in(places, monitor.rank)
 
-        def has_left(rank: int) -> bool:
-            return monitor.presence(ranks[rank]) is not None
+        def gone(asked: Iterable[int]) -> list[int]:
+            return [rank for rank in asked if monitor.presence(ranks[rank]) is not None]
 
-        bootstrap = Bootstrap(key, ranks.index(monitor.rank), len(ranks), monitor.timeout, has_left)
+        bootstrap = Bootstrap(key, ranks.index(monitor.rank), len(ranks), monitor.timeout, gone)
         try:
             return SharedMemory.join(bootstrap, oversubscribed=self.oversubscribed)
         except (PeerLostError, CollectiveTimeout) as error:

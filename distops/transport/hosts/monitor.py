@@ -5,18 +5,18 @@ bring the news. A rank tells only its watchers, which are few, and they pass a f
 """
 
 import time
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from copy import copy
 from typing import Any
 
 from distops._core import Channel, Fault, HostNetwork, Presence, Wire
 from distops.errors import CollectiveTimeout, PeerLostError
 from distops.transport import failures
+from distops.transport.contract import LeftAmong
 from distops.transport.hosts.control import Control
 from distops.waits import watch
 
 Failure = PeerLostError | CollectiveTimeout
-Picker = Callable[[Collection[int]], Iterable[int]]  # gives those of some ranks that never come
 
 FEW_RANKS = 8  # that all watch each other
 
@@ -54,14 +54,14 @@ class Monitor:
         control.hold()
         control.listen(key, self._read)
 
-    def gather(self, note: Any, has_left: Picker, waited: float = 0.0) -> list[Any]:
+    def gather(self, note: Any, left_among: LeftAmong, waited: float = 0.0) -> list[Any]:
         """Return every member's note. Of the timeout, `waited` seconds have gone already."""
         if self.rank:
             self.tell([0], "ready", (self._number, note))
         else:
             self._notes[0] = self._number, note
         try:
-            self._await_notes(has_left, time.monotonic() - waited)
+            self._await_notes(left_among, time.monotonic() - waited)
         except BaseException:
             self.fail(failures.abandoned([self.rank]))
             raise
@@ -193,7 +193,7 @@ class Monitor:
         self.control.flush()
         self.control.release()
 
-    def _await_notes(self, has_left: Picker, start: float) -> None:
+    def _await_notes(self, left_among: LeftAmong, start: float) -> None:
         ticked_at, has_asked = time.monotonic(), self.rank == 0
         while True:
             self.control.collect()
@@ -203,7 +203,7 @@ class Monitor:
             self.check()
             if (now := time.monotonic()) > ticked_at + _TICK_SECONDS:
                 ticked_at, waited = now, now - start
-                if lost := list(has_left([0] if self.rank else self.absent())):
+                if lost := list(left_among([0] if self.rank else self.absent())):
                     self._left |= {rank: _UNJOINED for rank in lost if rank not in self._left}
                 if error := self._hopeless(range(self.size), waited):
                     self.fail(error)

@@ -16,6 +16,7 @@ from typing import Any, Protocol, TypeVar
 from distops._core import Presence
 from distops.errors import PeerLostError
 from distops.transport import failures
+from distops.transport.contract import LeftAmong
 from distops.transport.family import Family
 from distops.transport.hosts.monitor import Monitor
 from distops.waits import watch
@@ -26,7 +27,7 @@ class _Closable(Protocol):
 
 
 T = TypeVar("T", bound=_Closable)
-Form = Callable[[str, Sequence[int], Callable[[list[int]], Iterable[int]]], T]
+Form = Callable[[str, Sequence[int], LeftAmong], T]
 Reports = dict[int, bool]  # each member that is present, and whether it has joined
 
 _NEWS_SECONDS = 0.5  # the loss may have been seen sooner on another communicator
@@ -37,7 +38,7 @@ _rounds: list["_Rounds"] = []  # kept, to answer those who lag
 def regroup(
     monitor: Monitor, form: Form[T], family: Family, is_busy: Callable[[], bool]
 ) -> tuple[T, list[int]]:
-    """Return what `form(key, members, has_left)` made, and the members."""
+    """Return what `form(key, members, left_among)` made, and the members."""
     _rounds.append(rounds := _Rounds(monitor))
     members = rounds.staying(range(monitor.size))
     with watch.Joining(

@@ -3,13 +3,14 @@
 import math
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Protocol
 
 from distops import _core
 from distops._core import Fault, HostNetwork, Presence
 from distops.errors import CollectiveTimeout, DistopsError, PeerLostError
 from distops.transport import failures
+from distops.transport.contract import LeftAmong, within
 from distops.transport.engine import NativeEngine
 from distops.transport.family import Family
 from distops.transport.hosts import survivors
@@ -124,22 +125,20 @@ class MultiHost(NativeEngine):
         self._monitor.resume()
 
     def _form(
-        self, key: str, members: Sequence[int], has_left: Callable[[list[int]], Iterable[int]]
+        self, key: str, members: Sequence[int], left_among: LeftAmong
     ) -> "MultiHost | SharedMemory":
-        """`has_left` picks from this transport's ranks. Errors count in the new one's."""
+        """`left_among` picks from this transport's ranks. Errors count in the new one's."""
         parent = self._monitor
         monitor = Monitor(parent.control, key, [parent.members[r] for r in members], self.timeout)
         try:
-            monitor.gather(
-                None, lambda ranks: map(members.index, has_left([members[r] for r in ranks]))
-            )
+            monitor.gather(None, within(members, left_among))
             watch.note_all_have_come()
             return self._maker.make(monitor, [self._places[rank] for rank in members])
         except BaseException:
             monitor.close()
             raise
 
-    def _left_before_joining(self, ranks: list[int]) -> Iterable[int]:
+    def _left_before_joining(self, ranks: Collection[int]) -> Iterable[int]:
         gone = self.poll(ranks)
         if shrinking := [rank for rank in gone if gone[rank] is Presence.SHRINKING]:
             self.fail(Fault.ABANDONED, shrinking)

@@ -17,6 +17,7 @@ from distops._core import Channel, Fault, Presence, digest, new_memfd, segment_b
 from distops.errors import MismatchError
 from distops.system.credentials import is_same_user
 from distops.transport import failures
+from distops.transport.contract import LeftAmong
 from distops.waits import watch
 
 _TICK = 0.02  # seconds between looks for lost members
@@ -27,7 +28,7 @@ class Bootstrap(NamedTuple):
     rank: int
     size: int
     timeout: float
-    has_left: Callable[[int], bool]  # whether a member is known never to come
+    left_among: LeftAmong
 
     def join(self) -> Channel:
         """Return this member's channel. It is broken if some member did not join."""
@@ -43,7 +44,7 @@ class Bootstrap(NamedTuple):
         return channel
 
     def _lost(self) -> list[int]:
-        return [rank for rank in range(self.size) if rank != self.rank and self.has_left(rank)]
+        return list(self.left_among([rank for rank in range(self.size) if rank != self.rank]))
 
     def _host(self, start: float) -> Channel:
         with ExitStack() as stack:
@@ -120,20 +121,18 @@ def join_group(
     group: Channel | None,
     members: Sequence[int],
     key: str,
-    has_left: Callable[[int], bool],
+    left_among: LeftAmong,
 ) -> Channel:
     """Return the channel of some of `parent`'s ranks, in its file. Errors count within the group.
 
-    `group` is what a first try gave. `has_left` is given ranks of `parent`.
+    `group` is what a first try gave.
     """
     number, start, pause = digest(key.encode()), time.monotonic(), _TICK / 256
     absent = list(range(len(members)))
     while True:
         try:
             # Asked first, since a member may join and then leave.
-            lost = (
-                [rank for rank in absent if has_left(members[rank])] if pause > _TICK / 256 else []
-            )
+            lost = list(left_among(absent)) if pause > _TICK / 256 else []
             group = group or parent.group(members, number)
             if group and not (absent := group.absent()):
                 return group

@@ -2,14 +2,13 @@
 
 import marshal
 import os
-from collections.abc import Callable, Iterable, Sequence
-from functools import partial
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 from distops._core import Channel, Failure, Fault, Presence, digest
 from distops.errors import CollectiveTimeout, DistopsError, PeerLostError
 from distops.system.cores import cpu_quota
 from distops.transport import failures
-from distops.transport.contract import share
+from distops.transport.contract import share, within
 from distops.transport.engine import NativeEngine
 from distops.transport.family import Family
 from distops.transport.shm import survivors
@@ -82,7 +81,7 @@ class SharedMemory(NativeEngine):
     def shrink(self, is_busy: Callable[[], bool]) -> tuple["SharedMemory", list[int]]:
         self._check_process()
         # The loss may have been seen only on another communicator.
-        if gone := [rank for rank in range(self.size) if survivors.is_gone(self.channel, rank)]:
+        if gone := self._gone(range(self.size)):
             self.channel.fail(Fault.LOST, gone)
         if self.channel.failure() is None:
             raise failures.none_lost()
@@ -109,35 +108,38 @@ class SharedMemory(NativeEngine):
         survivors.resume(self.channel)
 
     def _await_members(self, group: Channel | None, members: Sequence[int], key: str) -> Channel:
+        left_among = within(members, self._left_before_joining)
         try:
             with watch.joining_group(key, self.key, members, self.timeout):
                 try:
-                    return join_group(self.channel, group, members, key, self._has_left)
+                    return join_group(self.channel, group, members, key, left_among)
                 except (PeerLostError, CollectiveTimeout) as error:
                     raise failures.no_group(error, members, self.timeout) from None
         except _ParentBroken as broken:
             raise broken.__cause__ or broken from None
 
     def _join_survivors(self, members: Sequence[int], attempt: int) -> "SharedMemory":
-        is_gone = partial(survivors.is_gone, self.channel)
         bootstrap = Bootstrap(
             key=f"{self.key}/survivors#{attempt}",
             rank=members.index(self.rank),
             size=len(members),
             timeout=self.timeout,
-            has_left=lambda rank: is_gone(members[rank]),
+            left_among=within(members, self._gone),
         )
         try:
             return SharedMemory.join(bootstrap, oversubscribed=self.channel.oversubscribed)
         except (PeerLostError, CollectiveTimeout) as error:
             raise failures.no_group(error, members, self.timeout) from None
 
-    def _has_left(self, rank: int) -> bool:
-        if survivors.is_shrinking(self.channel, rank):
-            self.channel.fail(Fault.ABANDONED, [rank])
+    def _left_before_joining(self, ranks: Collection[int]) -> list[int]:
+        if shrinking := [rank for rank in ranks if survivors.is_shrinking(self.channel, rank)]:
+            self.channel.fail(Fault.ABANDONED, shrinking[:1])
         if error := self._failure():  # the missing members will raise it too, and not come
             raise _ParentBroken from error
-        return survivors.is_gone(self.channel, rank)
+        return self._gone(ranks)
+
+    def _gone(self, ranks: Iterable[int]) -> list[int]:
+        return [rank for rank in ranks if survivors.is_gone(self.channel, rank)]
 
     def _raise_failure(self) -> None:
         if not self.channel.usable() and (error := self._failure()):
