@@ -1,6 +1,7 @@
 """Every Python example in the README and the docs runs, on two ranks that have GPUs."""
 
 import importlib
+import json
 import os
 import re
 import subprocess
@@ -11,27 +12,48 @@ import pytest
 from support import gpu
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+README = ROOT / "README.md"
+MANUAL = sorted((ROOT / "docs").glob("*.md"))
+PAGES = [README, ROOT / "CHANGELOG.md", *MANUAL]
+FIRST_SCREEN = 45  # lines
+
+
+def examples(text):
+    return re.findall(r"^```python\n(.*?)^```", text, re.M | re.S)
+
+
 EXAMPLES = [
     pytest.param(code, id=f"{page.name}-{number}", marks=[pytest.mark.gpu] * ("cupy" in code))
-    for page in PAGES
-    for number, code in enumerate(
-        re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S)
-    )
+    for page in MANUAL
+    for number, code in enumerate(examples(page.read_text()))
 ]
+
+
+def run_example(code, folder, *options):
+    """Its first line may give a command, whose options are kept apart from the number of ranks."""
+    script = folder / "example.py"
+    script.write_text(code)
+    if shown := re.match(r"# distops run -n \d+ (.*?)\S+\.py\n", code):
+        options += tuple(shown[1].split())
+    runner = ["pytest", "-q"] if "def test_" in code else ["distops", "run", "-n", "2", *options]
+    command = [sys.executable, "-m", *runner, script]
+    env = os.environ | gpu.environment()
+    done = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True, timeout=120)
+    assert done.returncode == 0, done.stdout + done.stderr
 
 
 @pytest.mark.parametrize("code", EXAMPLES)
 def test_example_runs(code, tmp_path):
-    script = tmp_path / "example.py"
-    script.write_text(code)
-    runner = ["pytest", "-q"] if "def test_" in code else ["distops", "run", "-n", "2"]
-    command = [sys.executable, "-m", *runner, script]
-    env = os.environ | gpu.environment()
-    done = subprocess.run(
-        command, cwd=tmp_path, env=env, capture_output=True, text=True, timeout=120
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
+    run_example(code, tmp_path)
+
+
+@pytest.mark.parametrize("code", examples(README.read_text()), ids=["native", "mpi4py", "torch"])
+def test_the_readmes_programs_reduce_through_distops(code, tmp_path):
+    """Two of them would also exit with 0 on the real mpi4py or Gloo, so the trace must tell."""
+    assert code in "".join(README.read_text().splitlines(keepends=True)[:FIRST_SCREEN])
+    run_example(code, tmp_path, "--trace", "trace.json")
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    assert len({event["pid"] for event in events if "allreduce" in event["name"].lower()}) == 2
 
 
 def test_the_quick_starts_test_passes(tmp_path):
@@ -56,6 +78,10 @@ def test_links_lead_somewhere(page):
         target = page.parent / path if path else page
         assert target.exists()
         assert not anchor or anchor in anchors(target)
+
+
+def test_the_readme_links_every_page():
+    assert not [page.name for page in MANUAL if f"](docs/{page.name})" not in README.read_text()]
 
 
 def read(name):
