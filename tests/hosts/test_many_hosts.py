@@ -1,4 +1,4 @@
-"""More hosts than exchange directly: their results, and the costs that docs/mpi.md gives."""
+"""More hosts than exchange directly: their results, and the costs that docs/hosts.md gives."""
 
 import json
 import math
@@ -32,7 +32,7 @@ def most_connections(hosts):
 
 def test_the_docs_figures_for_1024_ranks_on_128_hosts_come_from_these_formulas():
     steps, sent = cost("allreduce", 64 * MIB, 128)
-    text = " ".join((TESTS.parent / "docs/mpi.md").read_text().split())
+    text = " ".join((TESTS.parent / "docs/hosts.md").read_text().split())
     example = text.partition("64 MiB allreduce on 128 hosts of 8 ranks")[2].partition("exact")[0]
     assert f" {sent // MIB} MiB" in example
     assert f" {steps} steps" in example
