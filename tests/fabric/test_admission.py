@@ -142,6 +142,9 @@ def test_a_greeting_holds_only_for_its_listener_and_unchanged():
     with pytest.raises(RefusedError):
         other.hear(data)
     assert listener.hear(data) == said
+    listener.forget(said.wire + 1)
+    with pytest.raises(RefusedError):
+        listener.hear(data)
     assert caller.is_answer(listener.answer(data), data)
     assert not caller.is_answer(Greeter(b"other").answer(data), data)
 

@@ -142,6 +142,7 @@ class FabricControl(Control):
     def close_wire(self, number: int) -> None:
         with self._lock:
             del self._wires[number]
+            self._greeter.forget(number)  # no later wire has its number
             for connection in self._called.pop(number):
                 self._greetings.pop(connection, None)
                 self._fabric.drop(connection)
@@ -216,6 +217,7 @@ class FabricControl(Control):
         if heard.purpose >= Purpose.CONTROL:
             return self._new_link(heard.rank)
         if (connections := self._called.get(heard.wire)) is None:
+            self._greeter.forget(heard.wire)
             raise RefusedError(greeting.UNWANTED)
         connections.add(connection := Fabric.data_connection(heard.wire, heard.peer, heard.purpose))
         return connection

@@ -43,7 +43,7 @@ class Greeter:
     def __init__(self, token: bytes) -> None:
         self._token = token
         self.challenge = os.urandom(16)
-        self._heard: set[bytes] = set()
+        self._heard: dict[int | None, set[bytes]] = {}  # by wire, with None for control messages
 
     def greet(self, greeting: Greeting, challenge: bytes) -> bytes:
         """Without a challenge, this asks for one."""
@@ -56,12 +56,20 @@ class Greeter:
         if data == _MAGIC:
             raise RefusedError(CHALLENGE + self.challenge)
         fields, proof = data[:-_PROOF_BYTES], data[-_PROOF_BYTES:]
-        if len(fields) != _FIELDS.size or proof in self._heard:
+        if len(fields) != _FIELDS.size:
             raise RefusedError(b"")
         if not hmac.compare_digest(proof, self._sign(b"call", self.challenge, fields)):
             raise RefusedError(WRONG_TOKEN)
-        self._heard.add(proof)
-        return Greeting(*_FIELDS.unpack(fields)[1:-1])
+        said = Greeting(*_FIELDS.unpack(fields)[1:-1])
+        heard = self._heard.setdefault(said.wire if said.purpose < Purpose.CONTROL else None, set())
+        if proof in heard:
+            raise RefusedError(b"")
+        heard.add(proof)
+        return said
+
+    def forget(self, wire: int) -> None:
+        """Its greetings may be heard again, so the listener must refuse them from now on."""
+        self._heard.pop(wire, None)
 
     def answer(self, greeting: bytes) -> bytes:
         return self._sign(b"answer", greeting)
