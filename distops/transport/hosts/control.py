@@ -4,7 +4,7 @@ import itertools
 import marshal
 import threading
 from abc import ABC, abstractmethod
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 from weakref import WeakMethod
@@ -15,7 +15,7 @@ from distops.waits import watch
 Reader = Callable[[int, str, Any], None]  # takes the sender, the kind and the content
 
 # These may come before this rank has joined what they are about.
-_KEPT = ("ready", "failed", "watching", "here")
+_EARLY = ("ready", "not joined")
 
 
 class Control(ABC):
@@ -38,7 +38,8 @@ class Control(ABC):
         self._wire_numbers = itertools.count()
         self._far: dict[str, int] = {}  # the ranks on other hosts, by address
         self._readers: dict[str, WeakMethod[Reader]] = {}
-        self._farewells: dict[str, int] = {}
+        self._parted: dict[str, tuple[Sequence[int], Reader]] = {}
+        self._partings: Counter[str] = Counter()  # of the keys whose first member this rank is
         self._early: defaultdict[str, list[tuple[int, str, Any]]] = defaultdict(list)
 
     def hold(self) -> None:
@@ -58,12 +59,28 @@ class Control(ABC):
             for message in self._early.pop(key, ()):
                 reader(*message)
 
-    def forget(self, key: str, farewell: int | None = None) -> None:
-        """`farewell` is what a "left" message says to those who ask for one from now on."""
+    def expect(self, key: str) -> None:
+        """Keep the reports of a shrink under it, until this rank listens or forgets it."""
+        with self._lock:
+            self._early.setdefault(key, [])
+
+    def forget(self, key: str) -> None:
         with self._lock:
             self._readers.pop(key, None)
-            if farewell is not None:
-                self._farewells[key] = farewell
+            self._early.pop(key, None)
+
+    def part(self, key: str, members: Sequence[int], reader: Reader) -> None:
+        """This rank will ask nothing more. `reader` answers the others until all have parted.
+
+        The first member counts them. One that dies never parts, so each death keeps a few readers.
+        """
+        with self._lock:
+            self._parted[key] = members, reader
+            self.forget(key)
+            if members[0] == self.rank:
+                self._count_parting(key)
+            else:
+                self.send(members[:1], key, "parted")
 
     def send(self, ranks: Iterable[int], key: str, kind: str, content: Any = None) -> None:
         message = marshal.dumps((key, kind, content), 2)
@@ -129,6 +146,12 @@ class Control(ABC):
     @abstractmethod
     def _end(self) -> None: ...
 
+    def _count_parting(self, key: str) -> None:
+        self._partings[key] += 1
+        if key in self._parted and self._partings[key] == len(members := self._parted[key][0]):
+            del self._parted[key], self._partings[key]
+            self.send(members[1:], key, "all parted")
+
     def _note_death(self, rank: int) -> None:
         self.dead.add(rank)
         for key in list(self._readers):
@@ -148,9 +171,13 @@ class Control(ABC):
             self.exiting.add(source)
         elif kind == "packet":
             self._relay(*content)
+        elif kind == "parted":
+            self._count_parting(key)
+        elif kind == "all parted":
+            self._parted.pop(key, None)
         elif key in self._readers and (reader := self._readers[key]()):
             reader(source, kind, content)
-        elif kind == "watching" and key in self._farewells:
-            self.send([source], key, "left", self._farewells[key])
-        elif kind in _KEPT:
+        elif key in self._parted:
+            self._parted[key][1](source, kind, content)
+        elif kind in _EARLY or (kind == "here" and key in self._early):
             self._early[key].append((source, kind, content))

@@ -7,6 +7,7 @@ bring the news. A rank tells only its watchers, which are few, and they pass a f
 import time
 from collections.abc import Collection, Iterable, Sequence
 from copy import copy
+from functools import partial
 from typing import Any
 
 from distops._core import Channel, Fault, HostNetwork, Presence, Wire
@@ -34,6 +35,7 @@ class Monitor:
         self.control, self.key, self.members, self.timeout = control, key, members, timeout
         self._ranks = {member: rank for rank, member in enumerate(members)}
         self.rank, self.size = self._ranks[control.rank], len(members)
+        self.rounds_key = f"{key}/survivors"
         self.owner = ""  # the key of the transport that it serves
         self.failure: Failure | None = None
         self.says_goodbye = True
@@ -52,6 +54,7 @@ class Monitor:
         self._watchers: set[int] = set()  # beside the neighbours, those who have asked to be told
         self._watched: set[int] = set()
         control.hold()
+        control.expect(self.rounds_key)  # others may begin to shrink first
         control.listen(key, self._read)
 
     def gather(self, note: Any, left_among: LeftAmong, waited: float = 0.0) -> list[Any]:
@@ -185,8 +188,15 @@ class Monitor:
         if self._wire:
             self._wire.close()
         self.control.close_wire(self._number)
-        may_be_asked = self.says_goodbye and len(self._neighbours) < self.size - 1
-        self.control.forget(self.key, farewell if may_be_asked else None)
+        self.control.forget(self.rounds_key)
+        # Where all are neighbours nobody asks. Otherwise every member must part, and so also one
+        # that has shrunk, which has a wire but says no goodbye.
+        if self.size > FEW_RANKS and (self.says_goodbye or self._wire):
+            said = farewell if self.says_goodbye else None
+            answer = partial(_answer, self.control, self.key, said)
+            self.control.part(self.key, self.members, answer)
+        else:
+            self.control.forget(self.key)
         if self.says_goodbye:
             linked = (self._ranks[each] for each in self.control.linked() if each in self._ranks)
             self.tell(self._audience().union(linked), "left", farewell)
@@ -284,7 +294,8 @@ class Monitor:
         self.control.note_failure()
         self._stop(report)
         everyone = set(range(self.size)) - {self.rank}
-        self.tell(everyone if tells_all else self._audience(), "failed", report)
+        kind = "failed" if self._has_joined else "not joined"  # which is kept for latecomers
+        self.tell(everyone if tells_all else self._audience(), kind, report)
 
     def _stop(self, report: bytes) -> None:
         if local := self._local:
@@ -322,5 +333,13 @@ class Monitor:
             case "resumed":
                 self._shrinking.pop(rank, None)
                 self._noticed_at.pop(rank, None)
-            case "failed":
+            case "failed" | "not joined":
                 self._adopt(content)
+
+
+def _answer(
+    control: Control, key: str, farewell: int | None, sender: int, kind: str, content: Any
+) -> None:
+    """Read for a monitor that has closed."""
+    if kind == "watching" and farewell is not None:
+        control.send([sender], key, "left", farewell)

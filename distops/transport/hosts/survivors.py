@@ -32,14 +32,12 @@ Reports = dict[int, bool]  # each member that is present, and whether it has joi
 
 _NEWS_SECONDS = 0.5  # the loss may have been seen sooner on another communicator
 
-_rounds: list["_Rounds"] = []  # kept, to answer those who lag
-
 
 def regroup(
     monitor: Monitor, form: Form[T], family: Family, is_busy: Callable[[], bool]
 ) -> tuple[T, list[int]]:
     """Return what `form(key, members, left_among)` made, and the members."""
-    _rounds.append(rounds := _Rounds(monitor))
+    rounds = _Rounds(monitor)
     members = rounds.staying(range(monitor.size))
     with watch.Joining(
         "shrink", f"{monitor.owner}/survivors", monitor.owner, members, monitor.timeout
@@ -47,14 +45,18 @@ def regroup(
         _await_loss(monitor, rounds)
         joined = None
         try:
+            # No sooner, or a call that finds no loss would take the reports of a later one.
+            monitor.control.listen(monitor.rounds_key, rounds.read)
             reports = family.gather(is_busy, partial(rounds.hold, list(range(monitor.size)), False))
             while True:
                 members, joined = sorted(reports), None
                 with suppress(PeerLostError):
-                    joined = form(f"{monitor.key}/survivors#{rounds.number}", members, rounds.gone)
+                    joined = form(f"{monitor.rounds_key}#{rounds.number}", members, rounds.gone)
                 reports = rounds.hold(members, joined is not None)
                 if joined is not None and reports == dict.fromkeys(members, True):
                     monitor.says_goodbye = False  # those who lag would take it for a loss
+                    survivors = [monitor.members[rank] for rank in members]
+                    monitor.control.part(monitor.rounds_key, survivors, rounds.read)
                     return joined, members
                 if joined is not None:
                     joined.close()
@@ -73,7 +75,6 @@ def _await_loss(monitor: Monitor, rounds: "_Rounds") -> None:
                 failures.lost({rank: monitor.presence(rank) or Presence.DEAD for rank in gone})
             )
         elif (waited := time.monotonic() - start) > _NEWS_SECONDS:
-            _rounds.remove(rounds)
             raise failures.none_lost()
         else:
             monitor.control.pause(waited)
@@ -82,10 +83,9 @@ def _await_loss(monitor: Monitor, rounds: "_Rounds") -> None:
 class _Rounds:
     def __init__(self, monitor: Monitor) -> None:
         self.number = 0
-        self._monitor, self._key = monitor, f"{monitor.key}/survivors"
+        self._monitor, self._key = monitor, monitor.rounds_key
         self._reports: defaultdict[int, Reports] = defaultdict(dict)
         self._decisions: dict[int, Reports] = {}
-        monitor.control.listen(self._key, self._read)
 
     def gone(self, ranks: Iterable[int]) -> list[int]:
         ends = Presence.CLOSED, Presence.DEAD
@@ -121,11 +121,7 @@ class _Rounds:
             watch.tick(waited, monitor.timeout)
             monitor.control.pause(waited)
 
-    def _tell(self, ranks: Iterable[int], kind: str, *content: Any) -> None:
-        members = self._monitor.members
-        self._monitor.control.send([members[rank] for rank in ranks], self._key, kind, content)
-
-    def _read(self, sender: int, kind: str, content: Any) -> None:
+    def read(self, sender: int, kind: str, content: Any) -> None:
         if kind == "silent":
             return
         rank, (number, said) = self._monitor.members.index(sender), content
@@ -138,3 +134,7 @@ class _Rounds:
             self._tell([rank], "decided", number, self._decisions[number])
         else:
             self._reports[number][rank] = said
+
+    def _tell(self, ranks: Iterable[int], kind: str, *content: Any) -> None:
+        members = self._monitor.members
+        self._monitor.control.send([members[rank] for rank in ranks], self._key, kind, content)
