@@ -26,12 +26,12 @@ def as_flag(value: Any, argument: str) -> bool:
     return bool(value)
 
 
-def as_axis(value: Any, ndim: int, argument: str = "axis") -> int:
+def as_axis(value: Any, ndim: int, argument: str = "axis", array: str = "the array") -> int:
     """Return an axis of an array of `ndim` dimensions, counted from the front."""
     axis = as_int(value, argument)
     if not -ndim <= axis < ndim:
         valid = f"Use {-ndim} to {ndim - 1}." if ndim else "Pass an array with a dimension."
-        raise ValueError(f"{argument} is {axis}, but the array has {ndim} dimensions. {valid}")
+        raise ValueError(f"{argument} is {axis}, but {array} has {ndim} dimensions. {valid}")
     return axis % ndim
 
 

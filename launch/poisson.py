@@ -4,9 +4,11 @@ Each rank holds a band of the grid's rows. An iteration exchanges one row with e
 sums two numbers over all ranks.
 
 Start it with: distops run -n 2 launch/poisson.py
+Add --exact for the same bits on any number of ranks.
 """
 
 import argparse
+import hashlib
 import sys
 
 import numpy as np
@@ -42,22 +44,22 @@ def apply_stencil(comm: distops.Communicator, band: Grid) -> Grid:
     return 4 * band - u[:-2, 1:-1] - u[2:, 1:-1] - u[1:-1, :-2] - u[1:-1, 2:]
 
 
-def dot(comm: distops.Communicator, a: Grid, b: Grid) -> float:
+def dot(comm: distops.Communicator, a: Grid, b: Grid, exact: bool) -> float:
     """Every rank gets the same bits, so all of them leave the loop in the same iteration."""
-    return float(comm.allreduce(np.vdot(a, b)))
+    return float(comm.reduce_exact(a * b) if exact else comm.allreduce(np.vdot(a, b)))
 
 
-def conjugate_gradients(comm: distops.Communicator, rhs: Grid) -> tuple[Grid, int]:
+def conjugate_gradients(comm: distops.Communicator, rhs: Grid, exact: bool) -> tuple[Grid, int]:
     """Return this rank's rows of the solution, and the number of iterations."""
     solution, residual, direction = np.zeros_like(rhs), rhs.copy(), rhs.copy()
-    square = dot(comm, residual, residual)
+    square = dot(comm, residual, residual, exact)
     goal, iterations = TOLERANCE**2 * square, 0
     while square > goal:
         image = apply_stencil(comm, direction)
-        step = square / dot(comm, direction, image)
+        step = square / dot(comm, direction, image, exact)
         solution += step * direction
         residual -= step * image
-        previous, square = square, dot(comm, residual, residual)
+        previous, square = square, dot(comm, residual, residual, exact)
         direction = residual + square / previous * direction
         iterations += 1
     return solution, iterations
@@ -84,7 +86,9 @@ def check(solution: Grid) -> bool:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--grid", type=int, default=128, help="unknowns along each side (128)")
-    n = parser.parse_args().grid
+    parser.add_argument("--exact", action="store_true", help="sum the dot products exactly")
+    args = parser.parse_args()
+    n = args.grid
     with distops.init() as comm:
         if not comm.size <= n <= LARGEST_GRID:
             parser.error(
@@ -92,11 +96,12 @@ def main() -> int:
                 f"to {LARGEST_GRID}."
             )
         rows = np.array_split(np.arange(n), comm.size)[comm.rank]
-        band, iterations = conjugate_gradients(comm, right_hand_side(rows, n))
+        band, iterations = conjugate_gradients(comm, right_hand_side(rows, n), args.exact)
         solution = comm.gather(band)
         if solution is None:
             return 0
         print(f"Grid: {n} by {n}; ranks: {comm.size} ({comm.transport}); iterations: {iterations}")
+        print(f"Solution: sha256 {hashlib.sha256(solution.tobytes()).hexdigest()}")
     return 0 if check(solution) else 1
 
 

@@ -21,7 +21,7 @@ def added_memory(comm: distops.Communicator, nbytes: int, stride: int = 1) -> in
     x = np.empty(stride * (nbytes // DTYPE.itemsize), DTYPE)[::stride]
     inputs = [oracle.make_input(rank, PERIOD, DTYPE) for rank in range(comm.size)]
     _fill(x, inputs[comm.rank])
-    added, _ = _rise(lambda: comm.allreduce(x, out=x))
+    added, _ = rise(lambda: comm.allreduce(x, out=x))
     _check(x, np.sum(inputs, axis=0), "allreduce")
     return added
 
@@ -33,12 +33,12 @@ def added_by_object(comm: distops.Communicator, nbytes: int) -> int:
         weights = np.empty(nbytes // DTYPE.itemsize, DTYPE)
         _fill(weights, period)
         checkpoint = SimpleNamespace(step=1, weights=weights)
-    added, received = _rise(lambda: comm.broadcast_object(checkpoint))
+    added, received = rise(lambda: comm.broadcast_object(checkpoint))
     _check(received.weights, period, "broadcast_object")
     return added
 
 
-def _rise(call: Callable[[], Any]) -> tuple[int, Any]:
+def rise(call: Callable[[], Any]) -> tuple[int, Any]:
     Path("/proc/self/clear_refs").write_text("5")  # lowers the peak to what is resident now
     # Shared memory that `init` has touched already is the call's staging too, so it is charged.
     before = memory_status("VmRSS") - memory_status("RssShmem")

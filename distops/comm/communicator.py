@@ -126,6 +126,16 @@ class Communicator(_core.Communicator):
         """Return the fold of the ranks up to this one, or with `exclusive` of those before it."""
 
     @native
+    def reduce_exact(
+        self, x: Any, dim: int | None = None, op: ReduceOperation | str = "sum", *, out: Any = None
+    ) -> Any:
+        """Return the exact SUM or AVG along `dim` of the inputs joined along it, rounded once.
+
+        Its bits do not depend on the number of ranks, or on how the data is cut among them. With no
+        `dim`, all elements are reduced.
+        """
+
+    @native
     def reduce_extreme(self, x: Any, dim: int, op: ReduceExtremeOperation | str) -> Any:
         """Return `distops.reduce_extreme` of the inputs joined along `dim`, with int64 indices."""
         from distops.comm import extreme  # with the kernels, it would slow every start

@@ -6,8 +6,8 @@ from typing import Any
 
 COLLECTIVES = (
     "allreduce", "reduce", "reduce_scatter", "scan", "allgather", "gather", "broadcast", "scatter",
-    "alltoall", "reduce_extreme", "barrier", "broadcast_object", "allgather_object",
-    "gather_object", "scatter_object", "split", "empty",
+    "alltoall", "reduce_exact", "reduce_extreme", "barrier", "broadcast_object",
+    "allgather_object", "gather_object", "scatter_object", "split", "empty",
 )  # fmt: skip
 TRANSFERS = ("send", "recv", "sendrecv", "send_object", "recv_object", "probe")
 

@@ -25,21 +25,31 @@ def reduce(
     *,
     keepdims: bool = False,
     scale: float | None = None,
+    exact: bool = False,
     out: Any = None,
 ) -> Any:
     """Reduce `x` along `axis`, or as a `ReduceDescriptor` says. The result has the dtype of `x`.
 
     With `scale`, int8 data is quantized: it is reduced in float32, then rounded and saturated.
+    With `exact`, a SUM or an AVG is the exact one, rounded once.
     """
-    if (
-        scale is None
-        and (result := native.reduce(x, op, axis, keepdims, 0.0, out)) is not NotImplemented
-    ):
-        return result
+    if scale is None and type(exact) is bool:
+        result = native.reduce(x, op, axis, keepdims, 0.0, exact, out)
+        if result is not NotImplemented:
+            return result
     try:
-        return _reduce(x, op, axis, keepdims, scale, out)
+        return _reduce(x, op, axis, keepdims, scale, exact, out)
     except (TypeError, ValueError, DistopsError) as error:
         raise in_call(error, "reduce") from None
+
+
+def as_exact_reduction(op: Any) -> ReduceOperation:
+    if callable(op) or (op := as_reduction(op)) not in (ReduceOperation.SUM, ReduceOperation.AVG):
+        raise ValueError(
+            f"op is {getattr(op, 'name', op)}, but an exact reduction is a SUM or an AVG. Use one "
+            "of those, or a plain reduction: MAX and MIN never round."
+        )
+    return op
 
 
 def as_axes(axis: Any, ndim: int, argument: str = "axis") -> tuple[int, ...]:
@@ -61,7 +71,7 @@ def reduced_shape(shape: Shape, axes: Sequence[int], keepdims: bool) -> Shape:
     )
 
 
-def _reduce(x: Any, op: Any, axis: Any, keepdims: Any, scale: Any, out: Any) -> Any:
+def _reduce(x: Any, op: Any, axis: Any, keepdims: Any, scale: Any, exact: Any, out: Any) -> Any:
     array, kind = as_array(x)
     descriptor = op if isinstance(op, ReduceDescriptor) else None
     if descriptor is not None:
@@ -71,39 +81,53 @@ def _reduce(x: Any, op: Any, axis: Any, keepdims: Any, scale: Any, out: Any) -> 
                 "own. Set its axes and keep_dims instead."
             )
         op, axis, keepdims = descriptor.op, descriptor.axes or None, descriptor.keep_dims
-    op, axes = as_reduction(op), as_axes(axis, array.ndim)
+    exact = as_flag(exact, "exact")
+    op, axes = as_exact_reduction(op) if exact else as_reduction(op), as_axes(axis, array.ndim)
+    if exact and scale is not None:
+        raise ValueError(
+            f"scale is {scale!r}, which reduces in float32, but exact is True. Leave one out."
+        )
     dtype = dtypes.native(array.dtype)
     dtypes.check_reducible(dtype, op)
     step = 0.0 if scale is None else _as_scale(scale, array)
     keepdims = as_flag(keepdims, "keepdims")
-    exact = reduced_shape(array.shape, axes, keepdims)
-    shape = exact or ((1,) if descriptor else ())
+    reduced = reduced_shape(array.shape, axes, keepdims)
+    shape = reduced or ((1,) if descriptor else ())
     if kind in GPU_KINDS:
-        return _reduce_on_gpu(array, kind, op, axes, step, shape, out)
+        return _reduce_on_gpu(array, kind, op, axes, step, exact, shape, out)
 
     result = np.empty(shape, dtype) if out is None else as_out(out, shape, dtype)
-    target = result if shape == exact else result.reshape(exact)
+    target = result if shape == reduced else result.reshape(reduced)
     if array.size == 0:
         target.fill(_empty_value(dtype, op, step))
     elif np.may_share_memory(array, target):
-        target[...] = native.reduce(array, op, axes, keepdims, step, None)
+        target[...] = native.reduce(array, op, axes, keepdims, step, exact, None)
     else:
-        native.reduce(array, op, axes, keepdims, step, target)
+        native.reduce(array, op, axes, keepdims, step, exact, target)
     return out if out is not None else as_kind(result, "scalar" if kind == "numpy" else kind)
 
 
 def _reduce_on_gpu(
-    array: Array, kind: Kind, op: ReduceOperation, axes: Shape, scale: float, shape: Shape, out: Any
+    array: Array,
+    kind: Kind,
+    op: ReduceOperation,
+    axes: Shape,
+    scale: float,
+    exact: bool,
+    shape: Shape,
+    out: Any,
 ) -> Any:
     import distops.kernels.cuda as cuda
 
     target = None if out is None else as_out(out, shape, array.dtype, gpu=True)
     with one_gpu(kind, x=array, out=target):
         result = cuda.empty(shape, array.dtype) if target is None else target
-        if array.size:
-            cuda.reduce(array, op, axes, scale, result)
-        else:
+        if not array.size:
             cuda.fill(result, _empty_value(array.dtype, op, scale))
+        elif exact and array.dtype.kind not in "biu":
+            cuda.reduce_exact(array, op, axes, result)
+        else:
+            cuda.reduce(array, op, axes, scale, result)
         return as_kind(result, kind) if out is None else out
 
 

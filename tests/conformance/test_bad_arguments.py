@@ -171,6 +171,7 @@ def test_arguments_that_python_itself_would_refuse(comm):
         f"{name}_object": ([1, 2],) for name in ("broadcast", "allgather", "gather", "scatter")
     }
     calls |= {"barrier": (), "split": (0,), "empty": (3, "f4"), "reduce_extreme": (X, 0, "max")}
+    calls |= {"reduce_exact": (X,)}
     for name, arguments in calls.items():
         method = getattr(comm, name)
         mistakes = [(arguments, {"opp": "sum"}), (arguments + (1,) * 4, {})]
@@ -202,6 +203,7 @@ def test_arrays_with_arithmetic_of_their_own_are_moved_but_not_reduced(comm, kin
     assert_refused(comm, 1, "allreduce", {"x": {"a": [odd]}}, TypeError, "x['a'][0]")
     assert_refused(comm, 1, "allreduce", {"x": X, "out": odd.copy()}, TypeError, "units")
     assert_refused(comm, 1, "reduce_extreme", {"x": odd, "dim": 0, "op": "max"}, TypeError, "units")
+    assert_refused(comm, 1, "reduce_exact", {"x": odd}, TypeError, "units")
     assert comm.allgather(odd).tolist() == X.tolist() * 2
 
 

@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 from support.collectives import assert_usable
-from support.inputs import LAYOUTS, NUMPY_DTYPES, awkward, values
+from support.inputs import LAYOUTS, NUMPY_DTYPES, awkward, piece, values
 
 from distops import MismatchError, ReduceExtremeOperation, ReduceOperation
 from distops.comm import extreme
@@ -13,12 +13,6 @@ from distops.comm import extreme
 pytestmark = [pytest.mark.any_order, pytest.mark.ranks(1, 2, 3)]
 
 ORDERED = [name for name in NUMPY_DTYPES if "complex" not in name]
-
-
-def piece(comm, whole, dim, seed):
-    """Return this rank's part of a random cut, in which pieces are uneven and often empty."""
-    cuts = np.random.default_rng(seed).integers(0, whole.shape[dim] + 1, comm.size - 1)
-    return np.split(whole, np.sort(cuts), dim)[comm.rank]
 
 
 def assert_extremes(comm, mine, whole, dim):

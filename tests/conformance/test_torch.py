@@ -78,6 +78,14 @@ def test_tensors_in_structures(comm):
         assert_tensor(piece, torch.tensor([10 * src + comm.rank]))
 
 
+def test_exact_sums_of_tensors(comm):
+    mine = torch.tensor([[2.0**100, 1], [1, 2], [-(2.0**100), 3]]).bfloat16()[
+        comm.rank :: comm.size
+    ]
+    assert_tensor(comm.reduce_exact(mine, 0), torch.tensor([1, 6]).bfloat16())
+    assert_tensor(comm.reduce_exact(mine.T), torch.tensor(7).bfloat16())
+
+
 def test_extremes_of_a_sharded_tensor(comm):
     pieces = [torch.tensor(x).bfloat16() for x in every_rank(comm.size, (4, 5))]
     best, indices = comm.reduce_extreme(pieces[comm.rank], 1, "min")

@@ -83,6 +83,7 @@ PARTS = {
         "16-bit sums beside widening to float32", "16bit", "--sizes 1K --calls 2"
     ),
     "extremes": Tests("the conformance suite's reduce_extreme", _files("conformance", "extreme")),
+    "exact": Tests("its reduce_exact", _files("conformance", "exact")),
     "conformance": Tests("the rest of that suite", "tests/conformance"),
     "onnx": Tests(
         "ONNX's own cases", _files("onnx", "node_cases"), needs="onnx>=1.24", compiles=True

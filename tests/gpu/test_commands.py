@@ -66,6 +66,12 @@ def test_training_learns_what_it_does_on_the_host(cupy):
     assert "All ranks hold the same bits." in outputs[1]
 
 
+def test_exact_training_gives_the_same_weights_on_one_gpu_rank_and_two(cupy):
+    outputs = [run(f"distops run -n {n} {TRAIN} --device cuda --exact") for n in (1, 2)]
+    first, *others = re.findall(r"sha256 (\S+)", "".join(outputs))
+    assert others == [first] * 2
+
+
 def test_the_allreduce_job_gives_each_rank_its_gpu(cupy):
     output = run(ALLREDUCE_JOB)
     assert f"rank 1: GPU {1 % cupy.cuda.runtime.getDeviceCount()} of" in output

@@ -37,7 +37,8 @@ ROUNDED = {
 }
 
 # CUDA's math functions and 128-bit division refine an approximate first step.
-LIBRARY_CALLERS = ("_Pow_", "_FloorDiv_", "_Fmod_", "_Remainder_", "_Unary_", "_i128")
+# An exact sum has that division, no float arithmetic, and its digits in memory.
+LIBRARY_CALLERS = ("_Pow_", "_FloorDiv_", "_Fmod_", "_Remainder_", "_Unary_", "_i128", "_exact_")
 
 
 def elf_length(binary):

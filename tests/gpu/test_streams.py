@@ -69,6 +69,7 @@ def test_no_call_synchronises(comm, gpu, rig):
         comm.reduce(x, "max")
         comm.scan(x, exclusive=True)
         comm.reduce_extreme(x, 0, "argmax")
+        comm.reduce_exact({"x": x, "loss": 1.0}, op="avg")
         comm.sendrecv(x, peer, peer)
         for call in comm.allgather, comm.gather, comm.broadcast, comm.scatter, comm.alltoall:
             call(x)

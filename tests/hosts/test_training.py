@@ -74,6 +74,14 @@ def test_a_job_that_loses_a_whole_host_finishes_at_full_accuracy(make_hosts, tmp
     assert hosts.bytes_sent()[2] - before[2] > 49 * EPOCH_BYTES
 
 
+def test_exact_sums_give_the_weights_of_one_rank(make_hosts, tmp_path):
+    program = [LAUNCH / "train_digits.py", "--epochs", "2", "--exact"]
+    (alone,) = digests(Job(tmp_path, [[sys.executable]], *program).finish()[0])
+    output = Job(tmp_path, make_hosts(2).nodes((1, 2)), *program).finish()[0]
+    assert "ranks: 3 (shm+fabric)" in output
+    assert digests(output) == [alone] * 3
+
+
 def test_exact_order_gives_the_weights_of_one_host(make_hosts, tmp_path):
     def train(starts, *flags):
         job = Job(tmp_path, starts, LAUNCH / "train_digits.py", "--epochs", "2", *flags)

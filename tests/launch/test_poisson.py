@@ -18,10 +18,10 @@ sys.exit(poisson.main())
 """
 
 
-def solve(ranks, grid, job=JOB):
+def solve(ranks, grid, *flags, job=JOB):
     command = [sys.executable, "-m", "distops", "run", "-n", str(ranks), job, "--grid", str(grid)]
     env = os.environ | {"PYTHONPATH": str(LAUNCH)}
-    return subprocess.run(command, env=env, capture_output=True, text=True, timeout=120)
+    return subprocess.run([*command, *flags], env=env, capture_output=True, text=True, timeout=120)
 
 
 @pytest.mark.parametrize(("ranks", "grid"), [(1, 20), (3, 50), (4, 4)])
@@ -34,9 +34,19 @@ def test_it_agrees_with_scipy(ranks, grid):
     assert int(re.search(r"iterations: (\d+)", done.stdout)[1]) < 5 * grid
 
 
+def test_exact_gives_the_same_bits_on_any_number_of_ranks():
+    def outcome(ranks, *flags):
+        done = solve(ranks, 40, *flags)
+        assert done.returncode == 0, done.stdout + done.stderr
+        return re.search(r"iterations: (\d+)\nSolution: sha256 (\w{64})", done.stdout).groups()
+
+    assert len({outcome(ranks, "--exact") for ranks in (1, 2, 3, 4)}) == 1
+    assert outcome(2) != outcome(3)
+
+
 def test_the_check_fails_a_solve_without_halo_exchange(tmp_path):
     (tmp_path / "without_halos.py").write_text(WITHOUT_HALOS)
-    done = solve(2, 20, tmp_path / "without_halos.py")
+    done = solve(2, 20, job=tmp_path / "without_halos.py")
     assert done.returncode == 1
     assert "The solutions DIFFER." in done.stdout
 

@@ -56,3 +56,10 @@ def test_overlapping_the_exchange_changes_no_bit(on_three_ranks):
     )
     assert len(plain) == 3
     assert overlapped == plain
+
+
+def test_exact_gives_the_same_weights_on_any_number_of_ranks(on_three_ranks):
+    runs = [(1,), (2,), (3,), (4,), (3, "--overlap"), (13,)]  # one of 13 has no micro-batch
+    outputs = [train(*run, "--epochs", "3", "--exact") for run in runs]
+    assert len({digest for each in outputs for digest in re.findall(r"sha256 (\S+)", each)}) == 1
+    assert losses(outputs[0]) == pytest.approx(losses(on_three_ranks), abs=2e-3)

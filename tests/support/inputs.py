@@ -51,6 +51,12 @@ def awkward(size, length, dtype, seed=0):
     return list(np.ascontiguousarray(chosen.T))
 
 
+def piece(comm, whole, dim, seed):
+    """Return this rank's part of a random cut, in which pieces are uneven and often empty."""
+    cuts = np.random.default_rng(seed).integers(0, whole.shape[dim] + 1, comm.size - 1)
+    return np.split(whole, np.sort(cuts), dim)[comm.rank]
+
+
 def contiguous(x):
     return x.copy()
 

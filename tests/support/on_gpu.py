@@ -17,8 +17,8 @@ from distops import Communicator
 __name__ = "distops.on_gpu"  # so that a mismatch names the test's line, and not one of this file's
 
 ARRAY_CALLS = (
-    "allreduce", "reduce", "reduce_scatter", "scan", "reduce_extreme", "allgather", "gather",
-    "broadcast", "scatter", "alltoall", "send", "recv", "sendrecv",
+    "allreduce", "reduce", "reduce_scatter", "scan", "reduce_exact", "reduce_extreme", "allgather",
+    "gather", "broadcast", "scatter", "alltoall", "send", "recv", "sendrecv",
 )  # fmt: skip
 WIDEST_ITEM = 16
 

@@ -11,14 +11,14 @@ inline int as_rank(nb::handle value, int size, const char* argument = "root") {
   return nb::cast<int>(convert(value, size, argument));
 }
 
-inline int as_axis(nb::handle value, int ndim) {
+inline int as_axis(nb::handle value, int ndim, const char* argument = "axis", Label array = {}) {
   static Imported convert("distops.arguments", "as_axis");
   if (PyLong_CheckExact(value.ptr())) {
     int overflow;
     const long axis = PyLong_AsLongAndOverflow(value.ptr(), &overflow);
     if (!overflow && -ndim <= axis && axis < ndim) return axis < 0 ? axis + ndim : axis;
   }
-  return nb::cast<int>(convert(value, ndim));
+  return nb::cast<int>(convert(value, ndim, argument, array ? array() : "the array"));
 }
 
 inline bool as_flag(nb::handle value, const char* argument) {

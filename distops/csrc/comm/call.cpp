@@ -58,7 +58,8 @@ bool Call::transport(Collective collective, Exchange& exchange) {
   Status status;
   try {
     status = link_->transport->run(collective, exchange, caller);
-    caller.hold_gil();
+    needs_gil_ |= status != Status::Ok;
+    if (needs_gil_) caller.hold_gil();
     if (status == Status::Interrupted) {
       comm.queue.note_interruption();
       throw nb::python_error();

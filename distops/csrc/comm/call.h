@@ -53,6 +53,21 @@ class Call {
     if (is_composites_own || !is_composite_) peers_wait_ = false;
   }
 
+  // While it lives, exchanges that succeed do not take the GIL back, which a busy thread would make
+  // cost milliseconds each.
+  class WithoutGil {
+   public:
+    WithoutGil(Call& call, size_t bytes_of_work) : call_(call) {
+      call.needs_gil_ = false;
+      if (bytes_of_work > kLongWorkBytes) call.caller.before_long_work();
+    }
+    ~WithoutGil() { call_.needs_gil_ = true, call_.caller.hold_gil(); }
+    WithoutGil(const WithoutGil&) = delete;
+
+   private:
+    Call& call_;
+  };
+
   void become_composite() { is_composite_ = true; }
 
   // GPU work goes on the device and the streams of the arrays noted, from `place` to `leave_gpu`.
@@ -78,7 +93,7 @@ class Call {
   bool is_composite_;
   const uint64_t number_;
   uint64_t extra_ = 0;
-  bool peers_wait_ = true;
+  bool peers_wait_ = true, needs_gil_ = true;
   Signature signature_;
   nb::object facts_;
 

@@ -11,7 +11,12 @@ nb::object allreduce(Call& call, PyObject* const* arguments);
 nb::object reduce(Call& call, PyObject* const* arguments);
 nb::object reduce_scatter(Call& call, PyObject* const* arguments);
 nb::object scan(Call& call, PyObject* const* arguments);
-std::optional<ReduceOp> as_op(nb::handle value);  // none for a function of the user's
+std::optional<ReduceOp> as_op(nb::handle value);           // none for a function of the user's
+Fold fold_for(const Layout& x, ReduceOp op, Label label);  // raises if there is none
+void fill_with_empty_value(Buffer& target, ReduceOp op);
+
+// In exact.cpp.
+nb::object reduce_exact(Call& call, PyObject* const* arguments);
 
 // In gathers.cpp.
 nb::object allgather(Call& call, PyObject* const* arguments);

@@ -8,10 +8,17 @@ namespace distops::python {
 namespace {
 
 const std::map<std::string_view, decltype(Method::collective)> kCollectives = {
-    {"allreduce", allreduce}, {"reduce", reduce},   {"reduce_scatter", reduce_scatter},
-    {"scan", scan},           {"barrier", barrier}, {"allgather", allgather},
-    {"gather", gather},       {"scatter", scatter}, {"broadcast", broadcast},
-    {"alltoall", alltoall}};
+    {"allreduce", allreduce},
+    {"reduce", reduce},
+    {"reduce_scatter", reduce_scatter},
+    {"scan", scan},
+    {"barrier", barrier},
+    {"allgather", allgather},
+    {"gather", gather},
+    {"scatter", scatter},
+    {"broadcast", broadcast},
+    {"alltoall", alltoall},
+    {"reduce_exact", reduce_exact}};
 
 using enum Method::Transfer;
 const std::map<std::string_view, Method::Transfer> kTransfers = {{"send", Send},

@@ -2,6 +2,7 @@
 
 #include "comm/adapter.h"
 #include "float_mode.h"
+#include "kernels/reducer.h"
 
 namespace distops::python {
 namespace {
@@ -106,6 +107,25 @@ nb::object exact(const Column& column, int ranks, ReduceOp op) {
   return total;
 }
 
+double rounded_once(const Column& column, int ranks, ReduceOp op) {
+  SmallVector<double, 16> terms;
+  for (int rank = 0; rank < ranks; ++rank) {
+    const Number& number = column[rank];
+    if (number.type == Number::Float64) {
+      terms.push_back(number.real);
+    } else {  // in halves, each of which a double holds
+      terms.push_back(number.integer & 0xffffffff);
+      terms.push_back(number.integer & ~int64_t{0xffffffff});
+    }
+  }
+  const Settler& settler = *exact_reducer_finder()(DType::Float64, op, ranks)->settler;
+  int64_t digits[kMostDigitBytes / sizeof(int64_t)] = {};
+  settler.add(digits, reinterpret_cast<char*>(terms.data()), sizeof(double), terms.size());
+  double result;
+  settler.round(reinterpret_cast<char*>(&result), digits, ranks);
+  return result;
+}
+
 bool fits_int64(nb::handle number) {
   int overflow;
   PyLong_AsLongLongAndOverflow(number.ptr(), &overflow);
@@ -127,7 +147,7 @@ int first_overflow(const Column& column, int size, ReduceOp op) {
 
 }  // namespace
 
-bool NumberCall::fold(ReduceOp op, int ranks, bool is_scan) {
+bool NumberCall::fold(ReduceOp op, int ranks, bool is_scan, bool rounds_once) {
   static Imported empty_value("distops.dtypes", "empty_value");
   return visit_columns(*this, [&](size_t leaf, const Column& column) {
     const Kind kind = inputs[leaf].buffer.kind;
@@ -153,6 +173,8 @@ bool NumberCall::fold(ReduceOp op, int ranks, bool is_scan) {
       const nb::object value = empty_value(dtype_for(dtype), operation_for(op));
       is_real ? void(result.real = nb::cast<double>(value))
               : void(result.integer = nb::cast<int64_t>(value));
+    } else if (is_real && rounds_once) {
+      result.real = rounded_once(column, ranks, op);
     } else {
       SmallVector<Number, 8> values;
       convert(column, ranks, is_real, values);

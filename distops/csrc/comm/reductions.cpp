@@ -21,26 +21,9 @@ Inputs::Rules rules_for(ReduceOp op) {
   return {.use = Buffer::Use::Reduce, .counts_bools = op == ReduceOp::Sum || op == ReduceOp::Avg};
 }
 
-Fold fold_for(const Layout& x, ReduceOp op, Label label) {
-  static Imported check("distops.dtypes", "check_reducible");
-  const Fold fold = x.code ? loops().find_fold(*x.code, op) : nullptr;
-  if (!fold) check(x.dtype, operation_for(op), label());
-  return fold;
-}
-
 Fold read_operand(Call& call, Buffer& buffer, nb::handle x, ReduceOp op) {
   read_input(call, buffer, x, Buffer::Use::Reduce);
   return fold_for(buffer, op, name_x);
-}
-
-void fill_with_empty_value(Buffer& target, ReduceOp op) {
-  static Imported empty_value("distops.dtypes", "empty_value");
-  static Name fill("fill");
-  if (op == ReduceOp::Sum && target.is_contiguous && !target.on_gpu()) {
-    std::memset(target.data, 0, target.bytes());
-  } else {
-    fill(target.view(), empty_value(target.dtype, operation_for(op)));
-  }
 }
 
 // allreduce, reduce and scan, whose results are like their inputs.
@@ -156,6 +139,23 @@ class Elementwise {
 };
 
 }  // namespace
+
+Fold fold_for(const Layout& x, ReduceOp op, Label label) {
+  static Imported check("distops.dtypes", "check_reducible");
+  const Fold fold = x.code ? loops().find_fold(*x.code, op) : nullptr;
+  if (!fold) check(x.dtype, operation_for(op), label());
+  return fold;
+}
+
+void fill_with_empty_value(Buffer& target, ReduceOp op) {
+  static Imported empty_value("distops.dtypes", "empty_value");
+  static Name fill("fill");
+  if (op == ReduceOp::Sum && target.is_contiguous && !target.on_gpu()) {
+    std::memset(target.data, 0, target.bytes());
+  } else {
+    fill(target.view(), empty_value(target.dtype, operation_for(op)));
+  }
+}
 
 std::optional<ReduceOp> as_op(nb::handle value) {
   static Imported convert("distops.enums", "as_collective_reduction");

@@ -214,10 +214,13 @@ class Plan {
   void finish(const Tile& tile, const char* totals, const Scratch& room) const {
     const View& out = call_.out;
     const intptr_t out_item = itemsize(out.dtype), out_stride = walk_.tile.out_stride;
+    if (call_.keeps_totals) return keep(tile, totals);
     const bool direct =
         out.loops_can_use_it() && !call_.scale && (tile.width == 1 || out_stride == out_item);
     char* const results = direct ? tile.out : room.results;
-    reducer_.finish(results, totals, tile.width, walk_.run.length * walk_.other_reduced.volume());
+    const size_t volume = walk_.run.length * walk_.other_reduced.volume();
+    reducer_.finish(results, totals, tile.width, volume);
+    if (reducer_.settler) settle(*reducer_.settler, tile, results, volume);
     if (!direct && !call_.scale)
       copy_strided(tile.out, out_stride, results, out_item, tile.width, out.dtype, out.swapped);
 
@@ -231,6 +234,23 @@ class Plan {
                    tile.data + i * walk_.tile.stride + index * walk_.run.stride, 0, 1,
                    call_.x.dtype, call_.x.swapped);
       if (call_.x.dtype == DType::Bool) call_.values[place] = call_.values[place] != 0;
+    }
+  }
+
+  void keep(const Tile& tile, const char* totals) const {
+    const size_t bytes = reducer_.accumulator_bytes, stride = walk_.tile.out_stride;
+    const size_t together = stride == bytes ? tile.width : 1;
+    for (size_t i = 0; i < tile.width; i += together)
+      std::memcpy(tile.out + i * stride, totals + i * bytes, together * bytes);
+  }
+
+  void settle(const Settler& settler, const Tile& tile, char* results, size_t volume) const {
+    for (size_t i = 0; (i = settler.find_open(results, i, tile.width)) < tile.width; ++i) {
+      int64_t digits[kMostDigitBytes / sizeof(int64_t)];
+      std::memset(digits, 0, settler.digit_bytes);
+      add_digits(settler, call_.x, tile.data + static_cast<intptr_t>(i) * walk_.tile.stride,
+                 walk_.run, walk_.other_reduced, digits);
+      settler.round(results + i * item_, digits, volume);
     }
   }
 
@@ -252,5 +272,24 @@ int8_t quantize(float value, float scale) {
 }
 
 void reduce(const Reduction& reduction) { Plan(reduction).run(); }
+
+void add_digits(const Settler& settler, const View& x, const char* first, Dim run,
+                const Dims& others, void* digits) {
+  constexpr intptr_t kGathered = 256;
+  const intptr_t item = itemsize(x.dtype), most = x.loops_can_use_it() ? run.length : kGathered;
+  alignas(kLargestItem) char gathered[kGathered * kLargestItem];
+  for (size_t index = 0, runs = others.volume(); index < runs; ++index) {
+    for (intptr_t done = 0; done < run.length; done += most) {
+      const char* const from = first + others.locate(index).in + done * run.stride;
+      const size_t count = std::min(most, run.length - done);
+      if (x.loops_can_use_it()) {
+        settler.add(digits, from, run.stride, count);
+      } else {
+        copy_strided(gathered, item, from, run.stride, count, x.dtype, x.swapped);
+        settler.add(digits, gathered, item, count);
+      }
+    }
+  }
+}
 
 }  // namespace distops

@@ -1,5 +1,5 @@
 // Ranks on several hosts: shared memory inside each, and a Wire between them. Without `local` every
-// rank counts as a host. docs/mpi.md gives the algorithms' costs.
+// rank counts as a host. docs/hosts.md gives the algorithms' costs.
 #pragma once
 
 #include <deque>

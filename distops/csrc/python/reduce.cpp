@@ -107,15 +107,15 @@ class Reductions {
 
   // `scale` is 0 unless Python has checked it.
   nb::object reduce(nb::handle object, nb::handle op_object, nb::handle axis, nb::handle keepdims,
-                    float scale, nb::handle out) const {
+                    float scale, bool exact, nb::handle out) const {
     const std::optional<View> x = view_of(object);
     const std::optional<ReduceOp> op = ops_.read<ReduceOp>(op_object);
     if (!x || !op || x->size() == 0 || !PyBool_Check(keepdims.ptr())) return declined();
     const std::optional<uint64_t> axes = axes_of(axis, x->ndim());
     if (!axes) return declined();
     const ReducedShape shape(*x, *axes, keepdims.is(Py_True));
-    const Reducer* const reducer =
-        reducer_finder()(scale ? DType::Float32 : x->dtype, *op, shape.volume);
+    const FindReducer find = exact ? exact_reducer_finder() : reducer_finder();
+    const Reducer* const reducer = find(scale ? DType::Float32 : x->dtype, *op, shape.volume);
     if (!reducer) return declined();
     if (out.is_none()) {
       Fresh result(type_number(object), x->dtype, shape);
@@ -191,7 +191,7 @@ void bind_reduce(nb::module_& module) {
   const auto any = nb::arg().none();
   nb::class_<Reductions>(module, "Reductions")
       .def(nb::init<nb::dict, nb::dict>())
-      .def("reduce", &Reductions::reduce, any, any, any, any, nb::arg(), any)
+      .def("reduce", &Reductions::reduce, any, any, any, any, nb::arg(), nb::arg(), any)
       .def("extreme", &Reductions::extreme, any, any, any, any)
       .def("in_front_of",
            [module = nb::handle(module)](nb::handle self, nb::handle checked) {

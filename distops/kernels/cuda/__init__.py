@@ -3,6 +3,7 @@
 All work goes to CuPy's current device and stream, and nothing waits for it.
 """
 
+from distops.kernels.cuda.exact import reduce_exact as reduce_exact
 from distops.kernels.cuda.matmul import multiply as multiply
 from distops.kernels.cuda.pointwise import assign as assign
 from distops.kernels.cuda.pointwise import combine as combine

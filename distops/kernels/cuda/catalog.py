@@ -31,6 +31,7 @@ CONVERSIONS = frozenset(
     for pair in ((other, "float32"), ("float32", other))
 )
 
+_DIGIT_WORDS = {"float16": 4, "bfloat16": 11, "float32": 11, "float64": 68}
 _PACK_BYTES = 16
 _SHORT_ROW_LANES = 8
 _SHORT_ROW_BYTES = 64  # that a thread has in flight
@@ -128,6 +129,15 @@ def _reducer(dtype: str, operation: str, total_bytes: int, is_common: bool = Fal
 
 
 @cache
+def exact_sum(dtype: str) -> Kernel:
+    """Its total is the words of digits.h. A complex number's parts are summed apart."""
+    if dtype in _COMPLEX:
+        dtype = f"float{4 * _bytes(dtype)}"
+    digits = f"{'Digits' if dtype in _FLOATS else 'IntegerDigits'}<{_TYPES[dtype]}>"
+    return Kernel("exact", "any", digits, "0", 1, 1, 8 * _DIGIT_WORDS.get(dtype, 3))
+
+
+@cache
 def combiner(dtype: str, op: str) -> Kernel:
     dtype, operation = _operation(dtype, op)
     slow = op in _COMPUTE_BOUND or (op == "DIV" and dtype not in _FLOATS)
@@ -181,6 +191,7 @@ def every_kernel() -> set[Kernel]:
         *(converter(dtype, dtype) for dtype in _UNSIGNED),
         *(converter(*pair) for pair in CONVERSIONS),
         *map(unary, UNARY),
+        *map(exact_sum, _TYPES),
     }
 
 

@@ -29,8 +29,12 @@ _OPTIONS = (
 _OLDEST_CAPABILITY = 70  # the first with __grid_constant__
 _HEADERS = (
     "ops.h",
+    "digits.h",
     "elementwise_ops.h",
-    *(f"cuda/{name}.h" for name in ("layout", "elementwise", "unary", "reducers", "reduce")),
+    *(
+        f"cuda/{name}.h"
+        for name in ("layout", "elementwise", "unary", "reducers", "reduce", "exact")
+    ),
 )
 
 

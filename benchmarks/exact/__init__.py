@@ -1,0 +1,1 @@
+"""Exact sums beside plain ones."""
