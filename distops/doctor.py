@@ -19,7 +19,7 @@ from distops.system.cores import cpu_quota
 
 _REQUIRED = ("numpy", "ml_dtypes", "cloudpickle")
 _OPTIONAL = {
-    "mpi4py": "mpiexec and several hosts",
+    "mpi4py": "jobs under mpiexec",
     "pytest": "the test harness",
     "torch": "tensors and the PyTorch backend",
     "onnx": "Network.from_onnx",
@@ -190,7 +190,7 @@ def _mpi_trial() -> Finding:
 def _gpus() -> Iterator[Finding]:
     """Lacking a GPU or NCCL is no problem. Having a GPU on which a job fails is."""
     try:
-        cupy = cuda.load("a GPU array")
+        cupy = cuda.load("using GPUs")
     except distops.BackendUnavailable as error:
         yield Finding("gpu", f"unavailable: {error}")
         return

@@ -22,10 +22,12 @@ def examples(text):
     return re.findall(r"^```python\n(.*?)^```", text, re.M | re.S)
 
 
+PROGRAMS = examples(README.read_text())[:3]  # those of its first screen
 EXAMPLES = [
     pytest.param(code, id=f"{page.name}-{number}", marks=[pytest.mark.gpu] * ("cupy" in code))
-    for page in MANUAL
+    for page in [README, *MANUAL]
     for number, code in enumerate(examples(page.read_text()))
+    if code not in PROGRAMS
 ]
 
 
@@ -47,7 +49,7 @@ def test_example_runs(code, tmp_path):
     run_example(code, tmp_path)
 
 
-@pytest.mark.parametrize("code", examples(README.read_text()), ids=["native", "mpi4py", "torch"])
+@pytest.mark.parametrize("code", PROGRAMS, ids=["native", "mpi4py", "torch"])
 def test_the_readmes_programs_reduce_through_distops(code, tmp_path):
     """Two of them would also exit with 0 on the real mpi4py or Gloo, so the trace must tell."""
     assert code in "".join(README.read_text().splitlines(keepends=True)[:FIRST_SCREEN])
