@@ -26,8 +26,8 @@ COMPILE_KERNELS = """
 from cupy.cuda import nvrtc
 from distops.kernels.cuda import catalog, compiler
 
-for family in ("elementwise", "reduce"):
-    ptx, binary = compiler.translate(nvrtc, catalog.sources()[family, "bool"], "sm_80")
+for family, dtype in ("elementwise", "bool"), ("reduce", "bool"), ("exact", "any"):
+    ptx, binary = compiler.translate(nvrtc, catalog.sources()[family, dtype], "sm_80")
     assert binary.startswith(b"\\x7fELF") and f".entry distops_{family}_".encode() in ptx
 """
 
@@ -73,7 +73,8 @@ def test_the_wheel_holds_the_package_and_only_the_source_for_gpus(wheel):
     with zipfile.ZipFile(wheel) as archive:
         names = {name for name in archive.namelist() if not re.search(r"/$|\.dist-info/", name)}
     (core,) = (name for name in names if re.fullmatch(r"distops/_core\..*\.so", name))
-    package = {name for name in files_of_the_checkout() if re.match("distops/(?!csrc/)", name)}
+    is_shipped = re.compile("distops/(?!csrc/)|_distops_autoload/").match
+    package = set(filter(is_shipped, files_of_the_checkout()))
     assert names == package | {core} | {f"distops/csrc/{name}" for name in _HEADERS}
 
 
@@ -85,7 +86,8 @@ def test_mypy_knows_every_public_name_and_finds_mistakes(installed, tmp_path):
     assert set(re.findall(r"user.py:(\d+): error", report)) == {"5", "6", "7", "8"}, report
     types = re.findall(r'Revealed type is "(.*)"', report)
     assert len(types) == len(distops.__all__)
-    assert [each for each in types if not each.startswith(("def ", "Overload("))] == []
+    values = [each for each in types if not each.startswith(("def ", "Overload("))]
+    assert values == ["distops.enums.Wildcard"] * 2
 
 
 def test_gpu_kernels_compile_from_the_wheel(installed, tmp_path):

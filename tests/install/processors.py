@@ -15,8 +15,9 @@ CROSS_TOOLS = {
     "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
 }
 # Tests of the vector loops' results that need neither PyTorch nor gigabytes.
+KERNELS = ("elementwise_values", "extreme", "reduce", "reduce_exact")
 KERNEL_TESTS = [
-    *(f"tests/kernels/test_{name}.py" for name in ("elementwise_values", "extreme", "reduce")),
+    *(f"tests/kernels/test_{name}.py" for name in KERNELS),
     *("-k", "not two_to_the_31 and not beyond_32_bits and not containers"),
 ]
 
