@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from distops.enums import ReduceOperation
+
 
 def as_int(value: Any, argument: str) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__"):
@@ -28,6 +30,8 @@ def as_flag(value: Any, argument: str) -> bool:
 
 def as_axis(value: Any, ndim: int, argument: str = "axis", array: str = "the array") -> int:
     """Return an axis of an array of `ndim` dimensions, counted from the front."""
+    if isinstance(value, ReduceOperation):  # which has a number, and so would pass for an axis
+        raise TypeError(f"{argument} is {value.name}, which is no axis. Pass it as op.")
     axis = as_int(value, argument)
     if not -ndim <= axis < ndim:
         valid = f"Use {-ndim} to {ndim - 1}." if ndim else "Pass an array with a dimension."

@@ -13,6 +13,8 @@ from distops.errors import DistopsError, in_call
 from distops.kernels.descriptor import ReduceDescriptor
 from distops.kernels.placement import one_gpu
 
+_EXACT = (ReduceOperation.SUM, ReduceOperation.AVG)
+
 native = _core.Reductions(
     spellings(ReduceOperation, but=ReduceOperation.NONE), spellings(ReduceExtremeOperation)
 )
@@ -43,11 +45,15 @@ def reduce(
         raise in_call(error, "reduce") from None
 
 
-def as_exact_reduction(op: Any) -> ReduceOperation:
-    if callable(op) or (op := as_reduction(op)) not in (ReduceOperation.SUM, ReduceOperation.AVG):
+def as_exact_reduction(value: Any) -> ReduceOperation:
+    try:
+        op = as_reduction(value)
+    except (TypeError, ValueError):
+        op = ReduceOperation.NONE
+    if op not in _EXACT:
         raise ValueError(
-            f"op is {getattr(op, 'name', op)}, but an exact reduction is a SUM or an AVG. Use one "
-            "of those, or a plain reduction: MAX and MIN never round."
+            f"op is {value!r}, but an exact reduction is a SUM or an AVG. Use one of those, or a "
+            "plain reduction: MAX and MIN never round."
         )
     return op
 

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import signal
 from fractions import Fraction
 
 import numpy as np
@@ -12,7 +13,7 @@ from support.float_mode import odd_float_mode
 from support.inputs import piece
 from support.oracle import assert_same_bits
 
-from distops import MismatchError, _core
+from distops import MismatchError, PeerLostError, ReduceOperation, _core
 
 pytestmark = [pytest.mark.any_order, pytest.mark.ranks(1, 3)]
 
@@ -147,6 +148,23 @@ def test_one_ranks_float_mode_changes_nothing(comm):
     assert_same_bits(result, expected)
 
 
+@pytest.mark.only_on("shm", "fabric")
+@pytest.mark.ranks(1, 2)
+def test_a_signal_ends_a_long_call_on_all_ranks(comm):
+    """Between batches that are so short that no wait would see it."""
+    endless, out = np.broadcast_to(np.float32(1), (512, 2**24)), np.zeros(2**24, "float32")
+    group = comm.group(range(comm.size))
+    usual = signal.signal(signal.SIGVTALRM, signal.default_int_handler)
+    try:
+        with pytest.raises(PeerLostError if comm.rank else KeyboardInterrupt):
+            signal.setitimer(signal.ITIMER_VIRTUAL, 0 if comm.rank else 0.05)
+            group.reduce_exact(endless, 0, out=out)
+    finally:
+        signal.signal(signal.SIGVTALRM, usual)
+    assert out[-1] == 0
+    assert_usable(comm)
+
+
 @pytest.mark.only_on("fabric", "hosts")
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("buried", [0, 1e300])
@@ -169,7 +187,9 @@ def test_what_travels_does_not_grow_with_the_length(comm, buried):
         (({"w": np.ones(3), "loss": 0.5}, 0), ValueError, r"x\['loss'\] has 0 dimensions"),
         ((np.ones(3), (0,)), TypeError, r"dim is \(0,\), but it must be an integer"),
         ((np.ones(3), "avg"), TypeError, "dim is 'avg'"),
-        ((np.ones(3), 0, "max"), ValueError, "op is MAX, but an exact reduction is a SUM or"),
+        ((np.ones(3), 0, "max"), ValueError, "op is 'max', but an exact reduction is a SUM or"),
+        ((np.ones(3), ReduceOperation.SUM), TypeError, "dim is SUM, which is no axis"),
+        ((np.ones(3), 0, "total"), ValueError, "op is 'total', but an exact reduction"),
         ((np.ones(3), 0, np.add), ValueError, "an exact reduction is a SUM or"),
         ((np.ones(3, bool), 0, "avg"), TypeError, "no AVG"),
         ((np.array(["a"]),), TypeError, "arithmetic does not take"),

@@ -39,6 +39,5 @@ def test_arrays_that_are_unaligned_or_overlap(cupy):
 def test_a_thread_carries_before_a_word_overflows(cupy, monkeypatch):
     monkeypatch.setattr("distops.kernels.cuda.exact._SCRATCH_BYTES", 0)  # so one thread has all
     for dtype in ("float32", "float64"):
-        largest = np.finfo(dtype).max
-        x = np.repeat(np.array([largest, -largest, 3], dtype), [9000, 9000, 1])
-        assert distops.reduce(cupy.asarray(x), exact=True).get() == 3
+        x, expected = exact.carrying(dtype)
+        assert_same_bits(distops.reduce(cupy.asarray(x), axis=1, exact=True).get(), expected)

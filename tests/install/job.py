@@ -19,6 +19,7 @@ for dtype in (np.int8, np.int64, np.float16, ml_dtypes.bfloat16, np.float32, np.
         inputs = whole.astype(dtype)
         mine, total = inputs[comm.rank], whole.sum(axis=0).astype(dtype)
         assert_array_equal(comm.allreduce(mine), total, strict=True)
+        assert_array_equal(comm.reduce_exact(mine[None], 0), total, strict=True)
         assert_array_equal(comm.allgather(mine), inputs.ravel(), strict=True)
         assert_array_equal(comm.broadcast(mine), inputs[0], strict=True)
         share = np.array_split(total, comm.size)[comm.rank]

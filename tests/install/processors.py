@@ -85,4 +85,5 @@ def test_the_protocol_on_aarch64():
     configure = ["-S", "tests/native", "-B", folder, "-G", "Ninja", "-DSANITIZE=undefined"]
     run("cmake", *configure, cwd=CHECKOUT, **CROSS_TOOLS)
     run("cmake", "--build", folder, cwd=CHECKOUT, **CROSS_TOOLS)
-    assert "results were right" in run(*QEMU_AARCH64, folder / "protocol", cwd=folder)
+    for subject in ("collectives", "failures", "groups", "messages", "pieces"):
+        assert "results were right" in run(*QEMU_AARCH64, folder / "protocol", subject, cwd=folder)

@@ -68,24 +68,34 @@ def test_sums_that_threads_share(engines, dtype, shape, axis):
     assert_same_bits(reduce(buried, "sum", axis), totals.astype(dtype))
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32", "float64"])
+@pytest.mark.parametrize("op", OPS)
+def test_sums_at_the_edge_of_what_doubles_hold(engines, dtype, op):
+    rng = np.random.default_rng(3)
+    for length in (5, 12, 16):
+        rows = exact.rows(rng, 1000, length, dtype, op, [exact.two_sizes] * 4 + [exact.swamped])
+        expected, columns = exact.reduce(rows, op, 1), rows.T.copy()
+        for engine in engines():
+            assert_same_bits(reduce(columns, op, 0), expected, (engine, length))
+            singly = np.array([reduce(row, op) for row in rows])  # whose estimates are merged
+            assert_same_bits(singly, expected, (engine, length))
+
+
 @pytest.mark.parametrize("dtype", exact.REAL_DTYPES)
-def test_no_carry_is_lost_among_many_of_the_largest(every_engine, dtype):
-    largest = np.array(np.inf, dtype)
-    largest = (largest.view(f"u{largest.itemsize}") - 1).view(dtype)
-    x = np.repeat(np.array([largest, -largest, 3], dtype), [70_001, 70_001, 1])
-    assert reduce(x) == 3
-    assert reduce(x[:70_001]) == np.inf
-    assert reduce(x[70_001:-1], "avg") == -largest
+def test_no_carry_is_lost(dtype):
+    x, expected = exact.carrying(dtype)
+    assert_same_bits(reduce(x, "sum", 1), expected)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_a_mean_of_more_elements_than_half_a_double_counts(dtype):
-    """Each of these is a tie, or off one by the least that it can be."""
-    repeats, after_one = 2**14 + 1, np.nextafter(np.array(1, dtype), 2)
-    for ones in (2**13 + 1, 2**13, 2**13 - 1):
-        row = np.where(np.arange(2**14) < ones, 1, after_one).astype(dtype)
-        mean = reduce(np.broadcast_to(row, (repeats, 2**14)), "avg")
-        assert mean == (after_one if ones < 2**13 else 1)
+    """The count has 29 bits, and the mean is as near to a tie as a row allows."""
+    rng, length, repeats = np.random.default_rng(4), 2**14 + 3, 2**14 + 1001
+    for excess in (0, 1):
+        lower = np.array(1 + rng.random(), dtype)
+        upper = np.nextafter(lower, 2)
+        row = np.where(np.arange(length) < length // 2 + excess, upper, lower)
+        assert reduce(np.broadcast_to(row, (repeats, length)), "avg") == (lower, upper)[excess]
 
 
 @pytest.mark.parametrize("dtype", [name for name in inputs.NUMPY_DTYPES if name[0] in "biu"])
@@ -119,7 +129,12 @@ def test_the_other_forms_of_call():
 @pytest.mark.parametrize(
     ("x", "options", "error", "words"),
     [
-        (np.ones(3), {"op": "prod"}, ValueError, "op is PROD, but an exact reduction is a SUM or"),
+        (
+            np.ones(3),
+            {"op": "prod"},
+            ValueError,
+            "op is 'prod', but an exact reduction is a SUM or",
+        ),
         (np.ones(3), {"op": "max"}, ValueError, "MAX and MIN never round"),
         (np.ones(3), {"exact": "yes"}, TypeError, "exact is 'yes', but it must be True or False"),
         (np.ones(3, np.int8), {"scale": 0.5}, ValueError, "scale is 0.5.*exact is True"),

@@ -65,22 +65,33 @@ def volumes(rng, shape, axis, dtype, op, distinct=40):
     return x.transpose(np.argsort(order)).copy(), expected
 
 
-def rows(rng, count, length, dtype, op):
-    """Return rows of every kind below. Their ties are those of `op`."""
+def rows(rng, count, length, dtype, op, kinds=None):
+    """Return rows of every kind below, or of these `kinds`. Their ties are those of `op`."""
     dtype = np.dtype(dtype)
     if dtype.kind == "c":
         parts = [rows(rng, count, length, f"f{dtype.itemsize // 2}", op) for _ in range(2)]
         return np.stack(parts, -1).view(dtype)[..., 0]
     limits, divisor = ml_dtypes.finfo(dtype), length if op == "avg" else 1
-    kinds = [_normal, _any_exponent, _band, _band, _cancelling, _limits, _zeros, _special]
+    ties = [_near_a_tie] * 4 + [two_sizes] * 2
+    kinds = kinds or [_normal, _any_exponent, _band, _cancelling, _limits, _zeros, _special, *ties]
     made = np.empty((count, length), dtype)
     for row in made:
-        kind = rng.integers(len(kinds) + 5)
-        if kind < len(kinds):
-            row[:] = kinds[kind](rng, length, limits)
-        else:
-            row[:] = _near_a_tie(rng, length, limits, divisor)
+        kind = kinds[rng.integers(len(kinds))]
+        row[:] = kind(rng, length, limits, *[divisor] * (kind in ties))
     return made
+
+
+def carrying(dtype):
+    """Return rows that add the most that they can to a digit, and their sums.
+
+    Each has the next exponent, so one fills a word fastest. Terms of two sizes cancel, since those
+    of one size would undo their own overflow.
+    """
+    limits = ml_dtypes.finfo(dtype)
+    small, exponents = float(limits.smallest_subnormal), np.arange(limits.maxexp - 1)[-32:]
+    large = np.ldexp(2 - float(limits.eps), exponents)[:, None]
+    x = np.repeat(np.hstack([large, 0 * large + small, -2 * large]), [5000, 1, 2500], axis=1)
+    return x.astype(dtype), np.full(len(x), small, dtype)
 
 
 def _normal(rng, length, limits):
@@ -126,18 +137,51 @@ def _cancelling(rng, length, limits):
 
 def _near_a_tie(rng, length, limits, divisor):
     """The result is halfway between two floats, or off that by one bit, any distance below."""
-    one, largest = Fraction(1), Fraction(float(limits.max))
     near = [_band(rng, 1, limits)[0], _normal(rng, 1, limits).astype(limits.dtype)[0]] * 3
     near += [limits.max, limits.smallest_subnormal, 1 - float(limits.epsneg)]
     value = abs(Fraction(float(near[rng.integers(len(near))])))
-    unit = _last_place(value or one, limits)
+    unit = _last_place(value or Fraction(1), limits)
     nudge = unit / 2 ** int(rng.integers(1, rng.choice([40, 120, 2000])))
     rest = (value + unit / 2) * divisor + int(rng.integers(-1, 2)) * nudge
-    terms, sign = [], rng.choice([-1, 1])
-    while rest and len(terms) < min(length, 8):
-        terms.append(_nearest(min(rest, largest), limits))
-        rest -= Fraction(terms[-1])
-    return sign * _with_pairs(rng, length, limits, terms)
+    return rng.choice([-1, 1]) * _with_pairs(rng, length, limits, _terms(rest, length, limits))
+
+
+def _terms(total, most, limits):
+    """Return floats that add up to `total`, as far as so many can."""
+    terms, largest = [], Fraction(float(limits.max))
+    while total and len(terms) < min(most, 8):
+        terms.append(_nearest(max(-largest, min(total, largest)), limits))
+        total -= Fraction(terms[-1])
+    return terms
+
+
+def two_sizes(rng, length, limits, divisor):
+    """Large terms of one sign, and small ones whose last bits are about where doubles lose them.
+
+    The last terms bring the result to a tie, or within a few of those bits of one.
+    """
+    gap = abs((52 if limits.bits == 64 else 53 - limits.nmant) + rng.integers(-9, 3))
+    top = rng.choice([0, 0, limits.minexp + gap + rng.integers(70), limits.maxexp - 9])
+    top, free = min(top, limits.maxexp - 9), max(0, length - rng.integers(1, 4))
+    large, small = (np.abs(_between(rng, free, limits, e, e)) for e in (top, top - gap))
+    row = list(np.where(rng.random(free) < rng.choice([0.6, 0.9]), large, small))
+    total = sum(map(Fraction, row), Fraction())
+    unit = _last_place(total / divisor or Fraction(1), limits)
+    nudge = int(rng.integers(-3, 4)) * Fraction(2) ** int(top - gap - limits.nmant)
+    goal = (total / divisor // unit + Fraction(1, 2)) * unit * divisor + nudge
+    row += _terms(goal - total, length - free, limits)
+    return rng.choice([-1, 1]) * rng.permutation(row + [0.0] * (length - len(row)))
+
+
+def swamped(rng, length, limits):
+    """In this order, large terms swamp the result's last bit, and then cancel."""
+    large = np.abs(_between(rng, max(0, length - 3) // 2, limits, 0, 0))
+    lost = -(104 if limits.bits == 64 else 52) + rng.integers(-3, 6)
+    sizes = (lost + limits.nmant + rng.integers(3), lost, lost)
+    small = [_between(rng, 1, limits, size, size)[0] for size in sizes]
+    if rng.random() < 0.1:
+        small = [0, 0, -float(limits.smallest_subnormal)]
+    return np.concatenate([large, small, -large, [0]])[:length]
 
 
 def _limits(rng, length, limits):

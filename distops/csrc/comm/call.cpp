@@ -75,6 +75,15 @@ bool Call::transport(Collective collective, Exchange& exchange) {
   return status == Status::Ok;
 }
 
+void Call::check_signals() {
+  if (!caller.wants_to_stop()) return;
+  caller.hold_gil();
+  comm.queue.note_interruption();
+  const nb::python_error error;
+  abort();
+  raise_again(error.value());
+}
+
 bool Call::exchange(Collective collective, Exchange& exchange, const Pieces& sources,
                     const Pieces& targets, const Layout* like) {
   exchange.sources = sources, exchange.targets = targets;

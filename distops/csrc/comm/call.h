@@ -68,6 +68,10 @@ class Call {
     Call& call_;
   };
 
+  // For long work between exchanges, without the GIL. What a handler raises breaks the transport,
+  // as it does in a wait.
+  void check_signals();
+
   void become_composite() { is_composite_ = true; }
 
   // GPU work goes on the device and the streams of the arrays noted, from `place` to `leave_gpu`.

@@ -8,6 +8,7 @@
 #include "comm/numbers.h"
 #include "float_mode.h"
 #include "kernels/partial.h"
+#include "transport/futex.h"
 
 namespace distops::python {
 namespace {
@@ -18,6 +19,11 @@ constexpr size_t kSmallBytes = 64 << 10;
 // cache.
 constexpr size_t kShareBytes = 128 << 10, kMostBatchBytes = 4 << 20;
 constexpr size_t kDigitWindowBytes = 256 << 10, kGpuBatchBytes = 32 << 20;
+// A look for signals takes the GIL.
+constexpr std::chrono::milliseconds kLookEvery{100};
+
+// Each goes into the signature of its exchanges.
+enum Step { kArrays = 1, kTotals, kGather, kDigits };
 
 struct Operand {
   const Buffer &x, &target;
@@ -82,7 +88,9 @@ class OnHost {
     const Call::WithoutGil without_gil(call_, work);
     if (is_small_) reduce_own(0, batch_);
     share_volumes();
+    Clock::time_point looked = Clock::now();
     for (size_t first = 0; first < operands_.results(); first += batch_) {
+      if (first && Clock::now() > looked + kLookEvery) call_.check_signals(), looked = Clock::now();
       const size_t count = std::min(batch_, operands_.results() - first);
       if (is_small_) {
         finish(0, count, results_, [&](size_t rank) { return message(rank) + volume_bytes_; });
@@ -130,21 +138,22 @@ class OnHost {
 
   void finish_by_shares(size_t first, size_t count) {
     const size_t width = (count + size_ - 1) / size_, me = call_.rank;
-    const Range share = nth_range(count, width, me);
+    const auto [own_first, own_count] = nth_range(count, width, me);
+    char* const own_share = own_ + own_first * total_;
     const auto totals_from = [&](size_t rank) {
-      return rank == me ? own_ + share.at * total_ : received_ + rank * width * total_;
+      return rank == me ? own_share : received_ + rank * width * total_;
     };
     Pieces sources, targets;
     for (size_t rank = 0; rank < size_; ++rank) {
-      const Range theirs = nth_range(count, width, rank);
+      const auto [their_first, their_count] = nth_range(count, width, rank);
       sources.next(), targets.next();
       if (rank == me) continue;
-      sources.add(own_ + theirs.at * total_, theirs.bytes * total_, scratch_.object);
-      targets.add(totals_from(rank), share.bytes * total_, scratch_.object);
+      sources.add(own_ + their_first * total_, their_count * total_, scratch_.object);
+      targets.add(totals_from(rank), own_count * total_, scratch_.object);
     }
-    Exchange exchange{.header = {signature_.add(1).value()}};
+    Exchange exchange{.header = {signature_.add(kTotals).value()}};
     call_.exchange(Collective::Alltoall, exchange, sources, targets);
-    finish(first + share.at, share.bytes, results_ + share.at * item_, totals_from);
+    finish(first + own_first, own_count, results_ + own_first * item_, totals_from);
     allgather(results_, count * item_, width * item_);
   }
 
@@ -177,7 +186,7 @@ class OnHost {
       }
       Pieces pieces;
       pieces.next().add(digits, open.size() * bytes);
-      Exchange exchange{.header = {signature_.add(2).value()},
+      Exchange exchange{.header = {signature_.add(kDigits).value()},
                         .dtype = DType::Int64,
                         .fold = loops().find_fold(DType::Int64, ReduceOp::Sum)};
       call_.exchange(Collective::Allreduce, exchange, pieces, pieces);
@@ -196,7 +205,7 @@ class OnHost {
       targets.next().add(all + piece.at, piece.bytes, scratch_.object);
     }
     source.next().add(targets[call_.rank].data, targets[call_.rank].bytes, scratch_.object);
-    Exchange exchange{.header = {signature_.add(3).value()}};
+    Exchange exchange{.header = {signature_.add(kGather).value()}};
     call_.exchange(Collective::Allgather, exchange, source, targets);
   }
 
@@ -236,7 +245,7 @@ void run_on_gpu(Call& call, Signature signature, ReduceOp op, Operands& operands
     digits.read(digits_of(inputs), Buffer::Use::Reduce, name_x);
     Pieces pieces;
     pieces.next().add(digits);
-    Exchange exchange{.header = {signature.add(1).value()}, .dtype = DType::Int64};
+    Exchange exchange{.header = {signature.add(kDigits).value()}, .dtype = DType::Int64};
     call.exchange(Collective::Allreduce, exchange, pieces, pieces, &digits);
     round_digits(digits.owner, outputs, operation_for(op));
   }
@@ -283,12 +292,11 @@ nb::object reduce_exact(Call& call, PyObject* const* arguments) {
       layouts[at] = reduced(x, dims[at], signature);
     }
   }
-  const bool is_settled =
-      NumberCall{call, signature, inputs, !out.is_none()}.fold(op, call.size, false, true);
-  signature.add(1);
+  const bool has_agreed = NumberCall{call, signature, inputs, !out.is_none()}.fold_exactly(op);
+  signature.add(kArrays);
   Runs runs;
   inputs.find_runs(runs);
-  if (runs.empty() && is_settled) call.finish();
+  if (runs.empty() && has_agreed) call.finish();
 
   Results results(call, tree, out, Buffer::Use::ReduceInto);
   for (size_t at = 0; at < inputs.size(); ++at) {
@@ -297,7 +305,7 @@ nb::object reduce_exact(Call& call, PyObject* const* arguments) {
   results.check_aliases(&inputs, false);
   results.protect(inputs, [](size_t) { return false; });
   results.allocate(runs);
-  if (runs.empty() && !is_settled) call.agree(signature);
+  if (runs.empty() && !has_agreed) call.agree(signature);
 
   SmallVector<size_t, 1> empty;
   for (size_t number = 0; number < runs.size(); ++number) {

@@ -29,8 +29,9 @@ struct NumberCall {
   bool has_out;
 
   // The fold of the first `ranks` ranks. In a scan, each rank asks for another number of them.
-  // With `rounds_once`, a sum or a mean of floats is the exact one.
   bool fold(ReduceOp op, int ranks, bool is_scan, bool rounds_once = false);
+  // Of all ranks. A sum or a mean of floats is the exact one.
+  bool fold_exactly(ReduceOp op) { return fold(op, call.size, false, true); }
   // An array with every rank's.
   bool gather();
   // Of a list with an item for each rank: those that the ranks have for this one.

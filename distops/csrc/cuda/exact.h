@@ -64,7 +64,14 @@ inline void exact(const char* in, char* /*unused*/, char* out, const ExactPlan& 
   } else {
     int adds = 0;
     for (i64 index = lane; index < plan.volume; index += plan.lanes) {
-      sum.add(*reinterpret_cast<const T*>(in + locate(plan.dims, start + index).offset[0]));
+      const char* const at = in + locate(plan.dims, start + index).offset[0];
+      T element;
+      if (reinterpret_cast<u64>(at) % sizeof(T)) {
+        memcpy(&element, at, sizeof(T));
+      } else {
+        element = *reinterpret_cast<const T*>(at);
+      }
+      sum.add(element);
       if (++adds == Sum::kAddsPerCarry) sum.carry(), adds = 0;
     }
   }

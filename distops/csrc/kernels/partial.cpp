@@ -44,7 +44,8 @@ void PartialReduction::add_digits(size_t result, void* digits) const {
     }
   }
   reduced.merge_neighbours();
-  const Dim run = reduced.take(0);
+  const bool is_short = !reduced.empty() && reduced[0].length < static_cast<intptr_t>(kShortRun);
+  const Dim run = reduced.take(is_short ? reduced.longest() : 0);
   distops::add_digits(*reducer.settler, x, elements, run, reduced, digits);
 }
 

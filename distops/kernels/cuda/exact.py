@@ -12,7 +12,7 @@ from distops.arrays import Array, Shape, may_overlap
 from distops.enums import ReduceOperation
 from distops.kernels.cuda import catalog
 from distops.kernels.cuda.layout import THREADS, Dim, Launch, launch_over, merged
-from distops.kernels.cuda.pointwise import aligned, copy, empty
+from distops.kernels.cuda.pointwise import copy, empty
 
 _CHAIN = 64  # the fewest elements, or earlier lanes, that are worth a thread
 _SCRATCH_BYTES = 32 << 20
@@ -35,7 +35,6 @@ class _Sums(NamedTuple):
 def reduce_exact(x: Array, op: ReduceOperation, axes: Shape, out: Array) -> None:
     """`x` is not empty. `out` has its other dimensions, and perhaps some of length 1."""
     target = empty(out.shape, out.dtype) if may_overlap(x, out) else out
-    x = aligned(x)
     sums = _sums(x, axes, 0, out.size, target)
     _run(sums, x, target, _divisor(op, x.size // out.size))
     if target is not out:
@@ -51,7 +50,6 @@ def digits_of(stretches: Sequence[tuple[Array, int, int, int]]) -> Array:
     words = sum(count * digit_bytes(x.dtype) for x, _, _, count in stretches) // 8
     rest = digits = empty((words,), np.int64)
     for x, mask, first, count in stretches:
-        x = aligned(x)
         sums = _sums(x, [d for d in range(x.ndim) if mask >> d & 1], first, count, None)
         _run(sums, x, rest, 0)
         rest = rest[sums.words :]
