@@ -17,7 +17,7 @@ MPI4PY := build/mpi4py
 PACKAGES := build/mpi4py-packages
 LIBRARIES := build/torch-libraries
 SANITIZE_TESTS ?= kernels $(patsubst %,conformance/test_%.py,arithmetic layouts moves reductions) \
-  $(patsubst %,conformance/test_%.py,empty nested transfers) \
+  $(patsubst %,conformance/test_%.py,empty exact nested transfers) \
   $(patsubst %,conformance/test_%.py,futures callbacks wildcards objects strides) shm/test_front_end.py \
   mpi4py_layer/test_calls.py
 SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("platlib"))'

@@ -6,11 +6,20 @@
 #include <immintrin.h>
 #endif
 
+#include <cstddef>
 #include <type_traits>
 
 #include "ops.h"
 
 namespace distops::DISTOPS_ISA {
+
+#ifdef __AVX512F__
+constexpr size_t kVectorBytes = 64;
+#elif defined(__AVX2__)
+constexpr size_t kVectorBytes = 32;
+#else
+constexpr size_t kVectorBytes = 16;
+#endif
 
 template <int N, class A, class T>
 inline void load(A* __restrict wide, const T* __restrict stored) {

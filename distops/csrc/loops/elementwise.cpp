@@ -157,13 +157,6 @@ ElementwiseLoop find(DType dtype, ElementwiseOp op) {
   return nullptr;
 }
 
-#ifdef __AVX512F__
-constexpr size_t kVectorBytes = 64;
-#elif defined(__AVX2__)
-constexpr size_t kVectorBytes = 32;
-#else
-constexpr size_t kVectorBytes = 16;
-#endif
 static_assert(kVectorBytes <= kRepeatOverrun);
 
 // Stores whole vectors. The next element's stores cover what one element's wrote too far.

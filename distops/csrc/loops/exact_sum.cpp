@@ -7,13 +7,6 @@
 namespace distops::DISTOPS_ISA {
 namespace {
 
-#if defined(__AVX512F__)
-constexpr int kVectorBytes = 64;
-#elif defined(__AVX2__)
-constexpr int kVectorBytes = 32;
-#else
-constexpr int kVectorBytes = 16;
-#endif
 constexpr size_t kMostRows = 16, kLongestRun = 16 << 10;
 constexpr size_t kBytesAhead = 512;  // the processor itself prefetches too few of so many rows
 
