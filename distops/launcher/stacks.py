@@ -11,18 +11,24 @@ Stacks = Sequence[
 ]  # by thread, the main one last; each with its innermost call last
 
 _FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
-_THREAD = re.compile(r"^(?:Current thread|Thread) 0x.*\n", re.MULTILINE)
+_THREAD = re.compile(r"^(?:Current thread|Thread) (0x\w+).*\n", re.MULTILINE)
 # The files of our own threads, which are always there and say nothing of the program.
 _SERVERS = ("distops/waits/monitor.py", "distops/transport/fabric/control.py")
 
 
 def parse(dump: str) -> Stacks:
+    """Of a thread that two onlookers have had written, the later stack counts."""
+    _, *parts = _THREAD.split(dump)
+    latest: dict[str, str] = {}
+    for name, text in zip(parts[::2], parts[1::2], strict=True):
+        latest.pop(name, None)
+        latest[name] = text
     threads = (
         [
             (_unescape(file), int(line), _unescape(function))
             for file, line, function in reversed(_FRAME.findall(thread))
         ]
-        for thread in _THREAD.split(dump)[1:]
+        for thread in latest.values()
     )
     return [frames for frames in threads if frames and not _is_a_server(frames)]
 

@@ -9,6 +9,7 @@ import faulthandler
 import os
 import re
 import signal
+import struct
 import time
 from collections import Counter
 from collections.abc import Iterable
@@ -18,6 +19,9 @@ from pathlib import Path
 SIGNAL = signal.SIGRTMAX - 3
 
 _NAME = "distops-stacks-"
+# The file begins with when the monitor last had the GIL. Its own times would also move with the
+# stacks that another onlooker has asked for.
+_LAST_GIL = struct.Struct("d")
 _WATCH_SECONDS, _WRITE_SECONDS = 0.3, 0.05
 _LOOK_SECONDS = 0.002  # between looks at a monitor, which wakes every few to ask for the GIL
 _CROWDED_SECONDS = 1.0  # that a monitor may wait for a core
@@ -28,6 +32,7 @@ def listen(thread: int) -> int:
     from distops._core import new_memfd
 
     descriptor = new_memfd(f"{_NAME}{thread}")
+    os.write(descriptor, _LAST_GIL.pack(time.time()))
     faulthandler.register(SIGNAL, descriptor)
     return descriptor
 
@@ -40,7 +45,7 @@ def stop(descriptor: int) -> None:
 def note_gil(descriptor: int) -> None:
     """The monitor has got the GIL, which shows that Python runs."""
     with suppress(OSError):
-        os.utime(descriptor)
+        os.pwrite(descriptor, _LAST_GIL.pack(time.time()), 0)
 
 
 def ask(pids: Iterable[int], silent_seconds: float) -> dict[int, str]:
@@ -54,7 +59,7 @@ def ask(pids: Iterable[int], silent_seconds: float) -> dict[int, str]:
             for file in Path(f"/proc/{pid}/fd").iterdir():
                 if not (name := re.search(rf"{_NAME}(\d+)", os.path.realpath(file))):
                     continue
-                if _is_held(pid, name[1], before[pid]) and file.stat().st_mtime < since:
+                if _is_held(pid, name[1], before[pid]) and _last_gil(file) < since:
                     files[pid] = file, file.stat().st_size
                     os.kill(int(name[1]), SIGNAL)  # Linux gives it to the thread that is named
     deadline, settled = time.monotonic() + _CROWDED_SECONDS, not files
@@ -63,9 +68,15 @@ def ask(pids: Iterable[int], silent_seconds: float) -> dict[int, str]:
         earlier = dumps.copy()
         for pid, (file, start) in files.items():
             with suppress(OSError):
-                dumps[pid] = file.read_text()[start:]
+                dumps[pid] = file.read_bytes()[start:].decode()
         settled = dumps == earlier and all(dumps.values())
     return dumps
+
+
+def _last_gil(file: Path) -> float:
+    with file.open("rb") as opened:
+        header = opened.read(_LAST_GIL.size)
+    return _LAST_GIL.unpack(header)[0] if header else time.time()  # it is just being made
 
 
 def _ticks(pid: int) -> Counter[str]:

@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from launcher.jobs import distops
@@ -61,6 +62,22 @@ def test_it_shows_each_rank_and_who_holds_the_job_up_and_disturbs_none(start, tm
         assert table.endswith("\nranks 1 and 3 hold the job up.\n")
     assert job.communicate(timeout=30) == ("0 None\n", "")
     assert job.returncode == 0
+
+
+def test_onlookers_at_once_all_get_the_stack_of_a_rank_that_holds_the_gil(start, tmp_path):
+    job = start(5, HELD_UP)
+    pids_in(tmp_path, 5)
+
+    def look(delay):
+        time.sleep(delay)
+        return distops("status", str(job.pid)).stdout
+
+    with ThreadPoolExecutor(3) as pool:
+        tables = list(pool.map(look, [0, 0, 0.4]))
+    (tmp_path / "seen").touch()
+    for table in tables:
+        assert "rank 3: in C code that holds the GIL" in table
+        assert table.count("PyDLL") == 1, table
 
 
 SLEEPER = """
