@@ -26,6 +26,32 @@ inline bool as_flag(nb::handle value, const char* argument) {
   return (PyBool_Check(value.ptr()) ? nb::borrow(value) : convert(value, argument)).is(Py_True);
 }
 
+// Has a function of Python's convert or refuse an `op`, and remembers its answers: programs pass
+// the same few objects every time. It is for a static variable, and never lets go.
+class OpReader {
+ public:
+  constexpr OpReader(const char* module, const char* name) : convert_(module, name) {}
+
+  ReduceOp operator()(nb::handle value) {
+    for (size_t at = 0; at < std::min(count_, std::size(seen_)); ++at) {
+      if (value.is(seen_[at].spelling)) return seen_[at].op;
+    }
+    const ReduceOp op = static_cast<ReduceOp>(PyLong_AsLong(convert_(value).ptr()));
+    auto& entry = seen_[count_++ % std::size(seen_)];
+    entry.op = op;
+    Py_XSETREF(entry.spelling, value.inc_ref().ptr());
+    return op;
+  }
+
+ private:
+  Imported convert_;
+  struct {
+    PyObject* spelling;
+    ReduceOp op;
+  } seen_[16] = {};
+  size_t count_ = 0;
+};
+
 // One for each rank.
 using Lengths = SmallVector<npy_intp, 8>;
 

@@ -60,10 +60,6 @@ bool Call::transport(Collective collective, Exchange& exchange) {
     status = link_->transport->run(collective, exchange, caller);
     needs_gil_ |= status != Status::Ok;
     if (needs_gil_) caller.hold_gil();
-    if (status == Status::Interrupted) {
-      comm.queue.note_interruption();
-      throw nb::python_error();
-    }
     if (status == Status::Broken) link_->raise_failure();
   } catch (...) {
     caller.hold_gil();
@@ -71,17 +67,21 @@ bool Call::transport(Collective collective, Exchange& exchange) {
     abort();
     raise_again(error);
   }
+  if (status == Status::Interrupted) raise_interruption();
   if (status == Status::Disagreed && exchange.header.signature != kRefusal) disagree();
   return status == Status::Ok;
 }
 
 void Call::check_signals() {
-  if (!caller.wants_to_stop()) return;
+  if (caller.wants_to_stop()) raise_interruption();
+}
+
+void Call::raise_interruption() {
   caller.hold_gil();
   comm.queue.note_interruption();
-  const nb::python_error error;
+  const nb::object error = nb::borrow(nb::python_error().value());
   abort();
-  raise_again(error.value());
+  raise_again(error);
 }
 
 bool Call::exchange(Collective collective, Exchange& exchange, const Pieces& sources,

@@ -87,6 +87,7 @@ class Call {
                        const Pieces& targets, const Layout& like);
   // See transport/gpu/launch_order.py.
   void take_launch_turn(nb::handle channel, Signature signature);
+  [[noreturn]] void raise_interruption();  // what a signal's handler has raised
   void refuse(nb::handle error);
   nb::list describe_calls(nb::handle error);
   void abort();

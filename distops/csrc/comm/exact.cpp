@@ -232,7 +232,7 @@ void run_on_gpu(Call& call, Signature signature, ReduceOp op, Operands& operands
   call.share(signature, own.data(), all.data(), own.size() * sizeof(size_t));
   for (size_t at = 0; at < all.size(); ++at) operands[at % own.size()].joined += all[at];
 
-  const size_t batch = kGpuBatchBytes / nb::cast<size_t>(digit_bytes(operands[0].x.dtype));
+  const size_t batch = kGpuBatchBytes / nb::cast<size_t>(digit_bytes(operands[0].x.owner));
   for (size_t start = 0; start < operands.results(); start += batch) {
     nb::list inputs, outputs;
     operands.each(
@@ -251,12 +251,6 @@ void run_on_gpu(Call& call, Signature signature, ReduceOp op, Operands& operands
   }
 }
 
-ReduceOp as_exact_op(nb::handle value) {
-  // Its import also sets the number of the kernels' threads.
-  static Imported convert("distops.kernels.reduce", "as_exact_reduction");
-  return static_cast<ReduceOp>(PyLong_AsLong(convert(value).ptr()));
-}
-
 // Returns a leaf's result's layout, and signs what must be equal of the leaf on all ranks.
 Layout reduced(const Layout& x, int dim, Signature& signature) {
   Layout result = x;
@@ -272,6 +266,8 @@ Layout reduced(const Layout& x, int dim, Signature& signature) {
 }  // namespace
 
 nb::object reduce_exact(Call& call, PyObject* const* arguments) {
+  // Its import also sets the number of the kernels' threads.
+  static OpReader as_exact_op("distops.kernels.reduce", "as_exact_reduction");
   const nb::handle given_dim = arguments[1], out = arguments[3];
   const ReduceOp op = as_exact_op(arguments[2]);
   const Tree tree(arguments[0], "x");

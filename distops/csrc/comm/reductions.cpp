@@ -158,22 +158,9 @@ void fill_with_empty_value(Buffer& target, ReduceOp op) {
 }
 
 std::optional<ReduceOp> as_op(nb::handle value) {
-  static Imported convert("distops.enums", "as_collective_reduction");
-  // Programs pass the same few objects every time.
-  static struct {
-    PyObject* spelling;
-    ReduceOp op;
-  } seen[16];
-  static size_t count = 0;
-  for (size_t at = 0; at < std::min(count, std::size(seen)); ++at) {
-    if (value.is(seen[at].spelling)) return seen[at].op;
-  }
+  static OpReader read("distops.enums", "as_collective_reduction");
   if (PyCallable_Check(value.ptr())) return std::nullopt;
-  const ReduceOp op = static_cast<ReduceOp>(PyLong_AsLong(convert(value).ptr()));
-  auto& entry = seen[count++ % std::size(seen)];
-  entry.op = op;
-  Py_XSETREF(entry.spelling, value.inc_ref().ptr());
-  return op;
+  return read(value);
 }
 
 nb::object allreduce(Call& call, PyObject* const* arguments) {
