@@ -35,7 +35,7 @@ def normal(shape: tuple[int, ...], dtype: str) -> Array:
 
 
 def cancelling(shape: tuple[int, ...], dtype: str) -> Array:
-    """No estimate settles these sums: exponents of a wide range cancel, and leave one small row."""
+    """No estimate settles these sums: exponents of a wide range cancel, but for two small rows."""
     x = normal(shape, dtype)
     large = x[: len(x) // 2 - 1]
     large *= np.exp2(np.random.default_rng(1).integers(120, size=large.shape))
@@ -46,10 +46,10 @@ def cancelling(shape: tuple[int, ...], dtype: str) -> Array:
 def check(result: Any, x: Array, case: str) -> None:
     """Of sums along the first axis."""
     columns, results = x.reshape(len(x), -1).T, np.ravel(result)
-    for part in (slice(CHECKED), slice(-CHECKED, None)):
-        expected = np.array([math.fsum(column.tolist()) for column in columns[part]], x.dtype)
-        if not np.array_equal(results[part], expected):
-            raise BenchmarkError(f"distops got a wrong result for {case}.")
+    ends = sorted({*range(len(results))[:CHECKED], *range(len(results))[-CHECKED:]})
+    expected = np.array([math.fsum(columns[at].tolist()) for at in ends], x.dtype)
+    if not np.array_equal(results[ends], expected):
+        raise BenchmarkError(f"distops got a wrong result for {case}.")
 
 
 def on_one_thread(elements: int, dtype: str) -> Times:
