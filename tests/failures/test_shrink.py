@@ -41,6 +41,25 @@ def test_the_survivors_carry_on_in_their_old_order(job, victim):
     assert ended.code == 0
 
 
+def test_an_exact_sum_keeps_its_bits_after_a_shrink(job):
+    source = """
+        import math
+        comm, x = distops.init(), np.random.default_rng(0).standard_normal(1001)
+
+        def is_exact():
+            return bool(comm.reduce_exact(x[comm.rank :: comm.size]) == math.fsum(x))
+
+        before = is_exact()
+        if RANK == 1:
+            die()
+        with telling():
+            comm.barrier()
+        comm = comm.shrink()
+        say([before, is_exact(), comm.size])
+    """
+    assert memberships(job(3, source, "--keep-going")) == {r: [[True, True, 2]] for r in (0, 2)}
+
+
 def test_again_and_again_down_to_one_rank(job):
     ended = job(4, LOSE_IN_TURN, "--keep-going", VICTIMS=[1, 0, 3])
     assert memberships(ended)[2] == [[0, 2, 3], [2, 3], [2]]
